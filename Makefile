@@ -1,0 +1,56 @@
+PYTHON ?= python3
+UV_VERSION := 0.13.15
+UV := .tools/uv/bin/uv
+BIN := .venv/bin
+DEVICE := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu || echo cpu)
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+DEMO_PORT ?= 8123
+
+.PHONY: help setup demo test unit lint lock
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-7s %s\n", $$1, $$2}' Makefile
+
+setup: .venv/.installed ## Install ledgerprobe, vLLM and the test tools into .venv
+
+demo: setup ## Print a real vLLM's ledger, then compare a cold start with a warm one
+	@mkdir -p runs
+	@echo "Starting vLLM, which takes a few minutes. Its output goes to $(DEMO).log"
+	$(BIN)/ledgerprobe run -o $(DEMO) -- $(BIN)/python examples/generate.py $(MODEL) >$(DEMO).log 2>&1 \
+		|| { tail -n 20 $(DEMO).log; exit 1; }
+	$(BIN)/ledgerprobe report $(DEMO)
+	$(BIN)/ledgerprobe warm-cold -o $(DEMO)-warm-cold --repeats 1 -- \
+		$(BIN)/vllm serve $(MODEL) --dtype float32 --max-model-len 512 --host 127.0.0.1 --port $(DEMO_PORT)
+
+test: setup .tools/receivers/.installed ## Run every test, those on the real engine included
+	$(BIN)/pytest
+
+unit: setup ## Run the tests that take seconds
+	$(BIN)/pytest tests/unit
+
+lint: setup ## Check style, types and import rules
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+PIN := $(UV) pip compile --quiet --no-header --no-annotate --universal --python-version 3.11
+lock: $(UV) ## Pin the dependencies again
+	$(PIN) pyproject.toml requirements/dev.in -o requirements/gpu.txt
+	$(PIN) pyproject.toml requirements/dev.in --excludes requirements/gpu-only.txt -o requirements/cpu.txt
+	$(PIN) requirements/receivers.in -o requirements/receivers.txt
+
+$(UV):
+	$(PYTHON) -m venv .tools/uv
+	.tools/uv/bin/pip install --quiet uv==$(UV_VERSION)
+
+.venv/.installed: requirements/$(DEVICE).txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv
+	$(UV) pip install --quiet --python .venv --compile-bytecode --no-deps -r $< -e . -e examples/vllm-cpu-platform
+	@touch $@
+
+.tools/receivers/.installed: requirements/receivers.txt | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/receivers
+	$(UV) pip install --quiet --python .tools/receivers --no-deps -r $<
+	@touch $@

@@ -1,0 +1,32 @@
+"""ledgerprobe's adapter for vLLM. Importing it does nothing."""
+
+import os
+import sys
+from functools import wraps
+from typing import Any
+
+from ledgerprobe.probe import settings
+
+
+def install() -> None:
+    """Probe every worker that this process builds from now on, if a run directory is named. Safe to repeat."""
+    if not os.environ.get(settings.RUN):
+        return
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    construct = WorkerBase.__init__
+    if getattr(construct, "_probed", False):
+        return
+
+    @wraps(construct)
+    def construct_and_attach(worker: Any, *args: Any, **kwargs: Any) -> None:
+        construct(worker, *args, **kwargs)
+        try:
+            from ledgerprobe_vllm.worker import WorkerHooks
+
+            WorkerHooks(worker)
+        except Exception as error:
+            print(f"ledgerprobe: cannot attach to vLLM, which is unaffected: {error!r}", file=sys.stderr)
+
+    vars(construct_and_attach)["_probed"] = True
+    WorkerBase.__init__ = construct_and_attach

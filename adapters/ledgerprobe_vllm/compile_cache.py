@@ -1,0 +1,127 @@
+"""Watches what vLLM does about its compile cache during start-up."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch._dynamo.utils import counters
+from vllm.compilation import backends, caching, compiler_interface, decorators
+from vllm.compilation.counter import compilation_counter
+
+from ledgerprobe.ledger.startup import CacheEvidence
+from ledgerprobe.probe import inductor
+from ledgerprobe.probe.patches import Patches
+from ledgerprobe.probe.secrets import scrub
+from ledgerprobe_vllm import cache_key
+
+
+def _counts() -> Counter[str]:
+    names = ("num_aot_compiles", "num_aot_artifacts_saved", "num_aot_artifacts_loaded")
+    return Counter({**counters["inductor"], **{name: getattr(compilation_counter, name) for name in names}})
+
+
+class CacheWatch:
+    """Counts only inside the model's own compiles and loads: the sampler's helpers compile during start-up too."""
+
+    def __init__(self, config: Any) -> None:
+        self._config = config
+        self._evidence = CacheEvidence()
+        self._at_start = _counts()
+        self._in_model: Counter[str] | None = None
+        self._artifact: Path | None = None
+        self._loading = False
+        self._modules: list[ModuleType] = []
+        self._results: dict[str, list[Any]] = {}
+        self._patches = Patches()
+        self._patches.wrap(decorators, "_try_load_aot_compiled_fn", self._load_hook)
+        self._patches.wrap(decorators, "monitor_torch_compile", self._monitor_hook)
+        for module in (backends, caching, compiler_interface):
+            for function in ("compute_env_and_config_hashes", "get_inductor_factors", "get_code_factors"):
+                self._patches.wrap(module, function, partial(self._result_hook, function))
+
+    def stop(self) -> None:
+        self._patches.undo()
+
+    def finish(self) -> CacheEvidence | None:
+        """None if the model was not compiled."""
+        self.stop()
+        compilation = self._config.compilation_config
+        counts = self._in_model
+        if counts is None:
+            if compilation.mode.name != "STOCK_TORCH_COMPILE":
+                return None
+            counts = _counts() - self._at_start
+        evidence = self._evidence
+        evidence.enabled = compiler_interface.is_compile_cache_enabled(compilation.inductor_compile_config)
+        evidence.artifacts_loaded = counts["num_aot_artifacts_loaded"]
+        evidence.artifacts_built = counts["num_aot_compiles"]
+        evidence.graphs_loaded = counts["fxgraph_cache_hit"]
+        evidence.graphs_compiled = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+        evidence.autotuner_hits, evidence.autotuner_misses = inductor.autotuner_lookups(self._modules)
+        evidence.kernels = tuple(sorted({kernel.code for _, kernel in inductor.kernels_of(self._modules)}))
+        if evidence.enabled:
+            unsaved = evidence.artifacts_built - counts["num_aot_artifacts_saved"]
+            evidence.failed_saves = unsaved + counts["fxgraph_cache_write_error"] + counts["fxgraph_cache_pickle_error"]
+        evidence.factors = cache_key.factors_from(self._results)
+        if self._artifact:
+            evidence.key = self._artifact.parents[1].name
+        elif compilation.cache_dir:
+            evidence.key = Path(compilation.cache_dir).name
+        if evidence.enabled and compilation.cache_dir and evidence.graphs_compiled and not evidence.load_failures:
+            evidence.nearest_key, evidence.nearest_changes = cache_key.nearest_entry(Path(compilation.cache_dir))
+        return evidence
+
+    def _result_hook(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            self._results.setdefault(name, []).append(result)
+            return result
+
+        return hooked
+
+    def _load_hook(self, try_load: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(try_load)
+        def hooked(model: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+            self._artifact = self._artifact or Path(path)
+            self._loading = True
+            try:
+                return try_load(model, path, *args, **kwargs)
+            finally:
+                self._loading = False
+
+        return hooked
+
+    def _monitor_hook(self, monitor: Callable[..., Any]) -> Callable[..., Any]:
+        @contextmanager
+        def hooked(*args: Any, **kwargs: Any) -> Iterator[None]:
+            before, start_ns = _counts(), time.perf_counter_ns()
+            earlier_modules = set(inductor.compiled_modules())
+            try:
+                with monitor(*args, **kwargs):
+                    yield
+            except Exception as error:
+                # vLLM swallows this and compiles instead. A missing file is an ordinary miss.
+                if self._loading and not isinstance(error, FileNotFoundError):
+                    self._evidence.load_failures.append(self._describe_failure(error))
+                raise
+            else:
+                self._in_model = (self._in_model or Counter()) + (_counts() - before)
+                self._modules += set(inductor.compiled_modules()) - earlier_modules
+            finally:
+                if self._loading:
+                    self._evidence.load_ns += time.perf_counter_ns() - start_ns
+                else:
+                    self._evidence.compile_ns += time.perf_counter_ns() - start_ns
+
+        return hooked
+
+    def _describe_failure(self, error: Exception) -> str:
+        reason = scrub(f"{type(error).__name__}: {error}".splitlines()[0])[:300]
+        edited = cache_key.edited_sources(self._results)
+        return f"{reason} ({', '.join(edited)})" if edited else reason

@@ -1,0 +1,87 @@
+"""Reads a worker's place, caches and settings from vLLM's configuration."""
+
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any
+
+from ledgerprobe import CacheLayer
+from ledgerprobe.probe.secrets import flatten
+
+_SETTINGS = {
+    "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager"),
+    "cache_config": ("cache_dtype", "block_size", "enable_prefix_caching"),
+    "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "async_scheduling"),
+    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    "compilation_config": ("cudagraph_mode", "custom_ops", "compile_sizes", "use_inductor_graph_partition"),
+}
+
+
+def rank_and_world_size(worker: Any) -> tuple[int, int]:
+    """Ranks are numbered across data-parallel replicas."""
+    parallel = worker.parallel_config
+    replica = parallel.data_parallel_index
+    rank = replica * parallel.world_size + worker.rank % parallel.world_size
+    return rank, parallel.world_size * max(parallel.data_parallel_size, replica + 1)
+
+
+def cache_layers(config: Any) -> Iterator[CacheLayer]:
+    layers = config.compilation_config.static_forward_context
+    for name, layer in layers.items():
+        # A layer that reads another's cache has no specification of its own.
+        owner = layers.get(getattr(layer, "kv_sharing_target_layer_name", None), layer)
+        spec = _cache_spec(owner, config)
+        if spec is None:
+            continue
+        page_bytes = getattr(spec, "real_page_size_bytes", spec.page_size_bytes)
+        if not hasattr(spec, "num_kv_heads"):
+            yield CacheLayer(name, bytes_per_request=page_bytes)
+            continue
+        yield CacheLayer(
+            name,
+            bytes_per_token=page_bytes // spec.block_size,
+            window=getattr(layer, "sliding_window", None),
+            heads=getattr(layer, "num_heads", 0),
+            kv_heads=spec.num_kv_heads,
+            key_size=spec.head_size,
+            value_size=getattr(layer, "kv_lora_rank", None) or getattr(spec, "head_size_v", None) or spec.head_size,
+        )
+
+
+def _cache_spec(layer: Any, config: Any) -> Any:
+    if hasattr(layer, "get_kv_cache_config"):
+        return getattr(layer.get_kv_cache_config(config), "spec", None)
+    return layer.get_kv_cache_spec(config) if hasattr(layer, "get_kv_cache_spec") else None  # 0.32
+
+
+def kv_cache_tokens(worker: Any) -> int | None:
+    from vllm.v1.core import kv_cache_utils
+
+    cache = worker.model_runner.kv_cache_config
+    if not cache.kv_cache_groups:
+        return None
+    # vLLM's figure counts whole requests of the longest length, which suits mixed windows.
+    concurrency = kv_cache_utils.get_max_concurrency_for_kv_cache_config(worker.vllm_config, cache)
+    return int(concurrency * worker.model_config.max_model_len)
+
+
+def engine_settings(config: Any) -> dict[str, str]:
+    compilation = config.compilation_config
+    values = {name: getattr(getattr(config, part), name, None) for part, names in _SETTINGS.items() for name in names}
+    values["compile_mode"] = compilation.mode
+    for name, value in vars(compilation.pass_config).items():
+        if isinstance(value, bool):
+            values[f"fusion.{name}"] = value
+    return {
+        flat_name: text.removeprefix("torch.")
+        for name, value in values.items()
+        for flat_name, text in flatten(name, value.name if isinstance(value, Enum) else value).items()
+    }
+
+
+def unattributed_features(config: Any) -> Iterator[str]:
+    if config.speculative_config:
+        yield "speculative decoding is not attributed: the drafter counts as `other`, and contexts are upper bounds"
+    if config.lora_config:
+        yield "LoRA is not attributed: adapters' launches may fall in `other`, and their weights in activation bytes"
+    if config.device_config.device_type != "cpu":
+        yield "CUDA-graph replays and Triton kernels are not observed, so this device's ledger lacks them"

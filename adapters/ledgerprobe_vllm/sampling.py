@@ -1,0 +1,54 @@
+"""Predicts the sampler's path from the sampling options of the requests in a batch."""
+
+from typing import Any, NamedTuple
+
+
+class Options(NamedTuple):
+    switches: frozenset[str]  # each adds launches once for the batch
+    per_request: frozenset[str]  # each adds launches for every request that has it
+    top_k: int
+    logprobs: int
+
+
+def options_of(params: Any) -> Options:
+    if params is None:  # a pooling request
+        return Options(frozenset({"pooling"}), frozenset(), 0, 0)
+    penalised = params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty
+    switches = {
+        "random": params.temperature > 0,
+        "temperature": params.temperature not in (0, 1),
+        "top_p": params.top_p < 1,
+        "min_p": params.min_p > 0,
+        "bias": params.logit_bias or params.allowed_token_ids or params.min_tokens,
+        "min_tokens": params.min_tokens,
+        "allowed_tokens": params.allowed_token_ids,
+        "logit_bias": params.logit_bias,
+        "logprobs": params.logprobs is not None,
+        "token_logprobs": getattr(params, "logprob_token_ids", None),
+        "prompt_logprobs": params.prompt_logprobs is not None,
+        "grammar": params.structured_outputs is not None,
+    }
+    per_request = {
+        "penalties": penalised,
+        "bad_words": params.bad_words_token_ids,
+        "thinking_budget": getattr(params, "thinking_token_budget", None) is not None,
+    }
+    return Options(
+        frozenset(name for name, used in switches.items() if used),
+        frozenset(name for name, used in per_request.items() if used),
+        max(params.top_k, 0),
+        params.logprobs or 0,
+    )
+
+
+def variant_of(batch: list[Options]) -> str:
+    """For example "penalties*2 random top_k=40"."""
+    distinct = set(batch)
+    parts = {switch for options in distinct for switch in options.switches}
+    for name in {name for options in distinct for name in options.per_request}:
+        parts.add(f"{name}*{sum(name in options.per_request for options in batch)}")
+    if top_k := max(options.top_k for options in distinct):
+        parts.add(f"top_k={top_k}")
+    if logprobs := max((options.logprobs for options in distinct), key=abs):
+        parts.add(f"top_logprobs={logprobs}")
+    return " ".join(sorted(parts)) or "greedy"

@@ -1,0 +1,215 @@
+"""Marks where vLLM's steps and their segments begin. Sizes come from the scheduler's output, on the host."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from vllm import forward_context
+
+from ledgerprobe import Probe
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.probe.patches import Patches
+from ledgerprobe_vllm.sampling import Options, options_of, variant_of
+
+_UNKNOWN_REQUEST = Options(frozenset({"unknown"}), frozenset(), 0, 0)
+
+
+class StepHooks:
+    def __init__(self, worker: Any, probe: Probe, patches: Patches) -> None:
+        self._probe = probe
+        self._patches = patches
+        self._runner = runner = worker.model_runner
+        self._requests: dict[str, Options] = {}
+        self._batch_ids: list[str] = []
+        self._sampling = ""
+        self._scheduled: Any = None  # the scheduler's output, during a step
+        self._phase: Phase = "unknown"
+        self._new_requests: list[Any] = []
+        self._forwards = self._heads = 0
+        self._sampling_started = False
+
+        patches.wrap(worker, "execute_model", self._execute_hook)
+        self._hook(worker, "sample_tokens", before=self._before_sampling, after=self._end, on_error=self._drop)
+        self._hook(worker, "execute_dummy_batch", before=self._begin_dummy, after=self._end, on_error=self._drop)
+        self._hook(forward_context, "override_forward_context", before=self._before_forward)
+        self._hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
+        # The V1 model runner has none of these, and prepares a batch as one segment.
+        self._hook(getattr(runner, "req_states", None), "add_request", before=self._before_admission)
+        self._hook(runner, "update_requests", before=self._before_update)
+        self._hook(runner, "prepare_inputs", before=self._before_inputs)
+        self._hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
+
+    def _hook(
+        self,
+        owner: Any,
+        name: str,
+        before: Callable[..., None],
+        after: Callable[[], None] | None = None,
+        on_error: Callable[[], None] | None = None,
+    ) -> None:
+        probe = self._probe
+
+        def wrapper_for(original: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(original)
+            def hooked(*args: Any, **kwargs: Any) -> Any:
+                try:
+                    if probe.active:
+                        before(*args, **kwargs)
+                except Exception as error:
+                    probe.turn_off(error)
+                try:
+                    result = original(*args, **kwargs)
+                except BaseException:
+                    if on_error:
+                        on_error()
+                    raise
+                try:
+                    if after:
+                        after()
+                except Exception as error:
+                    probe.turn_off(error)
+                return result
+
+            return hooked
+
+        if owner is not None:
+            self._patches.wrap(owner, name, wrapper_for)
+
+    def _execute_hook(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
+        probe = self._probe
+
+        @wraps(execute_model)
+        def hooked(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                if probe.active:
+                    self._begin(scheduler_output)
+            except Exception as error:
+                probe.turn_off(error)
+            try:
+                output = execute_model(scheduler_output, *args, **kwargs)
+            except BaseException:
+                self._drop()
+                raise
+            if output is None:  # `sample_tokens` finishes the step
+                probe.pause()
+            else:
+                self._end()
+            return output
+
+        return hooked
+
+    def _begin(self, scheduled: Any) -> None:
+        for request_id in scheduled.finished_req_ids:
+            self._requests.pop(request_id, None)
+        if not scheduled.total_num_scheduled_tokens:
+            return
+        running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
+        ids = running.req_ids
+        if not new and scheduled.total_num_scheduled_tokens == len(ids) and 0 not in running.num_output_tokens:
+            self._phase = "decode"
+            self._probe.begin_step("decode", None, running.num_computed_tokens)
+        else:
+            ids = ids + [request.req_id for request in new]
+            self._begin_uneven_step(scheduled, ids)
+        if new or ids != self._batch_ids:
+            self._batch_ids = list(ids)
+            self._sampling = variant_of([self._requests.get(request_id, _UNKNOWN_REQUEST) for request_id in ids])
+        self._scheduled = scheduled
+        self._forwards = self._heads = 0
+        self._sampling_started = False
+        self._probe.segment("input_prep", "update")
+
+    def _begin_uneven_step(self, scheduled: Any, ids: list[str]) -> None:
+        running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
+        tokens = [scheduled.num_scheduled_tokens[request_id] for request_id in ids]
+        drafts = scheduled.scheduled_spec_decode_tokens
+        decodes = sum(
+            outputs > 0 and count <= 1 + len(drafts.get(request_id, ()))
+            for request_id, count, outputs in zip(ids, tokens, running.num_output_tokens, strict=False)
+        )
+        self._phase = "decode" if decodes == len(ids) else "mixed" if decodes else "prefill"
+        for request in new:
+            self._requests[request.req_id] = options_of(request.sampling_params)
+        self._new_requests = new[::-1]
+        cached = running.num_computed_tokens + [request.num_computed_tokens for request in new]
+        self._probe.begin_step(self._phase, tokens, cached)
+
+    def _begin_dummy(self) -> None:
+        """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
+        self._phase = "unknown"
+        self._forwards = 0
+        self._probe.begin_step("unknown", None, [0])
+        self._probe.segment("input_prep", "dummy")
+
+    def _before_admission(self, *_args: Any, **_kwargs: Any) -> None:
+        if self._scheduled and self._new_requests:
+            request = self._new_requests.pop()
+            params = request.sampling_params
+            lists = (params.allowed_token_ids, params.logit_bias, params.all_stop_token_ids) if params else ()
+            size = (len(request.prefill_token_ids), sum(len(ids or ()) for ids in lists[:2]), *map(len, lists[2:]))
+            self._probe.segment("input_prep", ("admit", variant_of([self._requests[request.req_id]])), size)
+
+    def _before_update(self, scheduled: Any) -> None:
+        zeroed = len(scheduled.new_block_ids_to_zero or ())
+        copied = len(getattr(scheduled, "kv_cache_block_copies", None) or ())
+        if zeroed or copied:
+            self._probe.segment("input_prep", ("blocks", bool(zeroed), bool(copied)), (zeroed, copied))
+        elif scheduled.scheduled_new_reqs:
+            self._probe.segment("input_prep", "admitted")
+
+    def _before_inputs(self, scheduled: Any, *_args: Any, **_kwargs: Any) -> None:
+        requests = len(scheduled.num_scheduled_tokens)
+        # The CPU runner also clears the block-table rows that a larger batch left behind.
+        stale_rows = getattr(self._runner.block_tables, "_num_dirty_rows", 0)
+        if scheduled.scheduled_encoder_inputs:
+            self._probe.segment("input_prep", None)
+        elif stale_rows > requests:
+            size = (scheduled.total_num_scheduled_tokens, requests, stale_rows)
+            self._probe.segment("input_prep", (self._phase, "shrinking"), size)
+        else:
+            self._probe.segment("input_prep", self._phase)
+
+    def _before_forward(self, context: Any) -> None:
+        if context is None:
+            return
+        self._forwards += 1
+        if self._sampling_started and self._scheduled:
+            self._probe.segment("draft", (self._phase, self._forwards))
+            return
+        batch = context.batch_descriptor
+        if batch is not None:
+            self._probe.pad_to(batch.num_tokens)
+        graphs = context.cudagraph_runtime_mode.name
+        loras = getattr(batch, "num_active_loras", 0)
+        variant = (self._phase, "" if graphs == "NONE" else graphs, f"loras={loras}" if loras else "")
+        self._probe.segment("forward", variant)
+
+    def _before_full_graph(self, batch: Any, *_args: Any, **_kwargs: Any) -> None:
+        if not self._sampling_started:
+            self._probe.pad_to(batch.num_tokens)
+            self._probe.segment("forward", (self._phase, "FULL"))
+
+    def _before_sampling(self, *_args: Any, **_kwargs: Any) -> None:
+        self._sampling_started = True
+        if self._heads or not getattr(self._runner, "is_last_pp_rank", True):
+            self._probe.segment("sampler", self._sampling)
+        else:
+            self._probe.segment("head")
+
+    def _before_logits(self, hidden_states: Any, *_args: Any, **_kwargs: Any) -> None:
+        self._heads += 1
+        if self._heads > 1 or not self._sampling_started:
+            self._probe.segment("head", "rows", (len(hidden_states),))
+
+    def _after_logits(self) -> None:
+        # Prompt logprobs are cut up by request and chunk, which no cheap key predicts.
+        irregular = self._heads > 1 or ("prompt_logprobs" in self._sampling and self._phase != "decode")
+        self._probe.segment("sampler", None if irregular else self._sampling)
+
+    def _end(self) -> None:
+        self._scheduled = None
+        self._probe.end_step()
+
+    def _drop(self) -> None:
+        self._scheduled = None
+        self._probe.drop_step()

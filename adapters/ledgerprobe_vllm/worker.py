@@ -1,0 +1,131 @@
+"""Follows a worker through its life: start-up, weight changes and shutdown."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import vllm
+
+from ledgerprobe import Probe
+from ledgerprobe.ledger.startup import Startup
+from ledgerprobe.probe import settings
+from ledgerprobe.probe.patches import Patches
+from ledgerprobe.probe.secrets import scrub
+from ledgerprobe_vllm import facts
+from ledgerprobe_vllm.compile_cache import CacheWatch
+from ledgerprobe_vllm.steps import StepHooks
+
+_MOVES_WEIGHTS = ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
+
+
+class WorkerHooks:
+    """Hooks go on the worker object, so they serve any subclass and pass through no traced code."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._created_ns = time.perf_counter_ns()
+        self._weights_ns: int | None = None
+        self._probe: Probe | None = None
+        self._failure: Exception | None = None
+        self._patches = Patches()
+        self._cache_watch: CacheWatch | None = None
+        self._safely(self._watch_cache)
+        self._around("load_model", after=self._note_load_time)
+        self._around("compile_or_warm_up_model", before=self._start_probe, after=self._record_startup)
+        self._around("shutdown", before=self._close)
+        for method in _MOVES_WEIGHTS:
+            self._around(method, after=self._map_model_again)
+
+    def _around(
+        self, method: str, before: Callable[[], None] | None = None, after: Callable[[int], None] | None = None
+    ) -> None:
+        def wrapper_for(original: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(original)
+            def hooked(*args: Any, **kwargs: Any) -> Any:
+                if before:
+                    self._safely(before)
+                start_ns = time.perf_counter_ns()
+                result = original(*args, **kwargs)
+                if after:
+                    self._safely(lambda: after(time.perf_counter_ns() - start_ns))
+                return result
+
+            return hooked
+
+        self._patches.wrap(self._worker, method, wrapper_for)
+
+    def _safely(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            if self._probe:
+                self._probe.turn_off(error)
+            else:
+                self._failure = self._failure or error
+
+    def _watch_cache(self) -> None:
+        self._cache_watch = CacheWatch(self._worker.vllm_config)
+
+    def _note_load_time(self, elapsed_ns: int) -> None:
+        self._weights_ns = elapsed_ns
+
+    def _start_probe(self) -> None:
+        if self._probe:
+            self._probe.starting_up = True
+            return
+        worker = self._worker
+        try:
+            rank, world_size = facts.rank_and_world_size(worker)
+            self._probe = Probe(
+                worker.get_model(),
+                os.environ[settings.RUN],
+                caches=facts.cache_layers(worker.vllm_config),
+                observe=os.environ.get(settings.OBSERVE) or settings.OBSERVE_MODES[0],
+                recheck_seconds=float(os.environ.get(settings.RECHECK_SECONDS) or settings.DEFAULT_RECHECK_SECONDS),
+                name=scrub(str(worker.model_config.model)),
+                engine="vllm",
+                engine_version=vllm.__version__,
+                rank=rank,
+                world_size=world_size,
+            )
+        except Exception as error:
+            self._close()
+            print(f"ledgerprobe: the probe could not start; the engine is unaffected ({error})", file=sys.stderr)
+            return
+        if self._failure:
+            raise self._failure
+        self._probe.starting_up = True
+        StepHooks(worker, self._probe, self._patches)
+        for message in facts.unattributed_features(worker.vllm_config):
+            self._probe.warn(message)
+
+    def _record_startup(self, _elapsed_ns: int) -> None:
+        watch, self._cache_watch = self._cache_watch, None
+        evidence = watch.finish() if watch else None
+        if self._probe is None:
+            return
+        self._probe.end_step()
+        self._probe.starting_up = False
+        if watch:
+            startup = Startup(
+                wall_ns=time.perf_counter_ns() - self._created_ns,
+                weights_ns=self._weights_ns,
+                cache=evidence,
+                kv_cache_tokens=facts.kv_cache_tokens(self._worker),
+                settings=facts.engine_settings(self._worker.vllm_config),
+            )
+            self._probe.record("startup", startup)
+
+    def _map_model_again(self, _elapsed_ns: int) -> None:
+        if self._probe:
+            self._probe.map_model(self._worker.get_model())
+
+    def _close(self) -> None:
+        self._patches.undo()
+        if self._cache_watch:
+            self._cache_watch.stop()
+        if self._probe:
+            self._probe.close()

@@ -1,0 +1,3 @@
+from ledgerprobe.cli import main
+
+main()

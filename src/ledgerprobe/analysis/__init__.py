@@ -1,0 +1,1 @@
+"""What the ledgers of one run, or of two, add up to."""

@@ -1,0 +1,66 @@
+"""A rank's compile-cache state, judged from what its engine did."""
+
+from typing import Literal, NamedTuple
+
+from ledgerprobe.ledger.startup import CacheEvidence, FactorChange, Startup
+
+State = Literal["cold", "warm", "partial", "load-failed", "disabled", "not-compiled"]
+_CAUSES_NAMED = 3
+
+
+class CacheVerdict(NamedTuple):
+    state: State | None  # None when the run holds no start-up record
+    reason: str
+
+
+def judge_cache(startup: Startup | None) -> CacheVerdict:
+    if startup is None:
+        return CacheVerdict(None, "no start-up was recorded")
+    cache = startup.cache
+    if cache is None:
+        return CacheVerdict("not-compiled", "the model runs eagerly")
+    compiled, loaded = _graphs(cache.graphs_compiled), _graphs(cache.graphs_loaded)
+    if cache.load_failures:
+        return CacheVerdict("load-failed", f"a cached artifact would not load: {cache.load_failures[0]}")
+    if not cache.enabled:
+        return CacheVerdict("disabled", f"the engine's cache is off; it compiled {compiled}")
+    reused = cache.artifacts_loaded or cache.graphs_loaded
+    if not reused:
+        return CacheVerdict("cold", f"compiled {compiled}, and loaded none")
+    if cache.graphs_compiled:
+        return CacheVerdict("partial", f"compiled {compiled}, and loaded {loaded}")
+    if cache.artifacts_built:
+        return CacheVerdict("partial", f"built the artifact again, from {loaded} in Inductor's cache")
+    source = "the cached artifact" if cache.artifacts_loaded else f"{loaded} from Inductor's cache"
+    return CacheVerdict("warm", f"loaded {source}, and compiled nothing")
+
+
+def explain_miss(cache: CacheEvidence | None) -> str | None:
+    """Why the cache did not serve, from the entries that it held at start-up."""
+    if cache is None or cache.load_failures or not (cache.enabled and cache.graphs_compiled and cache.key):
+        return None
+    if cache.nearest_key is None:
+        return "the cache held no other entry"
+    if not cache.nearest_changes:
+        return f"entry {cache.nearest_key} differs only in a factor that is not recorded, such as a secret"
+    return f"against the nearest entry, {cache.nearest_key}: {name_causes(cache.nearest_changes)}"
+
+
+def name_causes(changes: list[FactorChange]) -> str:
+    named = "; ".join(map(describe_change, changes[:_CAUSES_NAMED]))
+    rest = len(changes) - _CAUSES_NAMED
+    return f"{named}; and {rest} more" if rest > 0 else named
+
+
+def describe_change(change: FactorChange) -> str:
+    kind, _, name = change.name.partition(".")
+    if kind == "source":
+        fate = "is newly traced" if change.before is None else "is not traced" if change.after is None else "changed"
+        return f"source file {name} {fate}"
+    before, after = ("absent" if value is None else value[:60] for value in (change.before, change.after))
+    label = {"env": "variable", "config": "setting", "compiler": "compiler setting"}.get(kind, kind)
+    return f"{label} {name} went from {before} to {after}"
+
+
+def _graphs(count: int) -> str:
+    return f"{count} graph{'s' * (count != 1)}"

@@ -1,0 +1,180 @@
+"""What differs between two runs, rank by rank."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ledgerprobe.analysis.cache_state import explain_miss, name_causes
+from ledgerprobe.analysis.fingerprint import KernelUse, kernel_set
+from ledgerprobe.analysis.like_for_like import SameStep, same_step
+from ledgerprobe.analysis.report import RankReport, rank_reports
+from ledgerprobe.analysis.rows import model_order
+from ledgerprobe.analysis.step_time import FEWEST_STEPS, TimeChange, compare_step_time
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, TERMS, Figures, group, in_term_order, total
+from ledgerprobe.ledger.startup import FactorChange, changed_factors
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.store.reader import Run
+
+_COMPARED_PHASES: tuple[Phase, ...] = ("decode", "prefill")
+_FLOPS_TOLERANCE = 0.01
+
+
+class KernelChange(NamedTuple):
+    kind: Literal["kernel_added", "kernel_removed", "kernel_changed"]
+    name: str
+    terms: tuple[str, ...]
+    before: int  # launches in a forward pass
+    after: int
+
+
+class Fusion(NamedTuple):
+    launches: int
+    fused_with: tuple[str, ...]
+
+
+class FusionChange(NamedTuple):
+    term: str
+    before: Fusion
+    after: Fusion
+
+    @property
+    def verdict(self) -> str:
+        more_launches = self.after.launches - self.before.launches
+        more_partners = len(self.after.fused_with) - len(self.before.fused_with)
+        if not (self.before.launches and self.after.launches):
+            return "added" if self.after.launches else "removed"
+        if more_launches >= 0 >= more_partners and more_launches != more_partners:
+            return "unfused"
+        return "fused" if more_launches <= 0 <= more_partners and more_launches != more_partners else "regrouped"
+
+
+class RowChange(NamedTuple):
+    phase: Phase
+    layer: int | None
+    terms: tuple[str, ...]
+    before: Figures
+    after: Figures
+
+
+@dataclass(frozen=True)
+class RankDiff:
+    before: RankReport
+    after: RankReport
+    kernels: list[KernelChange]
+    fusions: list[FusionChange]
+    steps: list[SameStep]
+    rows: list[RowChange]
+    time: TimeChange | None
+    settings: list[FactorChange]
+    key_changes: list[FactorChange]
+    why_cold: str | None
+
+    @property
+    def rank(self) -> int:
+        return self.before.log.rank
+
+    @property
+    def same_kernels(self) -> bool:
+        return self.before.fingerprint is not None and self.before.fingerprint == self.after.fingerprint
+
+
+@dataclass(frozen=True)
+class Diff:
+    ranks: list[RankDiff]
+    same_kernels: bool
+    not_compared: list[str]
+    warnings: list[str]
+
+
+def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | None = None) -> Diff:
+    old, new = ({report.log.rank: report for report in rank_reports(run)} for run in (before, after))
+    ranks = [_diff_rank(old[rank], new[rank], batch, context) for rank in sorted(old.keys() & new.keys())]
+    not_compared = [f"rank {rank}: only one run has it" for rank in sorted(old.keys() ^ new.keys())]
+    not_compared += dict.fromkeys(gap for rank in ranks for gap in _gaps(rank))
+    warnings = list(dict.fromkeys(warning for rank in ranks for warning in _warnings(rank)))
+    return Diff(ranks, old.keys() == new.keys() and all(rank.same_kernels for rank in ranks), not_compared, warnings)
+
+
+def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context: int | None) -> RankDiff:
+    kernels = kernel_set(before.ledger), kernel_set(after.ledger)
+    steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
+    startups = [report.log.startup for report in (before, after)]
+    settings = [startup.settings for startup in startups if startup]
+    caches = [startup.cache for startup in startups if startup and startup.cache]
+    key_changes = changed_factors(caches[0].factors, caches[1].factors) if len(caches) == 2 else []
+
+    why_cold = None
+    if len(caches) == 2 and after.cache.state in ("cold", "partial"):
+        if caches[0].key == caches[1].key:
+            why_cold = "its key is the other run's, so the entry was absent: another cache directory, or a failed save"
+        else:
+            why_cold = name_causes(key_changes) if key_changes else explain_miss(caches[1])
+    return RankDiff(
+        before,
+        after,
+        kernels=list(_kernel_changes(*kernels)) if all(kernels) else [],
+        fusions=list(_fusion_changes(*kernels)) if all(kernels) else [],
+        steps=[step for step in steps if step],
+        rows=[row for step in steps if step for row in _row_changes(step)],
+        time=compare_step_time(before.log, after.log, batch),
+        settings=changed_factors(*settings) if len(settings) == 2 else [],
+        key_changes=key_changes,
+        why_cold=why_cold,
+    )
+
+
+def _kernel_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[KernelChange]:
+    for name in sorted({kernel.name for kernel in (before - after) + (after - before)}):
+        old, new = (sum(count for kernel, count in side.items() if kernel.name == name) for side in (before, after))
+        terms = in_term_order(term for kernel in before + after if kernel.name == name for term in kernel.terms)
+        yield KernelChange(
+            "kernel_changed" if old and new else "kernel_added" if new else "kernel_removed", name, terms, old, new
+        )
+
+
+def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[FusionChange]:
+    def fusion(kernels: Counter[KernelUse], term: str) -> Fusion:
+        own = [kernel for kernel in kernels if term in kernel.terms]
+        partners = in_term_order(other for kernel in own for other in kernel.terms if other != term)
+        return Fusion(sum(kernels[kernel] for kernel in own), partners)
+
+    for term in TERMS:
+        if (old := fusion(before, term)) != (new := fusion(after, term)):
+            yield FusionChange(term, old, new)
+
+
+def _row_changes(step: SameStep) -> Iterator[RowChange]:
+    before, after = (group(side, lambda entry: (entry.layer, entry.terms)) for side in (step.before, step.after))
+    columns = ("kernels", *BYTE_COLUMNS)
+    nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
+    for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
+        old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
+        if any(old.get(column) != new.get(column) for column in columns):
+            yield RowChange(step.shape.phase, layer, terms, old, new)
+
+
+def _gaps(diff: RankDiff) -> Iterator[str]:
+    if None in (diff.before.fingerprint, diff.after.fingerprint):
+        yield "kernels: one run never observed a forward pass"
+    for phase in _COMPARED_PHASES:
+        if not any(step.shape.phase == phase for step in diff.steps):
+            yield f"{phase}: one run has no such step"
+    for step in diff.steps:
+        yield from step.caveats
+        bases = {total(side).basis.get("kernels") for side in (step.before, step.after)}
+        if bases == {"operators", "kernels"}:
+            yield "launch counts: one run counts operators and the other device kernels"
+    if diff.time is None:
+        yield f"step time: the runs share no batch size and context with {FEWEST_STEPS} unobserved decode steps each"
+    if any(total(side).get("device_ns") is None for step in diff.steps for side in (step.before, step.after)):
+        yield "time by layer and term: launches were not timed"
+
+
+def _warnings(diff: RankDiff) -> Iterator[str]:
+    for step in diff.steps[:1]:
+        old, new = (total(side).get("flops") for side in (step.before, step.after))
+        if old and new and abs(new / old - 1) > _FLOPS_TOLERANCE:
+            yield f"FLOPs differ by {new / old - 1:+.1%} in the same step, so these are different models or shards"
+    for side, report in (("A", diff.before), ("B", diff.after)):
+        yield from (f"{side}, rank {diff.rank}: {message}" for message in report.warnings())

@@ -1,0 +1,111 @@
+"""Puts two ranks' programs through the same step, so that traffic does not read as a difference."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ledgerprobe.attribution.rank_ledger import RankLedger
+from ledgerprobe.ledger.figures import Entry
+from ledgerprobe.ledger.program import Key, Segment
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, Tally, measure_context
+
+_SEGMENTS: dict[Segment, str] = {
+    "input_prep": "input preparation",
+    "forward": "the forward pass",
+    "head": "the head",
+    "sampler": "the sampler",
+}
+_SHAPES_TRIED = 8
+
+
+class Shape(NamedTuple):
+    """A step of `batch` equal requests that each end `context` tokens long."""
+
+    phase: Phase
+    batch: int
+    context: int
+
+
+@dataclass
+class SameStep:
+    shape: Shape
+    before: list[Entry] = field(default_factory=list)
+    after: list[Entry] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+
+def same_step(
+    before: RankLedger, after: RankLedger, phase: Phase, batch: int | None, context: int | None
+) -> SameStep | None:
+    """At the given size, or else at the size that both runs' observations cover best."""
+    tallies = [ledger.log.phases.get(phase) for ledger in (before, after)]
+    if None in tallies:
+        return None
+    seen = [tally for tally in tallies if tally]
+    sizes = sorted(seen[0].by_tokens.keys() | seen[1].by_tokens.keys())
+    sizes.sort(key=lambda size: not all(size in tally.by_tokens for tally in seen))
+    if phase == "decode":
+        usual = sum(tally.context_tokens[NO_WINDOW] for tally in seen) // sum(tally.requests for tally in seen)
+        shapes = [Shape(phase, size, context or max(usual, 1)) for size in ([batch] if batch else sizes)]
+    else:
+        shapes = [Shape(phase, 1, size) for size in ([context] if context else sizes)]
+    return min((_at(before, after, shape) for shape in shapes[:_SHAPES_TRIED]), key=lambda step: len(step.caveats))
+
+
+def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
+    result = SameStep(shape)
+    for segment, title in _SEGMENTS.items():
+        used = [_variants(ledger, shape.phase, segment) for ledger in (before, after)]
+        if not any(used):
+            continue
+        shared = [variant for variant, _ in (used[0] & used[1]).most_common()]
+        if segment in ("forward", "head") and all(used):
+            pairs = [(used[0].most_common(1)[0][0], used[1].most_common(1)[0][0])]
+        else:
+            pairs = [(variant, variant) for variant in (shared[:1] if segment == "sampler" else shared)]
+        if not pairs:
+            result.caveats.append(f"{title} in {shape.phase}: the runs never took the same path through it")
+            continue
+        sides = [
+            [entry for pair in pairs for entry in _predict(ledger, shape, segment, pair[side])]
+            for side, ledger in enumerate((before, after))
+        ]
+        if not all(entry.figures.basis.get("activation_bytes") == "operands" for side in sides for entry in side):
+            if segment != "forward":
+                result.caveats.append(f"{title} in {shape.phase}: the runs' observations cover no common size")
+                continue
+            result.caveats.append(f"{title} in {shape.phase}, exactly: it is estimated from other sizes")
+        result.before += sides[0]
+        result.after += sides[1]
+    return result
+
+
+def _variants(ledger: RankLedger, phase: Phase, segment: Segment) -> Counter[str]:
+    """How often each path ran. Those with sizes of their own, such as admitting a request, are traffic."""
+    counts: Counter[str] = Counter()
+    for (in_phase, key_id, _), tally in ledger.log.passes.items():
+        key = ledger.log.keys[key_id]
+        has_step_size = len(tally.size) == 2 and tally.size[1] == tally.requests
+        if (in_phase, key.segment) == (phase, segment) and (has_step_size or segment == "forward"):
+            counts[key.variant] += tally.count
+    return counts
+
+
+def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> list[Entry]:
+    log, (phase, batch, context) = ledger.log, shape
+    added = 1 if phase == "decode" else context
+    tokens = added * batch
+    windows = {NO_WINDOW} | {cache.window for cache in log.model.caches if cache.window}
+    contexts = tuple(measure_context(window, [added] * batch, [context - added] * batch) for window in windows)
+
+    wanted = (segment, variant, tokens == 1, batch == 1)
+    matching = (
+        key for key in log.keys.values() if (key.segment, key.variant, key.one_token, key.one_request) == wanted
+    )
+    key = next(matching, Key(-1, *wanted))
+    # A plain PyTorch model's forward is also fitted on its cached tokens.
+    lengths = (len(o.size) for o in log.observations.values() if log.keys[o.key].segment == segment == "forward")
+    tally = Tally()
+    size = (tokens, batch, (context - added) * batch)[: next(lengths, 2)]
+    tally.add(Step(0, 0, phase, tokens, tokens, batch, contexts, ()), size)
+    return list(ledger.entries_of(phase, key, tally))

@@ -1,0 +1,100 @@
+"""Gathers what `report` shows: a run's entries, the state of its ranks, and what to beware of."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ledgerprobe.analysis.cache_state import CacheVerdict, judge_cache
+from ledgerprobe.analysis.fingerprint import fingerprint
+from ledgerprobe.analysis.weights_seen import LayerWeights, weights_seen
+from ledgerprobe.attribution.rank_ledger import RankLedger
+from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.figures import Entry, total
+from ledgerprobe.ledger.step import PHASES, Phase, Tally
+from ledgerprobe.store.reader import RankLog, Run
+
+_OTHER_SHARE_TO_WARN = 0.01
+
+
+class RankReport:
+    def __init__(self, log: RankLog) -> None:
+        self.log = log
+        self.ledger = RankLedger(log)
+
+    @property
+    def cache(self) -> CacheVerdict:
+        return judge_cache(self.log.startup)
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return fingerprint(self.ledger)
+
+    @cached_property
+    def weights(self) -> list[LayerWeights]:
+        return weights_seen(self.ledger)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return self.ledger.entries()
+
+    def warnings(self) -> Iterator[str]:
+        log = self.log
+        yield from log.warnings
+        if log.rank != log.worker.rank:
+            yield f"this is a later engine in the same run; its own rank is {log.worker.rank}"
+        if not log.phases:
+            yield "the engine ran no step"
+        if not log.closed:
+            yield "the engine is still running or was killed, so its last moments may be missing"
+        if log.damaged_records:
+            yield f"damaged records were skipped ({log.damaged_records}), so steps may be missing"
+        if log.startup and log.startup.cache and log.startup.cache.failed_saves:
+            yield "the engine failed to save its compiled model, so the next start will compile again"
+        if log.late_compiles:
+            names = ", ".join(dict.fromkeys(late.function or "unnamed" for late in log.late_compiles))
+            yield f"compiling while serving took {sum(late.wall_ns for late in log.late_compiles) / 1e9:.1f} s: {names}"
+        if hidden := [name for layer in self.weights for name in layer.unseen]:
+            more = f" and {len(hidden) - 1} more" if len(hidden) > 1 else ""
+            yield f"some parameters were not seen being read, so are unused or missing here: {hidden[0]}{more}"
+        other = total(entry for entry in self.entries if entry.terms == ("other",)).bytes
+        if other and (share := other / (total(self.entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
+            yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
+
+
+@dataclass(frozen=True)
+class Report:
+    ranks: list[RankReport]
+    phases: dict[tuple[int, Phase], Tally]
+    entries: list[Entry]
+    warnings: list[str]
+
+
+def rank_reports(run: Run) -> list[RankReport]:
+    if not run.ranks:
+        cause = "its rank files are damaged" if run.unreadable_files else "no engine was seen"
+        raise InputError(f"{run.directories[0]}: holds no ledger, as {cause}")
+    return [RankReport(log) for log in run.ranks]
+
+
+def build_report(run: Run, rank: int | None = None, phase: str | None = None, layer: int | None = None) -> Report:
+    """Filters that are None keep everything."""
+    everyone = rank_reports(run)
+    ranks = [report for report in everyone if rank in (None, report.log.rank)]
+    phases = {
+        (report.log.rank, name): report.log.phases[name]
+        for report in ranks
+        for name in PHASES
+        if name in report.log.phases and phase in (None, name)
+    }
+    entries = [e for report in ranks for e in report.entries if phase in (None, e.phase) and layer in (None, e.layer)]
+    for kind, wanted, found in (("rank", rank, ranks), ("phase", phase, phases), ("layer", layer, entries)):
+        if wanted is not None and not found:
+            raise InputError(f"{run.directories[0]}: has no {kind} {wanted}")
+
+    warnings = [f"{path}: has no readable first record, and was skipped" for path in run.unreadable_files]
+    present = {report.log.worker.rank for report in everyone}
+    expected = max(report.log.worker.world_size for report in everyone)
+    if (missing := expected - len(present)) > 0:
+        warnings.append(f"{missing} of {expected} ranks are missing; name every node's directory")
+    warnings += [f"rank {report.log.rank}: {message}" for report in ranks for message in report.warnings()]
+    return Report(ranks, phases, entries, warnings)

@@ -1,0 +1,1 @@
+"""Pure functions from launches to layers, terms, bytes and FLOPs."""

@@ -1,0 +1,45 @@
+"""The model's FLOPs in a launch. They follow the term, not the operators, so that every engine gives the same."""
+
+import math
+from collections.abc import Sequence
+
+from ledgerprobe.attribution import rules
+from ledgerprobe.attribution.model_index import ModelIndex
+from ledgerprobe.ledger.model import NamedTensor
+from ledgerprobe.ledger.program import Extent, Launch
+
+PER_ELEMENT = {"norm": 4, "residual": 1, "rope": 3, "activation": 5}
+
+
+def product_flops(launch: Launch, extents: Sequence[Extent], model: ModelIndex) -> int | None:
+    """2MKN from the input and the output alone, which holds however the weights are packed."""
+    inputs, outputs = [], []
+    for operand, extent in zip(launch.operands, extents, strict=True):
+        if operand.access != "read":
+            outputs.append(extent)
+        elif not model.is_weight(operand) and not ("add" in launch.name and operand.argument == "self"):
+            inputs.append(extent)
+    if not (inputs and outputs and inputs[0].shape):
+        return None
+    return 2 * math.prod(max(outputs, key=lambda extent: extent.elements).shape) * inputs[0].shape[-1]
+
+
+def largest_activation(launch: Launch, extents: Sequence[Extent], model: ModelIndex, written: bool) -> int:
+    return max(
+        (
+            extent.elements
+            for operand, extent in zip(launch.operands, extents, strict=True)
+            if not model.tensor(operand) and operand.access != ("read" if written else "write")
+        ),
+        default=0,
+    )
+
+
+def normalised_width(weight: NamedTensor, length: int, layer: int | None, model: ModelIndex) -> int:
+    """Elements of each token that a norm with this weight covers. A QK-norm applies its weight to every head."""
+    attention = model.attention_of(layer)
+    if attention and length == attention.key_size and "norm" in rules.tensor_terms(weight):
+        module = weight.names[0].split(".")[-2]
+        if module.startswith(("q", "k")):
+            return length * (attention.heads if module.startswith("q") else attention.kv_heads)
+    return length

@@ -1,0 +1,40 @@
+"""What the verbs share."""
+
+import json
+import sys
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import click
+
+from ledgerprobe.errors import InputError
+
+# Everything after the command's first word is the command's own.
+WRAPS_A_COMMAND = {"allow_interspersed_args": False}
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def tell(message: str) -> None:
+    """One line on standard error."""
+    with suppress(OSError):
+        print("ledgerprobe:", "".join(c if c.isprintable() else "?" for c in message), file=sys.stderr)
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def new_directory(prefix: str) -> Path:
+    """Makes runs/<prefix><time>, with a number after it if another run began in the same second."""
+    stem = f"{prefix}{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in count(1):
+        path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        try:
+            path.mkdir(mode=0o700, parents=True)
+            break
+        except OSError as error:
+            if not path.exists():
+                raise InputError(f"{path}: cannot make a run here: {error.strerror}; name another with -o") from error
+    return path

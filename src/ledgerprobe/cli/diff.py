@@ -1,0 +1,40 @@
+"""`ledgerprobe diff`"""
+
+from pathlib import Path
+
+import click
+
+from ledgerprobe.cli.common import PATH, print_json
+from ledgerprobe.errors import CheckFailed
+
+
+@click.command()
+@click.argument("run_a", type=PATH)
+@click.argument("run_b", type=PATH)
+@click.option("--batch", type=click.IntRange(1, 2**20), metavar="N", help="Compare decode steps of this many requests.")
+@click.option("--context", type=click.IntRange(1, 2**30), metavar="N", help="Compare at this context length.")
+@click.option(
+    "--fail-on",
+    multiple=True,
+    metavar="kernels|bytes=PCT|time=PCT",
+    help="Exit with 1 if B's kernels differ, or its bytes or time grew by more than PCT. Repeatable.",
+)
+@click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
+def diff(
+    run_a: Path, run_b: Path, batch: int | None, context: int | None, fail_on: tuple[str, ...], format_: str
+) -> None:
+    """Compare two runs at the same batch and context."""
+    from ledgerprobe.analysis.diff import diff_runs
+    from ledgerprobe.analysis.gates import failures, parse_gate
+    from ledgerprobe.outputs import diff_json, diff_table, text
+    from ledgerprobe.store.reader import read_run
+
+    gates = [parse_gate(gate) for option in fail_on for gate in option.split(",")]
+    result = diff_runs(read_run([run_a]), read_run([run_b]), batch, context)
+    failed = [failure for gate in gates for failure in failures(result, gate)]
+    if format_ == "json":
+        print_json(diff_json.diff_document(result, failed))
+    else:
+        diff_table.print_diff(result, text.console())
+    if failed:
+        raise CheckFailed(f"the gate failed: {'; '.join(failed)}")

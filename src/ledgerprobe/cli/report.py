@@ -1,0 +1,44 @@
+"""`ledgerprobe report`"""
+
+import sys
+from pathlib import Path
+
+import click
+
+from ledgerprobe.cli.common import PATH, print_json, tell
+from ledgerprobe.ledger.step import PHASES
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.option("--by", type=click.Choice(["layer", "term", "kernel"]), default="layer", show_default=True)
+@click.option("--phase", type=click.Choice(PHASES), help="Only this phase.")
+@click.option("--rank", type=int, metavar="N", help="Only this rank.")
+@click.option("--layer", type=int, metavar="N", help="Only this layer. With --by kernel, its launches in order.")
+@click.option("--per", type=click.Choice(["step", "token"]), help="[default: step in a table, else the whole run]")
+@click.option("--format", "format_", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
+def report(
+    runs: tuple[Path, ...],
+    by: str,
+    phase: str | None,
+    rank: int | None,
+    layer: int | None,
+    per: str | None,
+    format_: str,
+) -> None:
+    """Print the ledger of a run. Name each node's directory if it spans several."""
+    from ledgerprobe.analysis.report import build_report
+    from ledgerprobe.analysis.rows import rows_of
+    from ledgerprobe.outputs import report_csv, report_json, report_table, text
+    from ledgerprobe.store.reader import read_run
+
+    ledger = build_report(read_run(runs), rank, phase, layer)
+    rows = rows_of(ledger, by, in_launch_order=layer is not None)
+    if format_ == "json":
+        print_json(report_json.report_document(ledger, rows, per))
+    elif format_ == "csv":
+        report_csv.write_csv(ledger, rows, per, sys.stdout)
+        for warning in ledger.warnings:
+            tell(warning)
+    else:
+        report_table.print_report(ledger, rows, by, per or "step", text.console())

@@ -1,0 +1,1 @@
+"""Starts engines under the probe, and follows what they write."""

@@ -1,0 +1,68 @@
+"""One start of a command with compile caches of our own."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ledgerprobe.errors import CheckFailed, InputError
+from ledgerprobe.launcher.environment import probed_environment
+from ledgerprobe.launcher.server import Server
+from ledgerprobe.store.directory import create_run, owner_only
+
+_CACHE_VARIABLES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "cuda",
+}
+_OWN_CACHE = re.compile(rf"""(\.|["'])cache[_-]dir\b|\b({"|".join(_CACHE_VARIABLES)})=""")
+_STOP_SECONDS = 60
+
+
+def check_uses_our_caches(command: Sequence[str]) -> None:
+    if word := next((word for word in command if _OWN_CACHE.search(word)), None):
+        raise InputError(f"{word}: names a compile cache, which warm-cold would fill; leave it out")
+
+
+def run_trial(command: Sequence[str], run: Path, caches: Path, server: Server | None, timeout: float) -> None:
+    """The command's output goes to a log beside the run."""
+    if server and server.is_listening():
+        raise InputError(f"{server.url}: something already listens there; give the command another --port")
+    create_run(run)
+    environment = probed_environment(run, None)
+    environment |= {name: str(caches.resolve() / directory) for name, directory in _CACHE_VARIABLES.items()}
+    log, deadline = run.with_suffix(".log"), time.monotonic() + timeout
+    with open(log, "xb", opener=owner_only) as output:
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        while process.poll() is None and not (server and server.is_ready()):
+            if time.monotonic() > deadline:
+                hint = "" if server else "; if it is a server, give --url"
+                raise CheckFailed(f"{log}: the command was not done after {timeout:g} s{hint}")
+            time.sleep(0.25)
+        if process.returncode or (server and process.returncode is not None):
+            raise CheckFailed(f"{log}: the command ended with status {process.returncode}")
+        if server:
+            try:
+                server.send_workload()
+            except (OSError, ValueError, LookupError) as error:
+                raise CheckFailed(f"{log}: the server refused the workload: {error}") from error
+    finally:
+        _stop(process)
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_STOP_SECONDS)
+    # Workers that outlive their parent would hold the device during the next start.
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()

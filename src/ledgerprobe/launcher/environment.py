@@ -1,0 +1,32 @@
+"""The environment that makes a command's Python processes load the probe."""
+
+import json
+import os
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
+
+from ledgerprobe.probe import settings
+
+_BOOT_VARIABLE = "LEDGERPROBE_BOOT"  # read by probe/boot/sitecustomize.py
+_BOOT_DIRECTORY = Path(settings.__file__).with_name("boot")
+
+
+def probed_environment(run: Path, observe: str | None) -> dict[str, str]:
+    adapters = {entry.name: entry.value for entry in entry_points(group="ledgerprobe.adapters")}
+    packages = {"ledgerprobe", *(adapter.partition(":")[0].partition(".")[0] for adapter in adapters.values())}
+    boot = {"adapters": adapters, "packages": {name: home for name in packages if (home := _home_of(name))}}
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT_DIRECTORY), os.environ.get("PYTHONPATH")))),
+        _BOOT_VARIABLE: json.dumps(boot),
+        settings.RUN: str(run.resolve()),
+        **({settings.OBSERVE: observe} if observe else {}),
+    }
+
+
+def _home_of(package: str) -> str | None:
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:
+        return None
+    return str(Path(spec.origin).parents[1 if spec.submodule_search_locations else 0])

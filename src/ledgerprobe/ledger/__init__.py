@@ -1,0 +1,1 @@
+"""Launches, programs, steps and figures as plain data, and their arithmetic."""

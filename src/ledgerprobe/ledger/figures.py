@@ -1,0 +1,83 @@
+"""The ledger's figures, each with its basis, and how they add up."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from ledgerprobe.ledger.program import Segment
+from ledgerprobe.ledger.step import Phase
+
+TERMS = (
+    "input_prep", "embedding", "norm", "residual", "attn_proj", "rope", "kv_write", "attention", "linear_attention",
+    "softmax", "mlp_proj", "activation", "routing", "moe", "gemm", "quant", "collective", "lm_head", "sampler", "copy",
+    "other",
+)  # fmt: skip
+BYTE_COLUMNS = ("weight_bytes", "activation_bytes", "kv_bytes")
+COLUMNS = (
+    "kernels", "graph_kernels", "host_launches", "copies", *BYTE_COLUMNS, "dram_bytes", "flops", "device_ns", "copy_ns",
+)  # fmt: skip
+# A sum is only as good as its weakest part.
+_WEAKEST_LAST = ("measured", "kernels", "operators", "operands", "config", "estimated")
+
+_Group = TypeVar("_Group", bound=Hashable)
+
+
+@dataclass
+class Figures:
+    """Sums over some launches. A column that `values` lacks is unknown."""
+
+    values: dict[str, int] = field(default_factory=dict)
+    basis: dict[str, str] = field(default_factory=dict)
+    partial: set[str] = field(default_factory=set)  # columns known for only some of the launches
+    weight_spread: tuple[int, int] = (0, 0)  # how far below and above its estimate the expert traffic can lie
+
+    def add(self, other: "Figures") -> None:
+        if self.values and other.values:
+            self.partial |= self.values.keys() ^ other.values.keys()
+        self.partial |= other.partial
+        for column, value in other.values.items():
+            self.values[column] = self.values.get(column, 0) + value
+        for column, basis in other.basis.items():
+            if self.basis.setdefault(column, basis) != basis:
+                self.basis[column] = max(basis, self.basis[column], key=_WEAKEST_LAST.index)
+        below, above = other.weight_spread
+        self.weight_spread = (self.weight_spread[0] + below, self.weight_spread[1] + above)
+
+    def get(self, column: str) -> int | None:
+        return self.values.get(column)
+
+    @property
+    def bytes(self) -> int | None:
+        known = [self.values[column] for column in BYTE_COLUMNS if column in self.values]
+        return sum(known) if known else None
+
+
+class Entry(NamedTuple):
+    """One launch of one program, summed over the steps of a phase. Every view of the ledger groups these."""
+
+    rank: int
+    phase: Phase
+    segment: Segment
+    layer: int | None
+    terms: tuple[str, ...]
+    name: str
+    position: int  # among the launches of its layer in its program
+    figures: Figures
+
+
+def total(entries: Iterable[Entry]) -> Figures:
+    result = Figures()
+    for entry in entries:
+        result.add(entry.figures)
+    return result
+
+
+def group(entries: Iterable[Entry], by: Callable[[Entry], _Group]) -> dict[_Group, Figures]:
+    groups: dict[_Group, Figures] = {}
+    for entry in entries:
+        groups.setdefault(by(entry), Figures()).add(entry.figures)
+    return groups
+
+
+def in_term_order(terms: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(terms), key=TERMS.index))

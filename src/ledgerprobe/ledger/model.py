@@ -1,0 +1,48 @@
+"""Who ran, and the tensors and caches of the model that it ran."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+TensorKind = Literal["parameter", "buffer", "cache"]
+
+
+@dataclass(frozen=True)
+class Worker:
+    """One rank of one engine."""
+
+    engine: str
+    engine_version: str | None
+    model: str
+    device: str
+    rank: int
+    world_size: int
+    host: str
+    started_ns: int  # since the epoch; steps count from here
+    observe: str
+
+
+class NamedTensor(NamedTuple):
+    names: tuple[str, ...]  # several when modules share it; operands refer to the first
+    owner: str  # the class of the module that holds it
+    kind: TensorKind
+    bytes: int
+
+
+@dataclass(frozen=True)
+class CacheLayer:
+    """What one attention or state-space module keeps between steps, on this rank."""
+
+    module: str
+    bytes_per_token: int = 0
+    bytes_per_request: int = 0  # recurrent state
+    window: int | None = None
+    heads: int = 0
+    kv_heads: int = 0
+    key_size: int = 0
+    value_size: int = 0
+
+
+@dataclass(frozen=True)
+class Model:
+    tensors: tuple[NamedTensor, ...] = ()
+    caches: tuple[CacheLayer, ...] = ()

@@ -1,0 +1,88 @@
+"""The small record that every step leaves, and sums of such records."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Phase = Literal["prefill", "decode", "mixed", "unknown"]
+PHASES: tuple[Phase, ...] = ("prefill", "mixed", "decode", "unknown")
+NO_WINDOW = 0
+
+
+class Context(NamedTuple):
+    """How much of the cache a step's attention covers, summed over requests."""
+
+    window: int
+    tokens: int  # cached tokens that are read, the new ones included
+    pairs: int  # query-key pairs under the causal mask
+
+
+class Pass(NamedTuple):
+    """A segment that had a size of its own or was observed. Any other is stored as its bare key."""
+
+    key: int
+    size: tuple[int, ...] | None = None
+    observation: int | None = None
+
+
+class Step(NamedTuple):
+    start_ns: int
+    wall_ns: int
+    phase: Phase
+    tokens: int
+    padded_tokens: int
+    requests: int
+    contexts: tuple[Context, ...]
+    passes: tuple[int | Pass, ...]
+
+    def full_passes(self) -> list[Pass]:
+        return [Pass(entry) if isinstance(entry, int) else entry for entry in self.passes]
+
+    @property
+    def observed(self) -> bool:
+        return any(not isinstance(entry, int) and entry.observation is not None for entry in self.passes)
+
+
+def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:
+    """Sum over requests that each add `new` tokens to `cached` ones."""
+    tokens = pairs = 0
+    for added, before in zip(new, cached, strict=True):
+        length = before + added
+        reach = window or length
+        tokens += min(length, reach + added - 1)
+        pairs += _causal_pairs(length, reach) - _causal_pairs(before, reach)
+    return Context(window, tokens, pairs)
+
+
+def _causal_pairs(length: int, reach: int) -> int:
+    ramp = min(length, reach)
+    return ramp * (ramp + 1) // 2 + (length - ramp) * reach
+
+
+@dataclass
+class Tally:
+    """Sums over steps, or over the passes of one key."""
+
+    count: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    requests: int = 0
+    wall_ns: int = 0
+    size: tuple[int, ...] = ()
+    context_tokens: Counter[int] = field(default_factory=Counter)  # by window
+    context_pairs: Counter[int] = field(default_factory=Counter)
+    by_tokens: Counter[int] = field(default_factory=Counter)  # expert traffic is not linear in tokens
+
+    def add(self, step: Step, size: tuple[int, ...] | None = None) -> None:
+        size = (step.padded_tokens, step.requests) if size is None else size
+        self.size = tuple(map(sum, zip(self.size, size, strict=True))) if self.count else size
+        self.count += 1
+        self.tokens += step.tokens
+        self.padded_tokens += step.padded_tokens
+        self.requests += step.requests
+        self.wall_ns += step.wall_ns
+        self.by_tokens[step.padded_tokens] += 1
+        for window, tokens, pairs in step.contexts:
+            self.context_tokens[window] += tokens
+            self.context_pairs[window] += pairs

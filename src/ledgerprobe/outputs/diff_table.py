@@ -1,0 +1,150 @@
+"""A diff, and a warm-cold experiment, for the terminal."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.console import Console
+
+from ledgerprobe.analysis.diff import Diff, Fusion, RankDiff, RowChange
+from ledgerprobe.analysis.report import RankReport
+from ledgerprobe.analysis.warm_cold import Experiment, startup_ns
+from ledgerprobe.ledger.figures import Figures, total
+from ledgerprobe.outputs import text
+from ledgerprobe.outputs.text import add_row, count, duration, layer_label, new_table, say, scaled
+
+_KERNELS_LISTED = 12
+
+
+def print_diff(diff: Diff, output: Console) -> None:
+    say(output, _headline(diff), "bold")
+    for rank in diff.ranks:
+        say(output)
+        _print_summary(rank, output)
+        if rank.why_cold:
+            say(output, f"B was {rank.after.cache.state}: {rank.why_cold}")
+        _print_fusions(rank, output)
+        _print_kernels(rank, output)
+        for phase, rows in groupby(rank.rows, lambda row: row.phase):
+            say(output)
+            _print_rows(phase, list(rows), output)
+    say(output)
+    for gap in diff.not_compared:
+        say(output, f"not compared: {gap}", "dim")
+    for warning in diff.warnings:
+        say(output, f"warning: {warning}", "yellow")
+
+
+def print_experiment(experiment: Experiment, output: Console) -> None:
+    starts = new_table(["start", "cache", "fingerprint"], ["start-up", "KV tokens"])
+    for start, ranks in experiment.starts:
+        states = "/".join(dict.fromkeys(rank.cache.state or text.UNKNOWN for rank in ranks))
+        prints = " ".join(dict.fromkeys(rank.fingerprint or text.UNKNOWN for rank in ranks))
+        add_row(starts, [start.name, states, prints, duration(startup_ns(ranks)), _side(ranks[0])["KV tokens"]])
+    output.print(starts)
+    say(output)
+    for comparison in experiment.comparisons:
+        names = f"{comparison.before.name} against {comparison.after.name}{' (control)' * comparison.is_control}"
+        times = [f"decode time {_time_change(rank)}" for rank in comparison.diff.ranks[:1] if rank.time]
+        say(output, f"{names}: {', '.join(['same ledger' if comparison.same else 'ledgers differ', *times])}")
+    say(output)
+    say(output, experiment.verdict, "bold")
+
+
+def _headline(diff: Diff) -> str:
+    if not diff.same_kernels:
+        return "The kernels are not the same."
+    if any(rank.rows for rank in diff.ranks):
+        return "The same kernels, but their launches or bytes differ."
+    compared = any(rank.steps for rank in diff.ranks)
+    return "No difference in kernels, launches or bytes." if compared else "The same kernels."
+
+
+def _side(report: RankReport) -> dict[str, str]:
+    worker, startup = report.log.worker, report.log.startup
+    return {
+        "engine": " ".join(filter(None, (worker.engine, worker.engine_version))),
+        "model": worker.model,
+        "fingerprint": report.fingerprint or text.UNKNOWN,
+        "compile cache": report.cache.state or text.UNKNOWN,
+        "start-up": duration(startup.wall_ns if startup else None),
+        "KV tokens": count(startup.kv_cache_tokens if startup else None),
+    }
+
+
+def _print_summary(rank: RankDiff, output: Console) -> None:
+    table = new_table([f"rank {rank.rank}", "A", "B"], ["change"])
+    before, after = _side(rank.before), _side(rank.after)
+    for label in before:
+        add_row(table, [label, before[label], after[label], ""])
+    for setting in rank.settings:
+        add_row(table, [setting.name, setting.before or text.UNKNOWN, setting.after or text.UNKNOWN, ""])
+    for step in rank.steps:
+        table.add_section()
+        phase, batch, context = step.shape
+        add_row(table, [f"{phase}, batch {batch}, context {context}", "", "", ""], "bold")
+        old, new = total(step.before), total(step.after)
+        for label, cells in zip(("launches", "bytes"), _launches_and_bytes(old, new), strict=True):
+            add_row(table, [f"  {label}", *cells])
+        flops = old.get("flops"), new.get("flops")
+        add_row(table, ["  FLOPs", *map(scaled, flops), _percent(*flops)])
+    if rank.time:
+        table.add_section()
+        sides = (
+            f"{duration(side.median_ns)} ± {duration(side.noise_ns)}" for side in (rank.time.before, rank.time.after)
+        )
+        add_row(table, [f"measured decode time, batch {rank.time.batch}", *sides, _time_change(rank)])
+    output.print(table)
+
+
+def _time_change(rank: RankDiff) -> str:
+    assert rank.time
+    within = ", within noise" * (abs(rank.time.percent) <= rank.time.noise_percent)
+    return f"{rank.time.percent:+.1f}% ± {rank.time.noise_percent:.1f}%{within}"
+
+
+def _print_fusions(rank: RankDiff, output: Console) -> None:
+    def describe(fusion: Fusion) -> str:
+        return count(fusion.launches) + (f", with {'+'.join(fusion.fused_with)}" if fusion.fused_with else "")
+
+    if rank.fusions:
+        table = new_table(["term", "in B", "launches in A's forward", "in B's"], [])
+        for fusion in rank.fusions:
+            add_row(table, [fusion.term, fusion.verdict, describe(fusion.before), describe(fusion.after)])
+        say(output)
+        output.print(table)
+
+
+def _print_kernels(rank: RankDiff, output: Console) -> None:
+    if rank.kernels:
+        table = new_table(["in B", "kernel", "terms"], ["A", "B"])
+        largest = sorted(rank.kernels, key=lambda kernel: -max(kernel.before, kernel.after))[:_KERNELS_LISTED]
+        for kind, name, terms, before, after in sorted(largest):
+            add_row(table, [kind.removeprefix("kernel_"), name, " ".join(terms), count(before), count(after)])
+        say(output)
+        output.print(table)
+        if rest := len(rank.kernels) - len(largest):
+            say(output, f"and {rest} more, which --format json lists", "dim")
+
+
+def _print_rows(phase: str, rows: list[RowChange], output: Console) -> None:
+    folded: dict[tuple[str, ...], list[int | None]] = {}
+    for row in rows:
+        cells = [cell for cells in _launches_and_bytes(row.before, row.after) for cell in cells[:2]]
+        folded.setdefault((str(row.layer is None), "+".join(row.terms), *cells), []).append(row.layer)
+    table = new_table([f"{phase}: layer", "term"], ["launches A", "B", "bytes A", "B"])
+    for (_, *cells), layers in folded.items():
+        add_row(table, [layer_label(layers), *cells])
+    output.print(table)
+
+
+def _launches_and_bytes(old: Figures, new: Figures) -> Iterator[list[str]]:
+    launches = old.get("kernels"), new.get("kernels")
+    yield [*map(count, launches), _percent(*launches)]
+    sizes = ("~" * ("estimated" in side.basis.values()) + scaled(side.bytes, "B") for side in (old, new))
+    yield [*sizes, _percent(old.bytes, new.bytes)]
+
+
+def _percent(old: int | None, new: int | None) -> str:
+    if old is None or new is None:
+        return text.UNKNOWN
+    return "" if old == new or not old else f"{new / old - 1:+.2%}"

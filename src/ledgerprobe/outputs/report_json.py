@@ -1,0 +1,112 @@
+"""A report as JSON. docs/schema.json describes it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ledgerprobe.analysis.cache_state import explain_miss
+from ledgerprobe.analysis.report import RankReport, Report
+from ledgerprobe.analysis.rows import RowKey, divisor
+from ledgerprobe.ledger.figures import COLUMNS, Figures
+from ledgerprobe.ledger.step import NO_WINDOW
+
+SCHEMA = 1
+Json = dict[str, Any]
+
+
+def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None) -> Json:
+    first = report.ranks[0].log.worker
+    observed = {rank.log.rank: rank.log.observed_steps for rank in report.ranks}
+    documents = row_documents(report, rows, per)
+    whole = Figures()
+    for figures in rows.values():
+        whole.add(figures)
+    totals = figures_document(whole)
+    if per:
+        totals |= {column: sum(row[column] or 0 for row in documents) for column in whole.values}
+        totals["weight_bytes_range"] = None
+    return {
+        "schema": SCHEMA,
+        "per": per or "run",
+        "run": {name: getattr(first, name) for name in ("engine", "engine_version", "model", "device")},
+        "ranks": [rank_document(rank) for rank in report.ranks],
+        "phases": [
+            {
+                "rank": rank,
+                "phase": phase,
+                "steps": tally.count,
+                "observed_steps": observed[rank][phase],
+                "tokens": tally.tokens,
+                "padded_tokens": tally.padded_tokens,
+                "requests": tally.requests,
+                "context_tokens": tally.context_tokens[NO_WINDOW],
+                "wall_ns": tally.wall_ns,
+                "busy_ns": None,
+            }
+            for (rank, phase), tally in report.phases.items()
+        ],
+        "rows": documents,
+        "totals": totals,
+        "findings": [],
+        "warnings": report.warnings,
+    }
+
+
+def row_documents(report: Report, rows: dict[RowKey, Figures], per: str | None) -> list[Json]:
+    return [
+        {
+            "rank": at.rank,
+            "phase": at.phase,
+            "layer": at.layer,
+            "terms": list(at.terms),
+            **({} if at.name is None else {"name": at.name}),
+            **figures_document(figures, divisor(report, at, per)),
+        }
+        for at, figures in rows.items()
+    ]
+
+
+def figures_document(figures: Figures, per: int = 1) -> Json:
+    def divided(value: int | None) -> float | None:
+        return value if value is None else value // per if value % per == 0 else value / per
+
+    weights, (below, above) = figures.get("weight_bytes") or 0, figures.weight_spread
+    return {
+        **{column: divided(figures.get(column)) for column in COLUMNS},
+        "weight_bytes_range": [divided(weights - below), divided(weights + above)] if below or above else None,
+        "basis": dict(figures.basis),
+        "partial": sorted(figures.partial),
+    }
+
+
+def rank_document(rank: RankReport) -> Json:
+    log, startup = rank.log, rank.log.startup
+    return {
+        "rank": log.rank,
+        **{name: getattr(log.worker, name) for name in ("engine", "engine_version", "model", "device", "host")},
+        "compile_cache": _cache_document(rank),
+        "fingerprint": rank.fingerprint,
+        "startup_ns": startup and startup.wall_ns,
+        "weights_load_ns": startup and startup.weights_ns,
+        "kv_cache_tokens": startup and startup.kv_cache_tokens,
+        "settings": startup.settings if startup else {},
+        "compiles_while_serving": [asdict(late) for late in log.late_compiles],
+        "weights_seen": [{**asdict(layer), "share": layer.share} for layer in rank.weights],
+    }
+
+
+def _cache_document(rank: RankReport) -> Json:
+    cache = rank.log.startup.cache if rank.log.startup else None
+    counts = ("artifacts_loaded", "artifacts_built", "graphs_loaded", "graphs_compiled")
+    return {
+        "state": rank.cache.state,
+        "reason": rank.cache.reason,
+        "evidence": cache
+        and {name: getattr(cache, name) for name in (*counts, "autotuner_hits", "autotuner_misses", "load_failures")},
+        "save_failed": cache and cache.failed_saves > 0,
+        "compile_ns": cache and cache.compile_ns,
+        "load_ns": cache and cache.load_ns,
+        "key": cache and cache.key,
+        "why_cold": explain_miss(cache),
+        "miss_causes": [asdict(change) for change in cache.nearest_changes] if cache else [],
+        "factors": cache.factors if cache else {},
+    }

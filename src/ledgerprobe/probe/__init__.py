@@ -1,0 +1,1 @@
+"""What runs inside the engine. It imports only the standard library and torch."""

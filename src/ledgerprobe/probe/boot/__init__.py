@@ -1,0 +1,1 @@
+"""Put on PYTHONPATH by the launcher, so it must hold nothing but sitecustomize."""

@@ -1,0 +1,75 @@
+"""Finds Inductor's C++ kernels, which are called past the dispatcher, and reads their signatures."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from ledgerprobe.ledger.program import Access
+from ledgerprobe.probe.operators import Use
+from ledgerprobe.probe.tensors import has_memory
+
+_DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''(.*?)'''\)", re.MULTILINE | re.DOTALL)
+_SIGNATURE = re.compile(r'extern "C"\s+void\s+\w+\((.*?)\)\s*\{', re.DOTALL)
+
+
+class Kernel(NamedTuple):
+    name: str
+    code: str
+    parameters: tuple[tuple[str, Access, bool], ...]
+
+    def uses(self, args: Sequence[Any]) -> list[Use]:
+        return [
+            Use(name, value, access, indirect)
+            for (name, access, indirect), value in zip(self.parameters, args, strict=True)
+            if has_memory(value)
+        ]
+
+
+def compiled_modules() -> list[ModuleType]:
+    codecache = sys.modules.get("torch._inductor.codecache")  # absent until something is compiled
+    return list(codecache.PyCodeCache.modules) if codecache else []
+
+
+def kernels_of(modules: Iterable[ModuleType]) -> Iterator[tuple[ModuleType, Kernel]]:
+    for module in modules:
+        for kernel in _kernels_in(module.__file__):
+            yield module, kernel
+
+
+def autotuner_lookups(modules: Iterable[ModuleType]) -> tuple[int | None, int | None]:
+    """Hits and misses of Triton kernels in the autotuner's cache, or None for both where none looked."""
+    kernels = {
+        id(value): value
+        for module in modules
+        for value in vars(module).values()
+        if type(value).__name__.endswith("Autotuner")
+    }
+    states = [(kernel.autotune_cache_info or {}).get("autotune_cache_state") for kernel in kernels.values()]
+    hits, misses = states.count("hit"), states.count("miss")
+    return (hits, misses) if hits or misses else (None, None)
+
+
+@cache
+def _kernels_in(path: str) -> list[Kernel]:
+    return [parse_kernel(name, source) for name, source in _DEFINITION.findall(Path(path).read_text())]
+
+
+def parse_kernel(name: str, source: str) -> Kernel:
+    signature = _SIGNATURE.search(source)
+    if signature is None:
+        raise ValueError(f"cannot read the signature of the compiled kernel {name}")
+    parameters = []
+    for declaration in signature[1].split(","):
+        parameter = declaration.split()[-1].lstrip("*")
+        access: Access = "read" if "const" in declaration else "mutate" if parameter.startswith("in_out") else "write"
+        # Loop counters are x0, x1...; an index that holds a tmpN was itself loaded from memory.
+        indices = re.findall(rf"\b{parameter}(?:\[| \+ )(.*?)(?:\]|, |;)", source[signature.end() :])
+        parameters.append((parameter, access, bool(indices) and all("tmp" in index for index in indices)))
+    # Older versions include their header by its path in the cache.
+    code = hashlib.sha256(re.sub(r"#include .*", "", source).encode()).hexdigest()[:12]
+    return Kernel(name, code, tuple(parameters))

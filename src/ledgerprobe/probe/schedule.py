@@ -1,0 +1,54 @@
+"""Decides which passes are observed."""
+
+import random
+
+from ledgerprobe.ledger.fit import Span
+
+_REMEMBERED_SIZES = 1024
+
+
+class KeyCoverage:
+    """What has been seen of one key. It is observed until its sizes follow from a fit that has been checked."""
+
+    __slots__ = ("_checked_new_size", "_observations", "_seen", "_span", "id", "known_sizes", "settled")
+
+    def __init__(self, key_id: int) -> None:
+        self.id = key_id
+        self.settled = False  # any size follows from the fit
+        self.known_sizes: set[tuple[int, ...]] = set()
+        self._span = Span()
+        self._seen: set[tuple[int, ...]] = set()
+        self._observations = 0
+        self._checked_new_size = False
+
+    def needs_observing(self, size: tuple[int, ...]) -> bool:
+        # A second look shows operands that follow the data, and one at a predicted size shows curvature.
+        if self._observations < 2 or not self._span.covers(size):
+            return True
+        if not self._checked_new_size and size not in self._seen:
+            return True
+        if len(self.known_sizes) < _REMEMBERED_SIZES:
+            self.known_sizes.add(size)
+        return False
+
+    def observed_at(self, size: tuple[int, ...]) -> None:
+        self._observations += 1
+        if self._span.add(size):
+            self._checked_new_size = False
+        elif size not in self._seen:
+            self._checked_new_size = True
+        if len(self._seen) < _REMEMBERED_SIZES:
+            self._seen.add(size)
+        self.settled = self._span.complete and self._checked_new_size
+
+
+class RecheckTimer:
+    def __init__(self, mean_seconds: float, now_ns: int) -> None:
+        self._mean_ns = mean_seconds * 1e9
+        self._random = random.Random()  # the global generator is the engine's
+        self.due_ns = 0.0
+        self.restart(now_ns)
+
+    def restart(self, now_ns: int) -> None:
+        # A fixed period could fall in step with the workload and always meet the same kind of batch.
+        self.due_ns = now_ns + self._mean_ns * self._random.uniform(0.5, 1.5)

@@ -1,0 +1,64 @@
+"""Finds which of a model's tensors an operand lies in, by address. Keeps no tensor alive."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ledgerprobe.ledger.model import NamedTensor, TensorKind
+
+_CACHE_ATTRIBUTE = "kv_cache"
+
+
+def address_range(tensor: torch.Tensor) -> tuple[int, int]:
+    start = tensor.data_ptr()
+    if not tensor.numel():
+        return start, start
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def has_memory(value: object) -> bool:
+    """False for sparse, meta and wrapper tensors, which have no address of their own."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_meta or value.is_nested)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def _held_by(module: torch.nn.Module) -> Iterator[tuple[str, TensorKind, Any]]:
+    for name, value in module._parameters.items():
+        yield name, "parameter", value
+    # Weight processing leaves packed copies and scales in plain attributes.
+    for name, value in (*module._buffers.items(), *vars(module).items()):
+        for item in value if isinstance(value, list | tuple) else (value,):
+            yield name, "cache" if name == _CACHE_ATTRIBUTE else "buffer", item
+
+
+class TensorMap:
+    def __init__(self, model: torch.nn.Module) -> None:
+        found: dict[tuple[int, int], NamedTensor] = {}
+        for path, module in model.named_modules(remove_duplicate=False):
+            for attribute, kind, tensor in _held_by(module):
+                if has_memory(tensor) and tensor.numel():
+                    new = NamedTensor((), type(module).__name__, kind, tensor.numel() * tensor.element_size())
+                    entry = found.get(span := address_range(tensor), new)
+                    entry = entry._replace(names=(*entry.names, f"{path}.{attribute}".lstrip(".")))
+                    found[span] = entry._replace(kind=kind) if kind == "parameter" else entry
+        self.tensors = tuple(found.values())
+
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        self._names: list[str] = []
+        for (start, end), entry in sorted(found.items(), key=lambda item: (item[0][0], -item[0][1])):
+            if not self._ends or end > self._ends[-1]:  # a view inside another tensor goes by that one's name
+                self._starts.append(start)
+                self._ends.append(end)
+                self._names.append(entry.names[0])
+
+    def name_at(self, address: int) -> str | None:
+        index = bisect_right(self._starts, address) - 1
+        return self._names[index] if index >= 0 and address < self._ends[index] else None

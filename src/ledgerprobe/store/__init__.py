@@ -1,0 +1,1 @@
+"""The run directory. The writer needs only the standard library, since it loads inside engines."""
