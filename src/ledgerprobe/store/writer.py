@@ -54,6 +54,7 @@ class StreamWriter:
         self._closing.set()
         atexit.unregister(self.close)
         with self._lock:
+            self.flush()
             self.add("closed", True)
             self.flush()
             self._file.close()

@@ -1,0 +1,169 @@
+"""Runs real vLLM engines one after another, and writes what each generated.
+
+engines.py OUTPUT_JSON '[{"model": ..., "workload": "single", "env": {...}, other LLM arguments}, ...]'
+"""
+
+import gc
+import json
+import os
+import random
+import signal
+import sys
+import time
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.compilation.counter import compilation_counter
+from vllm.model_executor.models import registry
+
+# vLLM would import each architecture in a new process first, which takes longer than a tiny model's whole run.
+registry._run_in_subprocess = lambda function: function()
+
+
+def generate(llm, lengths, new_tokens):
+    prompts = [{"prompt_token_ids": [3 + (7 * i + n) % 1000 for i in range(n)]} for n in lengths]
+    params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+    return [list(result.outputs[0].token_ids) for result in llm.generate(prompts, params, use_tqdm=False)]
+
+
+def single(llm):
+    """One prefill of 20 tokens, then 8 decode steps."""
+    return generate(llm, [20], 9)
+
+
+def batch(llm):
+    return generate(llm, [5, 33, 9], 12) + generate(llm, [11, 12], 12)
+
+
+def scored(llm):
+    """Each request's tokens, and the log-probability of all but the first."""
+    prompts = [{"prompt_token_ids": [3 + (13 * i + n) % 1000 for i in range(n)]} for n in (70, 5, 31)]
+    params = SamplingParams(seed=1, max_tokens=6, logprobs=0, prompt_logprobs=0, ignore_eos=True, detokenize=False)
+    scores = []
+    for result in llm.generate(prompts, params, use_tqdm=False):
+        tokens = [*result.prompt_token_ids, *result.outputs[0].token_ids]
+        tables = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        scores.append((tokens, [table[token].logprob for token, table in zip(tokens[1:], tables, strict=True)]))
+    return scores
+
+
+def varied(llm):
+    """Staggered arrivals, long prompts that share a prefix, and every kind of sampling."""
+    choose = random.Random(7)
+    shared = [choose.randrange(3, 1000) for _ in range(140)]
+    options = [
+        {"temperature": 0},
+        {"temperature": 0, "logprobs": 3},
+        {"temperature": 0.8, "top_p": 0.9},
+        {"temperature": 1.0, "top_k": 20},
+        {"temperature": 0, "repetition_penalty": 1.2},
+        {"temperature": 0.7, "presence_penalty": 0.5, "top_k": 5, "top_p": 0.8},
+        {"temperature": 0, "logit_bias": {5: 2.0, 9: -1.0}},
+        {"temperature": 0, "prompt_logprobs": 1},
+    ]
+    engine, tokens = llm.llm_engine, {}
+
+    def advance():
+        for result in engine.step():
+            tokens[int(result.request_id)] = list(result.outputs[0].token_ids)
+
+    for number in range(40):
+        own = [choose.randrange(3, 1000) for _ in range(choose.randrange(1, 70))]
+        params = SamplingParams(
+            max_tokens=choose.randrange(1, 25), seed=number, ignore_eos=True, detokenize=False, **options[number % 8]
+        )
+        engine.add_request(str(number), {"prompt_token_ids": shared * (number % 3 == 0) + own}, params)
+        for _ in range(choose.choice([0, 0, 1, 3, 12])):
+            advance()
+    while engine.has_unfinished_requests():
+        advance()
+    return [tokens[number] for number in sorted(tokens)]
+
+
+EAGER_CALLS = []
+
+
+@torch.compile(dynamic=True)
+def scale_query(query):
+    if not torch.compiler.is_compiling():
+        EAGER_CALLS.append(1)
+    return (query * 2).clamp(-100, 100) / 2
+
+
+def put_compiled_function_in_attention():
+    """GPUs route experts with a compiled function inside a custom operator. The CPU backend has no such case."""
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+
+    attend = CPUAttentionBackendImpl.forward
+    CPUAttentionBackendImpl.forward = lambda self, layer, query, *args, **kwargs: attend(
+        self, layer, scale_query(query), *args, **kwargs
+    )
+
+
+def logprobs_run_eagerly(llm):
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=3, detokenize=False)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        llm.generate([{"prompt_token_ids": [5, 6, 7]}], params, use_tqdm=False)
+    return any(event.name == "aten::logsumexp" for event in profile.events())
+
+
+def varied_then_check_compiled_code(llm):
+    result = {"tokens": varied(llm), "eager_logprobs": logprobs_run_eagerly(llm), "eager_calls": len(EAGER_CALLS)}
+    with torch.compiler.set_stance("force_eager"):
+        result["control"] = {"eager_logprobs": logprobs_run_eagerly(llm), "eager_calls": len(EAGER_CALLS)}
+    return result
+
+
+def break_the_probe_midway(llm):
+    first = single(llm)
+    sys.modules["ledgerprobe.probe.recording"].Recording.add = lambda *_: 1 / 0
+    return {"first": first, "during": batch(llm), "again": single(llm)}
+
+
+def die_midway(llm):
+    single(llm)
+    time.sleep(1)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def move_weights(llm):
+    single(llm)
+
+    def move(model):
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()
+
+    llm.apply_model(move)
+    llm.collective_rpc("wake_up")
+    return batch(llm)
+
+
+def compiles():
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def run(workload="single", env=None, compiled_in_attention=False, **arguments):
+    os.environ.update(env or {})
+    if compiled_in_attention:
+        put_compiled_function_in_attention()
+    counter_before = compilation_counter.clone()
+    defaults = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 8}
+    compiles_before = compiles()
+    llm = LLM(**{**defaults, "kv_cache_memory_bytes": 2**27, **arguments})
+    result = {
+        "output": globals()[workload](llm),
+        "artifacts_loaded": compilation_counter.num_aot_artifacts_loaded - counter_before.num_aot_artifacts_loaded,
+        "compiles": compiles() - compiles_before,
+        "cache_dir": llm.llm_engine.vllm_config.compilation_config.local_cache_dir,
+    }
+    llm.llm_engine.engine_core.shutdown()
+    return result
+
+
+if __name__ == "__main__":
+    results = []
+    for engine_arguments in json.loads(sys.argv[2]):
+        results.append(run(**engine_arguments))
+        gc.collect()
+    with open(sys.argv[1], "w") as output:
+        json.dump(results, output)

@@ -1,0 +1,94 @@
+"""Each compile-cache state, and each cause of a miss, produced on the real engine."""
+
+import pytest
+
+from engine_runs import run_engines
+from helpers import diff, ledgerprobe, report
+
+
+@pytest.fixture(scope="module")
+def starts(models, tmp_path_factory):
+    """One cache, and a process for each start."""
+    directory = tmp_path_factory.mktemp("cache-states")
+    caches, sessions = directory / "caches", {}
+
+    def start(name, env=None, probed=True, **arguments):
+        # The warm-up only compiles the sampler's helpers, which would double the time of these starts.
+        engine = {"model": models["gpt2"], "kernel_config": {"enable_jit_warmup": False}, **arguments}
+        sessions[name] = run_engines(directory / name, [engine], caches=caches, env=env, probed=probed)
+
+    start("cold")
+    (artifact,) = caches.glob("torch_compile_cache/torch_aot_compile/*/rank_0_0/model")
+    start("bare", probed=False)
+    start("warm")
+    artifact.write_bytes(artifact.read_bytes()[:1000])
+    start("load-failed")
+    artifact.unlink()
+    artifact.parent.rmdir()
+    artifact.parent.symlink_to(directory / "nowhere")  # the artifact is absent, and cannot be saved
+    start("partial")
+    start("disabled", env={"VLLM_DISABLE_COMPILE_CACHE": 1})
+    start("not-compiled", enforce_eager=True)
+    start("variable", env={"VLLM_MAX_STOP_TOKEN_IDS": 77, "VLLM_BUILD_URL": "https://me:hunter2@ci.invalid/?t=hunter2"})
+    start("argument", max_model_len=128)
+    return sessions
+
+
+def cache_of(session):
+    return report(session.run)["ranks"][0]["compile_cache"]
+
+
+@pytest.mark.parametrize("state", ["cold", "warm", "partial", "load-failed", "disabled", "not-compiled"])
+def test_the_state_is_told_from_what_the_engine_did(starts, state):
+    assert cache_of(starts[state])["state"] == state
+    assert f"{state}: " in ledgerprobe("report", starts[state].run).stdout
+    assert ledgerprobe("report", starts[state].run, "--format", "csv").stdout.endswith(f",{state}\n")
+
+
+def test_a_cache_filled_with_the_probe_is_warm_without_it(starts):
+    assert starts["bare"].results[0]["artifacts_loaded"] == 1
+    assert starts["bare"].results[0]["cache_dir"].endswith(cache_of(starts["cold"])["key"])
+
+
+def test_the_evidence_is_recorded(starts):
+    cold, warm = cache_of(starts["cold"]), cache_of(starts["warm"])
+    assert (cold["evidence"]["artifacts_built"], cold["evidence"]["graphs_compiled"]) == (1, 3)
+    assert (warm["evidence"]["artifacts_loaded"], warm["evidence"]["graphs_compiled"]) == (1, 0)
+    assert cold["compile_ns"] > warm["load_ns"] > 0 == warm["compile_ns"]
+    assert cold["factors"] == warm["factors"]
+    assert cold["factors"]["config.model.max_model_len"] == "256"
+    assert cache_of(starts["load-failed"])["evidence"]["load_failures"]
+    rank = report(starts["warm"].run)["ranks"][0]
+    assert rank["kv_cache_tokens"] == 2**27 // (4 * 2 * 128 * 2)
+    assert rank["settings"]["cudagraph_mode"] == "NONE"
+
+
+def test_a_failed_save_is_reported(starts):
+    assert [cache_of(starts[name])["save_failed"] for name in ("cold", "partial")] == [False, True]
+    assert any("failed to save" in warning for warning in report(starts["partial"].run)["warnings"])
+
+
+def test_the_fingerprint_follows_the_kernels_and_not_the_cache(starts):
+    prints = {name: report(start.run)["ranks"][0]["fingerprint"] for name, start in starts.items() if name != "bare"}
+    eager = prints.pop("not-compiled")
+    assert len(set(prints.values())) == 1
+    assert eager not in (None, prints["cold"])
+
+
+@pytest.mark.parametrize(
+    ("start", "cause"),
+    [
+        ("variable", "variable VLLM_MAX_STOP_TOKEN_IDS went from"),
+        ("argument", "setting model.max_model_len went from 256 to 128"),
+    ],
+)
+def test_the_cause_of_a_miss_is_named(starts, start, cause):
+    assert cache_of(starts[start])["state"] == "cold"
+    assert cause in cache_of(starts[start])["why_cold"]
+    assert cause in diff(starts["warm"].run, starts[start].run)["ranks"][0]["why_cold"]
+    assert cause in ledgerprobe("report", starts[start].run).stdout
+
+
+def test_credentials_stay_out_of_the_factors(starts):
+    assert cache_of(starts["variable"])["factors"]["env.VLLM_BUILD_URL"] == "https://ci.invalid/"
+    assert not any("hunter2" in path.read_text() for path in starts["variable"].run.iterdir())

@@ -1,0 +1,81 @@
+"""Configs of made-up models, small enough to start in seconds with dummy weights."""
+
+import json
+
+HIDDEN, INTERMEDIATE, LAYERS, HEADS, KV_HEADS, HEAD_SIZE, VOCAB = 128, 320, 4, 4, 2, 32, 2048
+EXPERTS, EXPERTS_PER_TOKEN, EXPERT_SIZE = 8, 2, 64
+WINDOW = 16
+
+_DECODER = {
+    "hidden_size": HIDDEN,
+    "intermediate_size": INTERMEDIATE,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD_SIZE,
+    "vocab_size": VOCAB,
+    "max_position_embeddings": 512,
+    "dtype": "float32",
+}
+_QWEN3 = {**_DECODER, "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+
+CONFIGS = {
+    "llama": {**_DECODER, "architectures": ["LlamaForCausalLM"], "model_type": "llama"},
+    "qwen3": _QWEN3,
+    "gpt2": {
+        "architectures": ["GPT2LMHeadModel"],
+        "model_type": "gpt2",
+        "n_embd": HIDDEN,
+        "n_inner": INTERMEDIATE,
+        "n_layer": LAYERS,
+        "n_head": HEADS,
+        "n_positions": 512,
+        "vocab_size": VOCAB,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "dtype": "float32",
+    },
+    "gemma2": {
+        **_DECODER,
+        "architectures": ["Gemma2ForCausalLM"],
+        "model_type": "gemma2",
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": HEAD_SIZE,
+        "dtype": "bfloat16",
+    },
+    "moe": {
+        **_DECODER,
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": EXPERTS,
+        "num_experts_per_tok": EXPERTS_PER_TOKEN,
+        "moe_intermediate_size": EXPERT_SIZE,
+        "norm_topk_prob": True,
+    },
+    # Its router is a torch.compile function that runs inside the `moe_forward` operator.
+    "grouped_moe": {
+        **_DECODER,
+        "architectures": ["Glm4MoeForCausalLM"],
+        "model_type": "glm4_moe",
+        "n_routed_experts": EXPERTS,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": EXPERTS_PER_TOKEN,
+        "moe_intermediate_size": EXPERT_SIZE,
+        "n_group": 2,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "partial_rotary_factor": 0.5,
+    },
+    "gptq": {
+        **_QWEN3,
+        "dtype": "bfloat16",
+        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True},
+    },
+}
+
+
+def write_model(name, parent):
+    directory = parent / name
+    directory.mkdir(parents=True, exist_ok=True)
+    (directory / "config.json").write_text(json.dumps(CONFIGS[name]))
+    return directory
