@@ -22,7 +22,8 @@ from ledgerprobe_vllm import cache_key
 
 def _counts() -> Counter[str]:
     names = ("num_aot_compiles", "num_aot_artifacts_saved", "num_aot_artifacts_loaded")
-    return Counter({**counters["inductor"], **{name: getattr(compilation_counter, name) for name in names}})
+    vllms = {name: getattr(compilation_counter, name) for name in names}
+    return Counter({**counters["inductor"], **counters["aot_autograd"], **vllms})
 
 
 class CacheWatch:
@@ -60,8 +61,10 @@ class CacheWatch:
         evidence.enabled = compiler_interface.is_compile_cache_enabled(compilation.inductor_compile_config)
         evidence.artifacts_loaded = counts["num_aot_artifacts_loaded"]
         evidence.artifacts_built = counts["num_aot_compiles"]
-        evidence.graphs_loaded = counts["fxgraph_cache_hit"]
-        evidence.graphs_compiled = counts["fxgraph_cache_miss"] + counts["fxgraph_cache_bypass"]
+        # An artifact's graphs are cached whole by AOTAutograd, and never reach Inductor's own graph cache.
+        cache = "fxgraph_cache" if any(name.startswith("fxgraph_cache") for name in counts) else "autograd_cache"
+        evidence.graphs_loaded = counts[f"{cache}_hit"]
+        evidence.graphs_compiled = counts[f"{cache}_miss"] + counts[f"{cache}_bypass"]
         evidence.autotuner_hits, evidence.autotuner_misses = inductor.autotuner_lookups(self._modules)
         evidence.kernels = tuple(sorted({kernel.code for _, kernel in inductor.kernels_of(self._modules)}))
         if evidence.enabled:

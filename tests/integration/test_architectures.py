@@ -7,7 +7,8 @@ from engine_runs import EAGER, run_engines
 from helpers import report, select, total
 
 NAMES = list(tiny.CONFIGS)
-MODES = {"compiled": {}, "eager": EAGER, "custom-ops": {"enforce_eager": True}}
+# Compiled comes last: after it, vLLM compiles parts of later engines in the same process.
+MODES = {"eager": EAGER, "custom-ops": {"enforce_eager": True}, "compiled": {}}
 ITEM_BYTES = 2  # vLLM runs them all in bfloat16
 QKV = (tiny.HEADS + 2 * tiny.KV_HEADS) * tiny.HEAD_SIZE
 ATTENTION_WEIGHTS = tiny.HIDDEN * (QKV + tiny.HIDDEN)

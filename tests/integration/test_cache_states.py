@@ -28,7 +28,7 @@ def starts(models, tmp_path_factory):
     artifact.parent.symlink_to(directory / "nowhere")  # the artifact is absent, and cannot be saved
     start("partial")
     start("disabled", env={"VLLM_DISABLE_COMPILE_CACHE": 1})
-    start("not-compiled", enforce_eager=True)
+    start("not-compiled", enforce_eager=True, workload="scored")
     start("variable", env={"VLLM_MAX_STOP_TOKEN_IDS": 77, "VLLM_BUILD_URL": "https://me:hunter2@ci.invalid/?t=hunter2"})
     start("argument", max_model_len=128)
     return sessions
@@ -66,6 +66,13 @@ def test_the_evidence_is_recorded(starts):
 def test_a_failed_save_is_reported(starts):
     assert [cache_of(starts[name])["save_failed"] for name in ("cold", "partial")] == [False, True]
     assert any("failed to save" in warning for warning in report(starts["partial"].run)["warnings"])
+
+
+def test_a_compile_while_serving_is_reported(starts):
+    document = report(starts["not-compiled"].run)
+    assert "compute_token_logprobs" in {late["function"] for late in document["ranks"][0]["compiles_while_serving"]}
+    assert any("compiling while serving" in warning for warning in document["warnings"])
+    assert report(starts["warm"].run)["ranks"][0]["compiles_while_serving"] == []
 
 
 def test_the_fingerprint_follows_the_kernels_and_not_the_cache(starts):

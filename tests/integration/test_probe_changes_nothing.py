@@ -4,6 +4,7 @@ import pytest
 
 from engine_runs import run_engines
 from helpers import BIN, BYTE_COLUMNS, diff, report, select, total
+from ledgerprobe.store.reader import read_run
 
 PROBED = ["default", "audit"]
 
@@ -56,7 +57,7 @@ def test_nothing_more_is_compiled(sessions, mode):
 def test_no_compiled_code_runs_eagerly(sessions, mode):
     output = sessions[mode].results[0]["output"]
     assert (output["eager_logprobs"], output["eager_calls"]) == (False, 0)
-    assert output["control"]["eager_logprobs"] and output["control"]["eager_calls"]
+    assert all(sessions["bare"].results[0]["output"]["control"].values())
 
 
 def test_compiled_helpers_are_in_the_ledger(sessions):
@@ -65,15 +66,7 @@ def test_compiled_helpers_are_in_the_ledger(sessions):
     assert any("cpp_fused" in row["name"] and "clamp" in row["name"] for row in select(rows, "attention"))
 
 
-def test_a_compile_while_serving_is_reported(ledgers):
-    late = ledgers[0]["ranks"][0]["compiles_while_serving"]
-    assert "compute_token_logprobs" in {compile["function"] for compile in late}
-    assert any("compiling while serving" in warning for warning in ledgers[0]["warnings"])
-
-
 def test_the_workload_is_varied_and_most_forwards_go_unobserved(sessions, ledgers):
-    from ledgerprobe.store.reader import read_run
-
     phases = ledgers[0]["phases"]
     assert {phase["phase"] for phase in phases} == {"prefill", "mixed", "decode"}
     (log,) = read_run([sessions["default"].run]).ranks

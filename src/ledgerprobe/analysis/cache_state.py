@@ -23,7 +23,7 @@ def judge_cache(startup: Startup | None) -> CacheVerdict:
     if cache.load_failures:
         return CacheVerdict("load-failed", f"a cached artifact would not load: {cache.load_failures[0]}")
     if not cache.enabled:
-        return CacheVerdict("disabled", f"the engine's cache is off; it compiled {compiled}")
+        return CacheVerdict("disabled", "the model was compiled with the engine's cache off")
     reused = cache.artifacts_loaded or cache.graphs_loaded
     if not reused:
         return CacheVerdict("cold", f"compiled {compiled}, and loaded none")

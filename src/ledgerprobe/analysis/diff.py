@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.cache_state import explain_miss, name_causes
-from ledgerprobe.analysis.fingerprint import KernelUse, kernel_set
+from ledgerprobe.analysis.fingerprint import KernelUse
 from ledgerprobe.analysis.like_for_like import SameStep, same_step
+from ledgerprobe.analysis.recorded_steps import compare_recorded_time, same_recorded_step
 from ledgerprobe.analysis.report import RankReport, rank_reports
 from ledgerprobe.analysis.rows import model_order
 from ledgerprobe.analysis.step_time import FEWEST_STEPS, TimeChange, compare_step_time
@@ -97,8 +98,14 @@ def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | 
 
 
 def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context: int | None) -> RankDiff:
-    kernels = kernel_set(before.ledger), kernel_set(after.ledger)
-    steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
+    kernels = before.kernels, after.kernels
+    if before.is_recording or after.is_recording:
+        steps = [same_recorded_step(before, after, phase, batch) for phase in _COMPARED_PHASES]
+        time = compare_recorded_time(before, after, steps[0])
+    else:
+        steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
+        time = compare_step_time(before.log, after.log, batch)
+    comparable = all(kernels) and before.is_recording == after.is_recording
     startups = [report.log.startup for report in (before, after)]
     settings = [startup.settings for startup in startups if startup]
     caches = [startup.cache for startup in startups if startup and startup.cache]
@@ -113,11 +120,11 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
     return RankDiff(
         before,
         after,
-        kernels=list(_kernel_changes(*kernels)) if all(kernels) else [],
-        fusions=list(_fusion_changes(*kernels)) if all(kernels) else [],
+        kernels=list(_kernel_changes(*kernels)) if comparable else [],
+        fusions=list(_fusion_changes(*kernels)) if comparable else [],
         steps=[step for step in steps if step],
         rows=[row for step in steps if step for row in _row_changes(step)],
-        time=compare_step_time(before.log, after.log, batch),
+        time=time,
         settings=changed_factors(*settings) if len(settings) == 2 else [],
         key_changes=key_changes,
         why_cold=why_cold,
@@ -146,11 +153,12 @@ def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> It
 
 def _row_changes(step: SameStep) -> Iterator[RowChange]:
     before, after = (group(side, lambda entry: (entry.layer, entry.terms)) for side in (step.before, step.after))
-    columns = ("kernels", *BYTE_COLUMNS)
+    columns = [column for column in ("kernels", *BYTE_COLUMNS) if total(step.before).get(column) is not None]
     nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
     for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
         old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
-        if any(old.get(column) != new.get(column) for column in columns):
+        pairs = ((old.get(column), new.get(column)) for column in columns)
+        if any(None not in pair and pair[0] != pair[1] for pair in pairs):
             yield RowChange(step.shape.phase, layer, terms, old, new)
 
 
@@ -159,21 +167,23 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
         yield "kernels: one run never observed a forward pass"
     for phase in _COMPARED_PHASES:
         if not any(step.shape.phase == phase for step in diff.steps):
-            yield f"{phase}: one run has no such step"
+            in_both = phase in diff.before.phases and phase in diff.after.phases
+            yield f"{phase}: {'the runs share no step of a known size' if in_both else 'one run has no such step'}"
     for step in diff.steps:
         yield from step.caveats
-        bases = {total(side).basis.get("kernels") for side in (step.before, step.after)}
-        if bases == {"operators", "kernels"}:
-            yield "launch counts: one run counts operators and the other device kernels"
+    if diff.before.is_recording != diff.after.is_recording:
+        yield "kernels and launch counts: one run counts operators and the other device kernels"
     if diff.time is None:
         yield f"step time: the runs share no batch size and context with {FEWEST_STEPS} unobserved decode steps each"
-    if any(total(side).get("device_ns") is None for step in diff.steps for side in (step.before, step.after)):
-        yield "time by layer and term: launches were not timed"
+    if not any(step.times for step in diff.steps):
+        yield "time by layer and term: it needs two GPU recordings of one step size"
 
 
 def _warnings(diff: RankDiff) -> Iterator[str]:
     for step in diff.steps[:1]:
-        old, new = (total(side).get("flops") for side in (step.before, step.after))
+        sums = [total(side) for side in (step.before, step.after)]
+        # A recording's sum may be partial, but its products are nearly all of it if it has their weights.
+        old, new = (side.get("flops") if side.get("weight_bytes") else None for side in sums)
         if old and new and abs(new / old - 1) > _FLOPS_TOLERANCE:
             yield f"FLOPs differ by {new / old - 1:+.1%} in the same step, so these are different models or shards"
     for side, report in (("A", diff.before), ("B", diff.after)):

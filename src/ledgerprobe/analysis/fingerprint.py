@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from ledgerprobe.attribution import rules
 from ledgerprobe.attribution.rank_ledger import RankLedger
+from ledgerprobe.attribution.trace_ledger import TraceLedger, segment_of
+from ledgerprobe.ledger.startup import Startup
 
 
 class KernelUse(NamedTuple):
@@ -32,12 +34,24 @@ def kernel_set(ledger: RankLedger) -> Counter[KernelUse]:
     return kernels
 
 
-def fingerprint(ledger: RankLedger) -> str | None:
+def traced_kernel_set(traces: TraceLedger) -> Counter[KernelUse]:
+    """The same for a recording, from its decode steps if it has any. A block's size stands for the code."""
+    steps = traces.log.traced_steps
+    kernels: Counter[KernelUse] = Counter()
+    for step in {s.activities: s for s in [s for s in steps if s.batch.phase == "decode"] or steps}.values():
+        kernels |= Counter(
+            KernelUse(activity.name, str(activity.block) if activity.block else None, (), place.terms)
+            for activity, place in zip(traces.activities(step), traces.places(step), strict=True)
+            if activity.kind == "kernel" and segment_of(place.terms) == "forward"
+        )
+    return kernels
+
+
+def fingerprint(kernels: Counter[KernelUse], startup: Startup | None) -> str | None:
     # Terms stay out, so that better attribution rules leave a run's fingerprint alone.
     launches: Counter[str] = Counter()
-    for kernel, count in kernel_set(ledger).items():
+    for kernel, count in kernels.items():
         launches[json.dumps([kernel.name, kernel.code, kernel.dtypes])] += count
-    startup = ledger.log.startup
     compiled = startup.cache.kernels if startup and startup.cache else ()
     if not (launches or compiled):
         return None

@@ -44,7 +44,7 @@ def failures(diff: Diff, gate: Gate) -> Iterator[str]:
             for phase, percent in growth.items():
                 if percent > gate.percent:
                     yield f"rank {rank.rank}: {phase} bytes grew by {percent:.2f}%, over {gate.percent:g}%"
-        elif rank.time is None:
+        elif rank.time is None or rank.time.noise_percent is None:
             yield f"rank {rank.rank}: time could not be compared"
         elif rank.time.percent > max(gate.percent, rank.time.noise_percent):
             yield f"rank {rank.rank}: decode time grew by {rank.time.percent:.1f}%, over {gate.percent:g}%"

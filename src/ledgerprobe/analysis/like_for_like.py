@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ledgerprobe.analysis.step_time import TimeChange
 from ledgerprobe.attribution.rank_ledger import RankLedger
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.program import Key, Segment
@@ -26,11 +27,19 @@ class Shape(NamedTuple):
     context: int
 
 
+class RowTime(NamedTuple):
+    layer: int | None
+    terms: tuple[str, ...]
+    all_layers: bool  # the sum of these terms over the whole step
+    change: TimeChange
+
+
 @dataclass
 class SameStep:
     shape: Shape
     before: list[Entry] = field(default_factory=list)
     after: list[Entry] = field(default_factory=list)
+    times: list[RowTime] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
 
 
@@ -78,6 +87,15 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
         result.before += sides[0]
         result.after += sides[1]
     return result
+
+
+def forward_and_head(ledger: RankLedger, shape: Shape) -> list[Entry]:
+    """By the paths that the run took most."""
+    segments: tuple[Segment, ...] = ("forward", "head")
+    usual = ((segment, _variants(ledger, shape.phase, segment).most_common(1)) for segment in segments)
+    return [
+        entry for segment, most in usual for variant, _ in most for entry in _predict(ledger, shape, segment, variant)
+    ]
 
 
 def _variants(ledger: RankLedger, phase: Phase, segment: Segment) -> Counter[str]:

@@ -1,16 +1,20 @@
 """Gathers what `report` shows: a run's entries, the state of its ranks, and what to beware of."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from ledgerprobe.analysis.attributed import Attributed, attributed, impossible_bandwidths
 from ledgerprobe.analysis.cache_state import CacheVerdict, judge_cache
-from ledgerprobe.analysis.fingerprint import fingerprint
+from ledgerprobe.analysis.fingerprint import KernelUse, fingerprint, kernel_set, traced_kernel_set
+from ledgerprobe.analysis.phases import PhaseSums, phase_sums
 from ledgerprobe.analysis.weights_seen import LayerWeights, weights_seen
 from ledgerprobe.attribution.rank_ledger import RankLedger
+from ledgerprobe.attribution.trace_ledger import TraceLedger
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import Entry, total
-from ledgerprobe.ledger.step import PHASES, Phase, Tally
+from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import RankLog, Run
 
 _OTHER_SHARE_TO_WARN = 0.01
@@ -20,6 +24,23 @@ class RankReport:
     def __init__(self, log: RankLog) -> None:
         self.log = log
         self.ledger = RankLedger(log)
+        self.traces = TraceLedger(log)
+
+    @property
+    def is_recording(self) -> bool:
+        return self.log.worker.source is not None
+
+    @cached_property
+    def phases(self) -> dict[Phase, PhaseSums]:
+        return phase_sums(self.log, self.traces)
+
+    @cached_property
+    def attributed(self) -> Attributed | None:
+        return attributed(self.entries)
+
+    @cached_property
+    def kernels(self) -> Counter[KernelUse]:
+        return traced_kernel_set(self.traces) if self.is_recording else kernel_set(self.ledger)
 
     @property
     def cache(self) -> CacheVerdict:
@@ -27,7 +48,7 @@ class RankReport:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return fingerprint(self.ledger)
+        return fingerprint(self.kernels, self.log.startup)
 
     @cached_property
     def weights(self) -> list[LayerWeights]:
@@ -35,14 +56,14 @@ class RankReport:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return self.ledger.entries()
+        return self.traces.entries() if self.is_recording else self.ledger.entries()
 
     def warnings(self) -> Iterator[str]:
         log = self.log
         yield from log.warnings
         if log.rank != log.worker.rank:
             yield f"this is a later engine in the same run; its own rank is {log.worker.rank}"
-        if not log.phases:
+        if not self.phases:
             yield "the engine ran no step"
         if not log.closed:
             yield "the engine is still running or was killed, so its last moments may be missing"
@@ -56,15 +77,24 @@ class RankReport:
         if hidden := [name for layer in self.weights for name in layer.unseen]:
             more = f" and {len(hidden) - 1} more" if len(hidden) > 1 else ""
             yield f"some parameters were not seen being read, so are unused or missing here: {hidden[0]}{more}"
+        if self.is_recording:
+            yield from self._warnings_of_recording()
+            return
         other = total(entry for entry in self.entries if entry.terms == ("other",)).bytes
         if other and (share := other / (total(self.entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
             yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
+
+    def _warnings_of_recording(self) -> Iterator[str]:
+        model, found = self.traces.model, self.traces.layers_found
+        if model and found != len(model.layers):
+            yield f"the config has {len(model.layers)} layers and the steps have {found or 'none'}, so it was not used"
+        yield from impossible_bandwidths(self.entries, self.log.worker.device)
 
 
 @dataclass(frozen=True)
 class Report:
     ranks: list[RankReport]
-    phases: dict[tuple[int, Phase], Tally]
+    phases: dict[tuple[int, Phase], PhaseSums]
     entries: list[Entry]
     warnings: list[str]
 
@@ -81,10 +111,10 @@ def build_report(run: Run, rank: int | None = None, phase: str | None = None, la
     everyone = rank_reports(run)
     ranks = [report for report in everyone if rank in (None, report.log.rank)]
     phases = {
-        (report.log.rank, name): report.log.phases[name]
+        (report.log.rank, name): sums
         for report in ranks
-        for name in PHASES
-        if name in report.log.phases and phase in (None, name)
+        for name, sums in report.phases.items()
+        if phase in (None, name)
     }
     entries = [e for report in ranks for e in report.entries if phase in (None, e.phase) and layer in (None, e.layer)]
     for kind, wanted, found in (("rank", rank, ranks), ("phase", phase, phases), ("layer", layer, entries)):
@@ -95,6 +125,8 @@ def build_report(run: Run, rank: int | None = None, phase: str | None = None, la
     present = {report.log.worker.rank for report in everyone}
     expected = max(report.log.worker.world_size for report in everyone)
     if (missing := expected - len(present)) > 0:
-        warnings.append(f"{missing} of {expected} ranks are missing; name every node's directory")
+        warnings.append(
+            f"{missing} of {expected} ranks are missing; name every rank's recording, or every node's directory"
+        )
     warnings += [f"rank {report.log.rank}: {message}" for report in ranks for message in report.warnings()]
     return Report(ranks, phases, entries, warnings)

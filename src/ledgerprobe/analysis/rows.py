@@ -30,7 +30,9 @@ def rows_of(report: Report, by: str, in_launch_order: bool = False) -> dict[RowK
     def order(row: tuple[RowKey, Figures]) -> tuple[object, ...]:
         at, figures = row
         if by == "kernel":
-            within: tuple[object, ...] = (at.position,) if in_launch_order else (-(figures.bytes or 0),)
+            within: tuple[object, ...] = (
+                (at.position,) if in_launch_order else (-(figures.get("device_ns") or 0), -(figures.bytes or 0))
+            )
         else:
             within = model_order(at.layer if by == "layer" else 0, at.terms)
         return (at.rank, PHASES.index(at.phase), *within)
@@ -43,6 +45,7 @@ def model_order(layer: int | None, terms: tuple[str, ...]) -> tuple[object, ...]
     return (stage, layer or 0, [TERMS.index(term) for term in terms])
 
 
-def divisor(report: Report, at: RowKey, per: str | None) -> int:
-    tally = report.phases[at.rank, at.phase]
-    return {"step": tally.count, "token": tally.tokens, None: 1}[per]
+def divisor(report: Report, at: RowKey, per: str | None) -> int | None:
+    """None where a recording does not say how many steps or tokens there were."""
+    sums = report.phases[at.rank, at.phase]
+    return {"step": sums.steps, "token": sums.tokens, None: 1}[per] or None

@@ -43,3 +43,8 @@ def normalised_width(weight: NamedTensor, length: int, layer: int | None, model:
         if module.startswith(("q", "k")):
             return length * (attention.heads if module.startswith("q") else attention.kv_heads)
     return length
+
+
+def experts_touched(experts: int, per_token: int, tokens: int) -> tuple[int, float, int]:
+    """The fewest, the number expected under uniform routing, and the most."""
+    return per_token, experts * (1 - (1 - per_token / experts) ** tokens), min(experts, tokens * per_token)

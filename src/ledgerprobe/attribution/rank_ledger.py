@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from ledgerprobe.attribution.costs import Cost, Experts, PlacedProgram, Rates
+from ledgerprobe.attribution.flops import experts_touched
 from ledgerprobe.attribution.model_index import ModelIndex
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.ledger.fit import Span, sample_weights
@@ -54,8 +55,15 @@ class RankLedger:
 
         program = self.placed(samples[0])
         fit = _Fit(samples, tally)
+        # Seen at one token count alone, a forward is best taken to grow in proportion.
+        seen_tokens = {sample.tokens for sample in samples}
+        growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
+        grows = key.segment == "forward" and len(seen_tokens) == 1 and growth != 1
         for index, costs in enumerate(zip(*map(program.costs, samples), strict=True)):
             cost, exact = fit.predict(costs)
+            if grows:
+                flops = cost.flops and round(cost.flops * growth)
+                cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
             figures = _figures(cost, exact, sure_of_program, program.rates[index], tally, key)
             layer, terms = program.places[index]
             name, position = program.launches[index].name, program.positions[index]
@@ -171,12 +179,13 @@ def _figures(cost: Cost, exact: list[bool], sure_of_program: bool, rates: Rates,
     return figures
 
 
-def _expert_bytes(experts: Experts, tally: Tally) -> tuple[int, int, int]:
-    """The least, the expected under uniform routing, and the most."""
-    count, per_token, size = experts
-    fewest = likely = most = 0
-    for tokens, steps in tally.by_tokens.items():
-        fewest += steps * per_token * size
-        likely += steps * round(size * count * (1 - (1 - per_token / count) ** tokens))
-        most += steps * min(count, tokens * per_token) * size
-    return fewest, likely, most
+def _expert_bytes(experts: Experts, tally: Tally) -> list[int]:
+    """The least, the expected and the most."""
+    by_size = [
+        [
+            steps * round(experts.bytes_each * count)
+            for count in experts_touched(experts.total, experts.per_token, tokens)
+        ]
+        for tokens, steps in tally.by_tokens.items()
+    ]
+    return list(map(sum, zip(*by_size, strict=True)))

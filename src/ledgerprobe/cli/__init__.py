@@ -9,13 +9,14 @@ import click
 from ledgerprobe import __version__
 from ledgerprobe.cli.common import tell
 from ledgerprobe.cli.diff import diff
+from ledgerprobe.cli.import_ import import_
 from ledgerprobe.cli.report import report
 from ledgerprobe.cli.run import run
 from ledgerprobe.cli.warm_cold import warm_cold
 from ledgerprobe.errors import CommandError
 
 
-@click.group(commands=[run, report, diff, warm_cold], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=[run, report, diff, warm_cold, import_], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ledgerprobe")
 def cli() -> None:
     """Show what an LLM inference engine really launches and moves, per layer and per term."""

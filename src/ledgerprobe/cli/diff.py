@@ -26,11 +26,11 @@ def diff(
     """Compare two runs at the same batch and context."""
     from ledgerprobe.analysis.diff import diff_runs
     from ledgerprobe.analysis.gates import failures, parse_gate
+    from ledgerprobe.cli.opening import open_run
     from ledgerprobe.outputs import diff_json, diff_table, text
-    from ledgerprobe.store.reader import read_run
 
     gates = [parse_gate(gate) for option in fail_on for gate in option.split(",")]
-    result = diff_runs(read_run([run_a]), read_run([run_b]), batch, context)
+    result = diff_runs(open_run([run_a]), open_run([run_b]), batch, context)
     failed = [failure for gate in gates for failure in failures(result, gate)]
     if format_ == "json":
         print_json(diff_json.diff_document(result, failed))

@@ -10,7 +10,7 @@ from ledgerprobe.ledger.step import PHASES
 
 
 @click.command()
-@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...|TRACE")
 @click.option("--by", type=click.Choice(["layer", "term", "kernel"]), default="layer", show_default=True)
 @click.option("--phase", type=click.Choice(PHASES), help="Only this phase.")
 @click.option("--rank", type=int, metavar="N", help="Only this rank.")
@@ -26,13 +26,13 @@ def report(
     per: str | None,
     format_: str,
 ) -> None:
-    """Print the ledger of a run. Name each node's directory if it spans several."""
+    """Print the ledger of a run or a recording. Name each node's directory if it spans several."""
     from ledgerprobe.analysis.report import build_report
     from ledgerprobe.analysis.rows import rows_of
+    from ledgerprobe.cli.opening import open_run
     from ledgerprobe.outputs import report_csv, report_json, report_table, text
-    from ledgerprobe.store.reader import read_run
 
-    ledger = build_report(read_run(runs), rank, phase, layer)
+    ledger = build_report(open_run(runs), rank, phase, layer)
     rows = rows_of(ledger, by, in_launch_order=layer is not None)
     if format_ == "json":
         print_json(report_json.report_document(ledger, rows, per))

@@ -44,11 +44,18 @@ class Figures:
         self.weight_spread = (self.weight_spread[0] + below, self.weight_spread[1] + above)
 
     def get(self, column: str) -> int | None:
-        return self.values.get(column)
+        """Known parts that sum to nothing say nothing of the whole."""
+        value = self.values.get(column)
+        return None if value == 0 and column in self.partial else value
+
+    def times(self, factor: float) -> "Figures":
+        values = {column: round(value * factor) for column, value in self.values.items()}
+        below, above = self.weight_spread
+        return Figures(values, dict(self.basis), set(self.partial), (round(below * factor), round(above * factor)))
 
     @property
     def bytes(self) -> int | None:
-        known = [self.values[column] for column in BYTE_COLUMNS if column in self.values]
+        known = [value for value in map(self.get, BYTE_COLUMNS) if value is not None]
         return sum(known) if known else None
 
 

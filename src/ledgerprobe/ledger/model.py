@@ -19,6 +19,7 @@ class Worker:
     host: str
     started_ns: int  # since the epoch; steps count from here
     observe: str
+    source: str | None = None  # the recording that it was imported from
 
 
 class NamedTensor(NamedTuple):

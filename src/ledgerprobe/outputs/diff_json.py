@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 from ledgerprobe.analysis.diff import Diff, RankDiff
 from ledgerprobe.analysis.report import RankReport
+from ledgerprobe.analysis.step_time import TimeChange
 from ledgerprobe.analysis.warm_cold import Experiment
 from ledgerprobe.ledger.figures import total
 from ledgerprobe.outputs.report_json import SCHEMA, Json, figures_document
@@ -50,7 +51,6 @@ def _changes(rank: RankDiff) -> Iterator[Json]:
 
 
 def _rank_document(rank: RankDiff) -> Json:
-    time = rank.time
     return {
         "rank": rank.rank,
         "same_kernels": rank.same_kernels,
@@ -59,23 +59,27 @@ def _rank_document(rank: RankDiff) -> Json:
         "steps": [
             {
                 **step.shape._asdict(),
+                "context": step.shape.context or None,
                 "a": figures_document(total(step.before)),
                 "b": figures_document(total(step.after)),
+                "times": [
+                    {"layer": row.layer, "terms": row.terms, **_time(row.change)}
+                    for row in step.times
+                    if not row.all_layers
+                ],
             }
             for step in rank.steps
         ],
-        "decode_time": time
-        and {
-            "batch": time.batch,
-            "a": time.before._asdict(),
-            "b": time.after._asdict(),
-            "percent": time.percent,
-            "noise_percent": time.noise_percent,
-        },
+        "decode_time": rank.time and _time(rank.time),
         "settings": [asdict(change) for change in rank.settings],
         "cache_key_changes": [asdict(change) for change in rank.key_changes],
         "why_cold": rank.why_cold,
     }
+
+
+def _time(change: TimeChange) -> Json:
+    sides = {"a": change.before._asdict(), "b": change.after._asdict()}
+    return {"batch": change.batch, **sides, "percent": change.percent, "noise_percent": change.noise_percent}
 
 
 def _side(report: RankReport) -> Json:

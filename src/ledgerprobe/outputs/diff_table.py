@@ -7,6 +7,7 @@ from rich.console import Console
 
 from ledgerprobe.analysis.diff import Diff, Fusion, RankDiff, RowChange
 from ledgerprobe.analysis.report import RankReport
+from ledgerprobe.analysis.step_time import TimeChange
 from ledgerprobe.analysis.warm_cold import Experiment, startup_ns
 from ledgerprobe.ledger.figures import Figures, total
 from ledgerprobe.outputs import text
@@ -44,7 +45,7 @@ def print_experiment(experiment: Experiment, output: Console) -> None:
     say(output)
     for comparison in experiment.comparisons:
         names = f"{comparison.before.name} against {comparison.after.name}{' (control)' * comparison.is_control}"
-        times = [f"decode time {_time_change(rank)}" for rank in comparison.diff.ranks[:1] if rank.time]
+        times = [f"decode time {_times(rank.time)[-1]}" for rank in comparison.diff.ranks[:1] if rank.time]
         say(output, f"{names}: {', '.join(['same ledger' if comparison.same else 'ledgers differ', *times])}")
     say(output)
     say(output, experiment.verdict, "bold")
@@ -81,25 +82,29 @@ def _print_summary(rank: RankDiff, output: Console) -> None:
     for step in rank.steps:
         table.add_section()
         phase, batch, context = step.shape
-        add_row(table, [f"{phase}, batch {batch}, context {context}", "", "", ""], "bold")
+        add_row(table, [f"{phase}, batch {batch}, context {context or 'unknown'}", "", "", ""], "bold")
         old, new = total(step.before), total(step.after)
         for label, cells in zip(("launches", "bytes"), _launches_and_bytes(old, new), strict=True):
             add_row(table, [f"  {label}", *cells])
         flops = old.get("flops"), new.get("flops")
         add_row(table, ["  FLOPs", *map(scaled, flops), _percent(*flops)])
+        for row in step.times:
+            if row.all_layers:
+                add_row(table, [f"  time in {'+'.join(row.terms)}", *_times(row.change)])
     if rank.time:
         table.add_section()
-        sides = (
-            f"{duration(side.median_ns)} ± {duration(side.noise_ns)}" for side in (rank.time.before, rank.time.after)
-        )
-        add_row(table, [f"measured decode time, batch {rank.time.batch}", *sides, _time_change(rank)])
+        add_row(table, [f"measured decode time, batch {rank.time.batch}", *_times(rank.time)])
     output.print(table)
 
 
-def _time_change(rank: RankDiff) -> str:
-    assert rank.time
-    within = ", within noise" * (abs(rank.time.percent) <= rank.time.noise_percent)
-    return f"{rank.time.percent:+.1f}% ± {rank.time.noise_percent:.1f}%{within}"
+def _times(change: TimeChange) -> list[str]:
+    sides = [
+        duration(side.median_ns) + ("" if side.noise_ns is None else f" ± {duration(side.noise_ns)}")
+        for side in (change.before, change.after)
+    ]
+    if (noise := change.noise_percent) is None:
+        return [*sides, f"{change.percent:+.1f}%, noise unknown"]
+    return [*sides, f"{change.percent:+.1f}% ± {noise:.1f}%{', within noise' * (abs(change.percent) <= noise)}"]
 
 
 def _print_fusions(rank: RankDiff, output: Console) -> None:
@@ -119,7 +124,10 @@ def _print_kernels(rank: RankDiff, output: Console) -> None:
         table = new_table(["in B", "kernel", "terms"], ["A", "B"])
         largest = sorted(rank.kernels, key=lambda kernel: -max(kernel.before, kernel.after))[:_KERNELS_LISTED]
         for kind, name, terms, before, after in sorted(largest):
-            add_row(table, [kind.removeprefix("kernel_"), name, " ".join(terms), count(before), count(after)])
+            add_row(
+                table,
+                [kind.removeprefix("kernel_"), text.kernel_name(name), " ".join(terms), count(before), count(after)],
+            )
         say(output)
         output.print(table)
         if rest := len(rank.kernels) - len(largest):

@@ -7,7 +7,6 @@ from ledgerprobe.analysis.cache_state import explain_miss
 from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import COLUMNS, Figures
-from ledgerprobe.ledger.step import NO_WINDOW
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -15,35 +14,21 @@ Json = dict[str, Any]
 
 def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None) -> Json:
     first = report.ranks[0].log.worker
-    observed = {rank.log.rank: rank.log.observed_steps for rank in report.ranks}
     documents = row_documents(report, rows, per)
     whole = Figures()
     for figures in rows.values():
         whole.add(figures)
     totals = figures_document(whole)
     if per:
-        totals |= {column: sum(row[column] or 0 for row in documents) for column in whole.values}
+        known = {column: [row[column] for row in documents if row[column] is not None] for column in whole.values}
+        totals |= {column: sum(values) if values else None for column, values in known.items()}
         totals["weight_bytes_range"] = None
     return {
         "schema": SCHEMA,
         "per": per or "run",
         "run": {name: getattr(first, name) for name in ("engine", "engine_version", "model", "device")},
         "ranks": [rank_document(rank) for rank in report.ranks],
-        "phases": [
-            {
-                "rank": rank,
-                "phase": phase,
-                "steps": tally.count,
-                "observed_steps": observed[rank][phase],
-                "tokens": tally.tokens,
-                "padded_tokens": tally.padded_tokens,
-                "requests": tally.requests,
-                "context_tokens": tally.context_tokens[NO_WINDOW],
-                "wall_ns": tally.wall_ns,
-                "busy_ns": None,
-            }
-            for (rank, phase), tally in report.phases.items()
-        ],
+        "phases": [{"rank": rank, "phase": phase, **asdict(sums)} for (rank, phase), sums in report.phases.items()],
         "rows": documents,
         "totals": totals,
         "findings": [],
@@ -65,9 +50,11 @@ def row_documents(report: Report, rows: dict[RowKey, Figures], per: str | None) 
     ]
 
 
-def figures_document(figures: Figures, per: int = 1) -> Json:
+def figures_document(figures: Figures, per: int | None = 1) -> Json:
     def divided(value: int | None) -> float | None:
-        return value if value is None else value // per if value % per == 0 else value / per
+        if value is None or per is None:
+            return None
+        return value // per if value % per == 0 else value / per
 
     weights, (below, above) = figures.get("weight_bytes") or 0, figures.weight_spread
     return {
@@ -83,6 +70,10 @@ def rank_document(rank: RankReport) -> Json:
     return {
         "rank": log.rank,
         **{name: getattr(log.worker, name) for name in ("engine", "engine_version", "model", "device", "host")},
+        "source": log.worker.source,
+        "layers": rank.traces.layers_found or len(rank.weights) or None,
+        "attributed": rank.attributed
+        and {**rank.attributed._asdict(), "largest_unknown": [k._asdict() for k in rank.attributed.largest_unknown]},
         "compile_cache": _cache_document(rank),
         "fingerprint": rank.fingerprint,
         "startup_ns": startup and startup.wall_ns,

@@ -1,19 +1,33 @@
 """A report for the terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from rich.console import Console
 
 from ledgerprobe.analysis.cache_state import explain_miss
+from ledgerprobe.analysis.phases import PhaseSums
 from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
-from ledgerprobe.ledger.step import NO_WINDOW, Tally
 from ledgerprobe.outputs import text
 from ledgerprobe.outputs.text import count, duration, layer_label, plural, say, scaled
 
-_HEADINGS = ("engine's\nlaunches", "engine's\nweights", "engine's\nactivations", "engine's\nKV", "model's\nFLOPs")
+_HEADINGS = {
+    "kernels": "engine's\nlaunches",
+    "host_launches": "from the\nhost",
+    "copies": "copies",
+    "weight_bytes": "engine's\nweights",
+    "activation_bytes": "engine's\nactivations",
+    "kv_bytes": "engine's\nKV",
+    "dram_bytes": "measured\nDRAM",
+    "flops": "model's\nFLOPs",
+    "device_ns": "measured\ntime",
+    "copy_ns": "in\ncopies",
+}
+_ALWAYS = ("kernels", *BYTE_COLUMNS, "dram_bytes")
+_FOLDED_ON = ("kernels", "copies", *BYTE_COLUMNS, "flops")
+_MARKS = {"estimated": "~", "config": "*"}
 _Rows = list[tuple[RowKey, Figures]]
 
 
@@ -21,16 +35,24 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
     for rank in report.ranks:
         _print_rank(rank, output)
         own = [row for row in rows.items() if row[0].rank == rank.log.rank]
-        for phase, in_phase in groupby(own, lambda row: row[0].phase):
-            tally = report.phases[rank.log.rank, phase]
+        for phase, grouped in groupby(own, lambda row: row[0].phase):
+            in_phase = list(grouped)
+            unit = per if divisor(report, in_phase[0][0], per) else None
             say(output)
-            say(output, f"{phase}, per {per}", "bold")
-            say(output, _describe_steps(tally), "dim")
-            _print_rows(report, list(in_phase), by, per, output)
+            say(output, f"{phase}, per {unit}" if unit else f"{phase}, in all", "bold")
+            say(output, _describe_steps(report.phases[rank.log.rank, phase]), "dim")
+            _print_rows(report, in_phase, by, unit, output)
         say(output)
+        if rank.attributed and rank.attributed.largest_unknown:
+            say(output, "Largest kernels with no term, which `import --rules` can name:")
+            for kernel in rank.attributed.largest_unknown:
+                say(output, f"  {duration(kernel.device_ns):>8}  {text.kernel_name(kernel.name)}")
+            say(output)
     if rows:
-        say(output, "Launches count operators and compiled kernels. Bytes are derived from operands.", "dim")
-        say(output, "Folded layers show one layer's figures.  ~ estimated  + partial  - unknown", "dim")
+        bases = {figures.basis.get("kernels") for figures in rows.values()}
+        counted = "operators and compiled kernels" if "operators" in bases else "device kernels"
+        say(output, f"Launches count {counted}. Bytes are derived from operands unless marked.", "dim")
+        say(output, "Folded layers show one layer.  ~ estimated  * from the config  + partial  - unknown", "dim")
     for warning in report.warnings:
         say(output, f"warning: {warning}", "yellow")
 
@@ -38,7 +60,9 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
 def _print_rank(rank: RankReport, output: Console) -> None:
     worker = rank.log.worker
     engine = " ".join(filter(None, (worker.engine, worker.engine_version)))
-    say(output, f"{worker.model} on {engine}, {worker.device}, rank {rank.log.rank}", "bold")
+    model = worker.source if worker.source and worker.model == "unknown" else worker.model
+    known = (f"{model} on {engine}" if engine != "unknown" else model, worker.device, f"rank {rank.log.rank}")
+    say(output, ", ".join(part for part in known if part != "unknown"), "bold")
     for label, value in _rank_facts(rank):
         say(output, f"  {label:<14} {value}")
 
@@ -63,6 +87,11 @@ def _rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
         graphs = settings.get("cudagraph_mode", "unknown").lower()
         yield "settings", f"CUDA graphs: {graphs}; fusion passes: {', '.join(fusions) or 'none'}"
     yield "fingerprint", rank.fingerprint or text.UNKNOWN
+    if rank.traces.layers_found:
+        yield "layers found", str(rank.traces.layers_found)
+    if shares := rank.attributed:
+        roleless = f", and {shares.gemm_share:.1%} is products of unknown role" * (shares.gemm_share >= 0.0005)
+        yield "attributed", f"{shares.share:.1%} of kernel time has a term{roleless}"
     by_share: dict[str, list[int]] = {}
     for layer in rank.weights:
         by_share.setdefault("100%" if layer.share == 1 else f"{min(layer.share, 0.999):.1%}", []).append(layer.layer)
@@ -70,52 +99,86 @@ def _rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
         yield "weights seen", "; ".join(f"{share} in layers {layer_label(at)}" for share, at in by_share.items())
 
 
-def _describe_steps(tally: Tally) -> str:
-    tokens, requests, context = (
-        count(value / tally.count) for value in (tally.tokens, tally.requests, tally.context_tokens[NO_WINDOW])
-    )
-    means = (
-        f"tokens {tokens}, requests {requests}, context {context}, host time {duration(tally.wall_ns / tally.count)}"
-    )
-    return f"{plural(tally.count, 'step')}; on average {means}"
+def _describe_steps(sums: PhaseSums) -> str:
+    steps, timed_on_device = sums.steps or 1, sums.busy_ns is not None
+    sizes = {"tokens": sums.tokens, "requests": sums.requests, "context": sums.context_tokens}
+    times = {"GPU busy": sums.busy_ns, "idle": sums.idle_ns} if timed_on_device else {"host time": sums.wall_ns}
+    facts = [f"{name} {count(size / steps)}" for name, size in sizes.items() if size is not None]
+    facts += [f"{name} {duration(time / steps)}" for name, time in times.items() if time is not None]
+    lead = f"{plural(sums.steps, 'step')}" if sums.steps else "not whole steps"
+    return f"{lead}; {'on average ' * bool(sums.steps)}{', '.join(facts)}" if facts else lead
 
 
-def _print_rows(report: Report, rows: _Rows, by: str, per: str, output: Console) -> None:
+def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: Console) -> None:
     labels = {"layer": ["layer", "term"], "term": ["term"], "kernel": ["launch", "term"]}[by]
-    table = text.new_table(labels, (*_HEADINGS, "share of\nbytes"))
-    whole = Figures()
-    for _, figures in rows:
-        whole.add(figures)
+    whole = _sum(figures for _, figures in rows)
+    is_timed = whole.get("device_ns") is not None
+    columns = [c for c in _HEADINGS if whole.get(c) or (c in _ALWAYS and whole.get(c) is not None)]
+    if whole.get("host_launches") == whole.get("kernels"):
+        columns = [column for column in columns if column != "host_launches"]
+    compares_dram = "dram_bytes" in columns and whole.bytes is not None
+    extras = ["DRAM over\noperands"] * compares_dram + ["share of\n" + ("time" if is_timed else "bytes")]
+    table = text.new_table(labels, [*(_HEADINGS[column] for column in columns), *extras])
+
+    def measure(figures: Figures) -> int | None:
+        return (figures.get("device_ns") or 0) + (figures.get("copy_ns") or 0) if is_timed else figures.bytes
 
     for layers, block in _fold(rows):
         for index, (at, figures) in enumerate(block):
-            first = {"layer": ["" if index else layer_label(layers)], "term": [], "kernel": [at.name or ""]}[by]
-            share = text.UNKNOWN
-            if figures.bytes is not None and whole.bytes:
-                share = f"{len(layers) * figures.bytes / whole.bytes:.1%}"
-            text.add_row(table, [*first, "+".join(at.terms), *_cells(figures, divisor(report, at, per)), share])
+            first = {
+                "layer": ["" if index else layer_label(layers)],
+                "term": [],
+                "kernel": [text.kernel_name(at.name or "")],
+            }[by]
+            cells = _cells(figures, columns, len(layers) * (divisor(report, at, per) or 1))
+            ratio = [_ratio(figures.get("dram_bytes"), figures.bytes, ".2f")] * compares_dram
+            share = _ratio(measure(figures), measure(whole), ".1%")
+            text.add_row(table, [*first, "+".join(at.terms), *cells, *ratio, share])
         table.add_section()
-    for unit in (per, "token" if per == "step" else "step"):
-        label = [""] * (len(labels) - 1) + [f"per {unit}"]
-        text.add_row(table, [*label, *_cells(whole, divisor(report, rows[0][0], unit)), ""], "bold")
+    for unit in (per, {"step": "token", "token": "step"}[per]) if per else (None,):
+        if size := divisor(report, rows[0][0], unit):
+            label = [""] * (len(labels) - 1) + [f"per {unit}" if unit else "in all"]
+            text.add_row(table, [*label, *_cells(whole, columns, size)], "bold")
     output.print(table)
 
 
+def _sum(parts: Iterable[Figures]) -> Figures:
+    whole = Figures()
+    for figures in parts:
+        whole.add(figures)
+    return whole
+
+
+def _ratio(part: int | None, whole: int | None, style: str) -> str:
+    return format(part / whole, style) if part is not None and whole else text.UNKNOWN
+
+
 def _fold(rows: _Rows) -> list[tuple[list[int | None], _Rows]]:
-    """Layers whose rows are identical become one block."""
-    blocks: dict[object, tuple[list[int | None], _Rows]] = {}
+    """Layers whose rows are identical, times aside, become one block that holds their sums."""
+    blocks: dict[object, list[_Rows]] = {}
     for position, (layer, grouped) in enumerate(groupby(rows, lambda row: row[0].layer)):
         block = list(grouped)
-        content = tuple((at.terms, at.name, *figures.values.items(), *figures.basis.items()) for at, figures in block)
-        blocks.setdefault(position if layer is None else content, ([], block))[0].append(layer)
-    return list(blocks.values())
+        content = tuple((at.terms, at.name, *map(figures.get, _FOLDED_ON)) for at, figures in block)
+        blocks.setdefault(position if layer is None else content, []).append(block)
+    return [
+        (
+            [block[0][0].layer for block in alike],
+            [(same[0][0], _sum(figures for _, figures in same)) for same in zip(*alike, strict=True)],
+        )
+        for alike in blocks.values()
+    ]
 
 
-def _cells(figures: Figures, per: int) -> Iterator[str]:
-    for column in ("kernels", *BYTE_COLUMNS, "flops"):
+def _cells(figures: Figures, columns: list[str], per: int) -> Iterator[str]:
+    for column in columns:
         value = figures.get(column)
         if value is None:
             yield text.UNKNOWN
             continue
-        shown = count(value / per) if column == "kernels" else scaled(value / per, "" if column == "flops" else "B")
-        yield "~" * (figures.basis.get(column) == "estimated" and value > 0) + shown + "+" * (column in figures.partial)
+        if column.endswith("_ns"):
+            shown = duration(value / per) if value else "0"
+        else:
+            unit = "B" if column.endswith("bytes") else "" if column == "flops" else None
+            shown = count(value / per) if unit is None else scaled(value / per, unit)
+        mark = _MARKS.get(figures.basis.get(column, ""), "") if value else ""
+        yield mark + shown + "+" * (column in figures.partial)

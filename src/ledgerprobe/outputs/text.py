@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 UNKNOWN = "-"
+_LONGEST_NAME = 96
 _WIDTH_WHEN_PIPED = 200
 
 
@@ -20,6 +21,11 @@ def console() -> Console:
 def printable(text: str) -> str:
     """Names come from files, and must not steer the terminal."""
     return "".join(character if character.isprintable() else "?" for character in text)
+
+
+def kernel_name(name: str) -> str:
+    name = name.removeprefix("void ").replace("at::native::", "")
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
 
 
 def say(output: Console, text: str = "", style: str = "") -> None:
@@ -73,5 +79,8 @@ def layer_label(layers: Sequence[int | None]) -> str:
         stride = numbers[1] - numbers[0]
         if numbers == list(range(numbers[0], numbers[-1] + 1, stride)):
             return f"{numbers[0]},{numbers[1]}..{numbers[-1]}"
+    gaps = sorted(set(range(numbers[0], numbers[-1])) - set(numbers)) if numbers else []
+    if 3 < len(gaps) < len(numbers) and len(excepted := layer_label(gaps)) < 3 * len(gaps):
+        return f"{numbers[0]}-{numbers[-1]} but {excepted}"
     runs = ([layer for _, layer in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]))
     return ",".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

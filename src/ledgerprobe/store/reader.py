@@ -12,6 +12,7 @@ from ledgerprobe.ledger.model import Model, Worker
 from ledgerprobe.ledger.program import Key, Observation, Program
 from ledgerprobe.ledger.startup import LateCompile, Startup
 from ledgerprobe.ledger.step import Pass, Phase, Step, Tally
+from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
 from ledgerprobe.store.directory import STREAM_PATTERN, check_run
 
 _RECENT_STEPS_KEPT = 200
@@ -26,6 +27,10 @@ class _Line(msgspec.Struct):
     program: Program | None = None
     observation: Observation | None = None
     steps: tuple[Step, ...] = ()
+    assumptions: Assumptions | None = None
+    activities: Activities | None = None
+    traced_step: TracedStep | None = None
+    dram: tuple[DramSample, ...] = ()
     warning: str | None = None
     closed: bool = False
 
@@ -49,6 +54,10 @@ class RankLog:
     observed_steps: dict[Phase, int] = field(default_factory=lambda: defaultdict(int))
     passes: dict[tuple[Phase, int, int | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
     recent_decodes: dict[int, deque[Step]] = field(default_factory=dict)  # by batch size
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    activities: dict[int, Activity] = field(default_factory=dict)
+    traced_steps: list[TracedStep] = field(default_factory=list)
+    dram_samples: list[DramSample] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     damaged_records: int = 0
     closed: bool = False
@@ -71,6 +80,22 @@ class RankLog:
             self._take_observation(line.observation)
         for step in line.steps:
             self._take_step(step)
+        self.assumptions = line.assumptions or self.assumptions
+        self.dram_samples += line.dram
+        if line.activities:
+            self.activities.update(enumerate(line.activities.items, line.activities.first_id))
+        if line.traced_step:
+            self._take_traced_step(line.traced_step)
+
+    def _take_traced_step(self, step: TracedStep) -> None:
+        lengths = {len(column) for column in (step.activities, step.times_ns, step.counts, step.dram_bytes) if column}
+        if (
+            len(lengths) > 1
+            or len(step.times_ns) != len(step.activities)
+            or not self.activities.keys() >= {*step.activities}
+        ):
+            raise ValueError("columns do not match the activities")
+        self.traced_steps.append(step)
 
     def _take_observation(self, observation: Observation) -> None:
         operands = sum(len(launch.operands) for launch in self.programs[observation.program].launches)

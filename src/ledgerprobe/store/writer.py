@@ -5,7 +5,7 @@ import json
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ledgerprobe.store.directory import join_run, owner_only
@@ -13,12 +13,27 @@ from ledgerprobe.store.directory import join_run, owner_only
 FLUSH_SECONDS = 0.25
 
 
+def stream_path(run: Path, rank: int) -> Path:
+    return run / f"rank-{rank}-{os.urandom(4).hex()}.jsonl"
+
+
+def append_records(stream: Path, records: Iterable[tuple[str, object]]) -> None:
+    """For importers, which have no engine to keep waiting."""
+    with open(stream, "ab", opener=owner_only) as file:
+        file.write(b"\n" * bool(file.tell()))  # in case the last line was torn
+        file.writelines(_line({kind: record}) for kind, record in records)
+
+
+def _line(record: object) -> bytes:
+    return json.dumps(record, separators=(",", ":"), default=vars).encode() + b"\n"
+
+
 class StreamWriter:
     """`add` and `add_step` only append in memory. A failed write goes to `on_error`, once."""
 
     def __init__(self, run: Path, rank: int, on_error: Callable[[Exception], None]) -> None:
         join_run(run)
-        self.path = run / f"rank-{rank}-{os.urandom(4).hex()}.jsonl"
+        self.path = stream_path(run, rank)
         self._file = open(self.path, "xb", buffering=0, opener=owner_only)  # noqa: SIM115
         self._on_error = on_error
         self._pid = os.getpid()
@@ -71,4 +86,4 @@ class StreamWriter:
             (steps if isinstance(item, tuple) else records).append(item)
         if steps:  # last, as they refer to the other records
             records.append({"steps": steps})
-        return "".join(json.dumps(record, separators=(",", ":"), default=vars) + "\n" for record in records).encode()
+        return b"".join(map(_line, records))

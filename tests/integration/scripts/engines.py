@@ -109,8 +109,9 @@ def logprobs_run_eagerly(llm):
 
 def varied_then_check_compiled_code(llm):
     result = {"tokens": varied(llm), "eager_logprobs": logprobs_run_eagerly(llm), "eager_calls": len(EAGER_CALLS)}
-    with torch.compiler.set_stance("force_eager"):
-        result["control"] = {"eager_logprobs": logprobs_run_eagerly(llm), "eager_calls": len(EAGER_CALLS)}
+    if "LEDGERPROBE_RUN" not in os.environ:  # under the probe, these steps would enter the ledger
+        with torch.compiler.set_stance("force_eager"):
+            result["control"] = {"eager_logprobs": logprobs_run_eagerly(llm), "eager_calls": len(EAGER_CALLS)}
     return result
 
 

@@ -1,0 +1,96 @@
+"""Loads kernels.toml and a user's additions, and answers from them."""
+
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ledgerprobe.ledger.figures import TERMS
+
+_RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")
+_ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
+_MANGLED_PART = re.compile(r"L?(\d+)")
+_LONGEST_NAME_SEARCHED = 8192
+
+
+class _KernelRule(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    template: str = ""
+    terms: frozenset[str] = frozenset()
+    shape: str = ""
+
+
+class Idiom(msgspec.Struct, forbid_unknown_fields=True):
+    letters: str
+    terms: frozenset[str]
+
+
+class Signature(msgspec.Struct, forbid_unknown_fields=True):
+    operator: str
+    uses: str
+    result: Literal["first", "product", "rows", "index", "sum", "broadcast"] | None = None
+
+
+class _UserRules(msgspec.Struct, forbid_unknown_fields=True):
+    kernels: list[_KernelRule] = []
+
+
+class _Rules(_UserRules):
+    idioms: list[Idiom] = []
+    signatures: list[Signature] = []
+
+
+class Family(NamedTuple):
+    terms: frozenset[str] = frozenset()
+    shape: str = ""
+
+
+_RULES = msgspec.toml.decode(files(__package__).joinpath("kernels.toml").read_bytes(), type=_Rules)
+IDIOMS = _RULES.idioms
+
+
+class KernelRules:
+    def __init__(self, users_toml: str = "") -> None:
+        """Raises ValueError, with the cause, if the user's rules cannot be used."""
+        try:
+            users = msgspec.toml.decode(users_toml, type=_UserRules).kernels
+            for rule in users:
+                re.compile(rule.name), re.compile(rule.template)
+                if unknown := rule.terms - set(TERMS):
+                    raise ValueError(f"{min(unknown)!r} is not a term; the terms are {', '.join(TERMS)}")
+        except (msgspec.DecodeError, re.error, RecursionError) as error:
+            raise ValueError(str(error)) from error
+        self._rules = [*users, *_RULES.kernels]
+        self._known: dict[str, Family] = {}
+
+    def family(self, name: str) -> Family:
+        if name not in self._known:
+            function, whole = function_name(name), name[:_LONGEST_NAME_SEARCHED]
+            matching = (
+                Family(rule.terms, rule.shape)
+                for rule in self._rules
+                if re.search(rule.name, function, re.IGNORECASE) and re.search(rule.template, whole, re.IGNORECASE)
+            )
+            self._known[name] = next(matching, Family())
+        return self._known[name]
+
+
+def function_name(name: str) -> str:
+    """Without its return type, template arguments and parameters, which name other things."""
+    name = name[:_LONGEST_NAME_SEARCHED]
+    if not name.startswith("_Z"):
+        return re.split(r"[<(]", _ANONYMOUS.sub("", _RETURN_TYPE.sub("", name)))[0][:300] or name[:300]
+    parts, at = [], 3 if name.startswith("_ZN") else 2
+    while (length := _MANGLED_PART.match(name, at)) and len(length[1]) < 4:
+        at = length.end() + int(length[1])
+        parts.append(name[length.end() : at])
+        if not name.startswith("_ZN"):
+            break
+    return "::".join(parts)[:300] or name[:300]
+
+
+@cache
+def signature_of(operator: str) -> Signature | None:
+    return next((rule for rule in _RULES.signatures if re.search(rule.operator, operator, re.IGNORECASE)), None)

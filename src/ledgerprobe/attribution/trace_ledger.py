@@ -1,0 +1,247 @@
+"""The ledger of steps that were recorded on a device."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+from ledgerprobe.attribution.architecture import Architecture, read_architecture
+from ledgerprobe.attribution.dram import DramJoin
+from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.attribution.placement import Place
+from ledgerprobe.attribution.reference import Reference, windowed
+from ledgerprobe.attribution.sequence import place_by_name, place_in_order
+from ledgerprobe.attribution.shapes import cache_bytes_per_token, call_cost
+from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
+from ledgerprobe.ledger.program import Segment
+from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
+from ledgerprobe.store.reader import RankLog
+
+_SEGMENTS: dict[tuple[str, ...], Segment] = {
+    ("input_prep",): "input_prep",
+    ("lm_head",): "head",
+    ("sampler",): "sampler",
+}
+_COSTS = (*BYTE_COLUMNS, "flops")
+# Their FLOPs are not the model's, so they have none.
+_OVERHEADS = {"input_prep", "embedding", "kv_write", "quant", "collective", "sampler", "copy"}
+
+
+class TraceLedger:
+    def __init__(self, log: RankLog) -> None:
+        self.log = log
+        self._dram = DramJoin(log.dram_samples)
+        self._places: dict[object, list[Place]] = {}
+        try:
+            self._rules = KernelRules(log.assumptions.kernel_rules)
+            self.model: Architecture | None = None
+            if (given := log.assumptions).config:
+                self.model = read_architecture(given.config, given.tensor_parallel, given.weight_dtype, given.kv_dtype)
+        except ValueError as error:
+            raise InputError(f"rank {log.rank}: the run's stored assumptions cannot be used: {error}") from error
+
+    def entries(self, steps: Iterable[TracedStep] | None = None) -> list[Entry]:
+        """Steps that launch alike at one size are worked out once."""
+        alike: dict[object, list[TracedStep]] = defaultdict(list)
+        for step in self.log.traced_steps if steps is None else steps:
+            alike[step.form, step.batch, step.activities, step.counts].append(step)
+        return [entry for group in alike.values() for entry in self._entries_of(group)]
+
+    def activities(self, step: TracedStep) -> list[Activity]:
+        return [self.log.activities[index] for index in step.activities]
+
+    def places(self, step: TracedStep) -> list[Place]:
+        identity = (step.form, step.activities)
+        if identity not in self._places:
+            activities, whole = self.activities(step), step.form == "step"
+            self._places[identity] = (
+                place_by_name(activities, self._rules)
+                if step.form == "summary"
+                else place_in_order(activities, self._rules, whole)
+            )
+        return self._places[identity]
+
+    @cached_property
+    def layers_found(self) -> int | None:
+        """As in the steps that hold most of the layers' kernels."""
+        counts: Counter[int] = Counter()
+        for step in self.log.traced_steps:
+            layers = [place.layer for place in self.places(step) if place.layer is not None]
+            counts[max(layers, default=-1) + 1] += len(layers)
+        return next((layers for layers, _ in counts.most_common() if layers), None)
+
+    def batch_of(self, step: TracedStep) -> Batch:
+        """As recorded, with the user's context length where it has none."""
+        batch, context = step.batch, self.log.assumptions.context
+        if batch.context_tokens is None and context and batch.requests and batch.phase == "decode":
+            return batch._replace(context_tokens=context * batch.requests, context_pairs=context * batch.requests)
+        return batch
+
+    def _entries_of(self, steps: list[TracedStep]) -> Iterator[Entry]:
+        example = steps[0]
+        activities, places = self.activities(example), self.places(example)
+        times = _summed(step.times_ns for step in steps)
+        measured_dram = _summed(step.dram_bytes or [None] * len(activities) for step in steps)
+        costs = self._costs(example, activities, places, times)
+        positions: Counter[int | None] = Counter()
+        for index, (activity, (layer, terms)) in enumerate(zip(activities, places, strict=True)):
+            count = len(steps) * (example.counts[index] if example.counts else 1)
+            figures = costs[index].times(count)
+            _add_counts(figures, activity, count, times[index])
+            if (dram := measured_dram[index]) is not None:
+                figures.values["dram_bytes"], figures.basis["dram_bytes"] = dram, "measured"
+            elif joined := self._dram.bytes_of(activity):
+                figures.values["dram_bytes"], figures.basis["dram_bytes"] = joined[0] * count, joined[1]
+            segment = segment_of(terms)
+            yield Entry(
+                self.log.rank, example.batch.phase, segment, layer, terms, activity.name, positions[layer], figures
+            )
+            positions[layer] += 1
+
+    def _costs(
+        self, step: TracedStep, activities: list[Activity], places: list[Place], times: list[int | None]
+    ) -> list[Figures]:
+        """One launch's bytes and FLOPs for each activity: from shapes, else from the config, else unknown."""
+        batch = self.batch_of(step)
+        costs = _from_shapes(activities, places, times, batch)
+        # A config whose layers are not these is another model's, or the whole of a pipeline stage's.
+        model = (
+            self.model if self.model and step.form == "step" and self.layers_found == len(self.model.layers) else None
+        )
+        self._add_cache_reads(costs, activities, places, times, batch, model)
+        if model:
+            _fill_from_config(costs, activities, places, times, Reference(model, batch), len(model.layers))
+        for cost, place, activity in zip(costs, places, activities, strict=True):
+            if _OVERHEADS.issuperset(place.terms) or activity.kind != "kernel":
+                cost.values["flops"] = 0
+        return costs
+
+    def _add_cache_reads(
+        self,
+        costs: list[Figures],
+        activities: list[Activity],
+        places: list[Place],
+        times: list[int | None],
+        batch: Batch,
+        model: Architecture | None,
+    ) -> None:
+        """Attention's arguments lack the cache, but its layer's KV write shows what a token takes there."""
+        for layer, members in _by_layer_and_term(activities, places).items():
+            reads = [index for index in members.get("attention", ()) if costs[index].values]
+            writes = members.get("kv_write", ())
+            if not (reads and writes):
+                continue
+            per_token = next(filter(None, (cache_bytes_per_token(activities[index]) for index in writes)), None)
+            window = (
+                model.layers[layer][0].window if model and layer is not None and layer < len(model.layers) else None
+            )
+            context, _ = windowed(batch, window)
+            main = costs[_longest(reads, times)]
+            if per_token is None or context is None:
+                del main.values["kv_bytes"], main.basis["kv_bytes"]
+            else:
+                main.values["kv_bytes"] = per_token * context
+                # Without the config, the layer may have a window that we do not know of.
+                main.basis["kv_bytes"] = "operands" if model and not window else "estimated"
+
+
+def segment_of(terms: tuple[str, ...]) -> Segment:
+    return _SEGMENTS.get(terms, "forward")
+
+
+def _summed(columns: Iterable[Sequence[int | None]]) -> list[int | None]:
+    return [None if None in values else sum(values) for values in zip(*columns, strict=True)]
+
+
+def _longest(indices: Sequence[int], times: list[int | None]) -> int:
+    return max(indices, key=lambda index: times[index] or 0)
+
+
+def _known(weight: int = 0, activation: int = 0, kv: int = 0, basis: str = "operands") -> Figures:
+    return Figures(dict(zip(BYTE_COLUMNS, (weight, activation, kv), strict=True)), dict.fromkeys(BYTE_COLUMNS, basis))
+
+
+def _from_shapes(
+    activities: list[Activity], places: list[Place], times: list[int | None], batch: Batch
+) -> list[Figures]:
+    """An operator's arguments are charged once, to the longest of the kernels that it launched."""
+    costs = [Figures() for _ in activities]
+    calls: list[list[int]] = []
+    for index, activity in enumerate(activities):
+        if not (activity.same_operator and calls):
+            calls.append([])
+        if activity.kind == "kernel":
+            calls[-1].append(index)
+        elif activity.kind == "call" or activity.moved_bytes is not None:
+            costs[index] = _known(activation=activity.moved_bytes or 0) if activity.kind != "call" else Figures()
+    for call in filter(None, calls):
+        main = _longest(call, times)
+        if cost := call_cost(activities[main], places[main].terms):
+            for index in call:
+                costs[index] = _known(*cost[:3]) if index == main else _known()
+                if cost.flops is not None:
+                    real = cost.flops
+                    if batch.tokens and batch.padded_tokens and places[main].layer is not None:
+                        real = real * batch.tokens // batch.padded_tokens
+                    costs[index].values["flops"] = real * (index == main)
+    return costs
+
+
+def _by_layer_and_term(activities: list[Activity], places: list[Place]) -> dict[int | None, dict[str, list[int]]]:
+    members: dict[int | None, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for index, (layer, terms) in enumerate(places):
+        if activities[index].kind == "kernel":
+            for term in terms:
+                members[layer][term].append(index)
+    return members
+
+
+def _fill_from_config(
+    costs: list[Figures],
+    activities: list[Activity],
+    places: list[Place],
+    times: list[int | None],
+    reference: Reference,
+    layers: int,
+) -> None:
+    """Fill each column of a layer's term for which no kernel of that term has a figure."""
+    additions = [Figures() for _ in costs]
+    for layer, members in _by_layer_and_term(activities, places).items():
+        if layer is not None and layer >= layers:
+            continue
+        pieces = reference.outside_layers() if layer is None else reference.layer(layer)
+        for term in members.keys() & pieces.keys():
+            indices, parts = members[term], pieces[term]
+            if not parts:
+                continue
+            # A term's longest kernels are its products, and they run in the config's order.
+            chosen = sorted(sorted(indices, key=lambda index: -(times[index] or 0))[: len(parts)])
+            targets = chosen if len(chosen) == len(parts) else [_longest(indices, times)] * len(parts)
+            if term == "residual":
+                parts, targets = parts[: len(indices)], indices[: len(parts)]
+            columns = [c for c in _COSTS if all(c in part.values for part in parts)]
+            missing = [c for c in columns if not any(costs[index].get(c) for index in indices)]
+            if any(costs[index].get("activation_bytes") for index in indices):
+                missing = [c for c in missing if c == "flops" or any(c not in costs[index].values for index in indices)]
+            for index, part in [*((index, Figures()) for index in indices), *zip(targets, parts, strict=True)]:
+                values = {column: part.values.get(column, 0) for column in missing}
+                basis = {column: part.basis.get(column, "config") for column in missing if column != "flops"}
+                additions[index].add(Figures(values, basis, set(), part.weight_spread))
+    for cost, addition in zip(costs, additions, strict=True):
+        for column, value in addition.values.items():
+            cost.values[column] = cost.values.get(column, 0) + value
+        cost.basis |= addition.basis
+        cost.weight_spread = addition.weight_spread
+
+
+def _add_counts(figures: Figures, activity: Activity, count: int, time: int | None) -> None:
+    is_kernel, is_copy = activity.kind == "kernel", activity.kind in ("memcpy", "memset")
+    figures.basis["kernels"] = "kernels"
+    figures.values |= {"kernels": count * is_kernel, "copies": count * is_copy}
+    if activity.in_graph is not None:
+        figures.values["graph_kernels"] = count * (is_kernel and activity.in_graph)
+    if activity.host_launches is not None:
+        figures.values["host_launches"] = count * activity.host_launches
+    if time is not None:
+        figures.values |= {"device_ns": time * is_kernel, "copy_ns": time * is_copy}
+        figures.basis["device_ns"] = "measured"

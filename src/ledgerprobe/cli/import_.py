@@ -1,0 +1,68 @@
+"""`ledgerprobe import`"""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from ledgerprobe.cli.common import PATH, tell
+from ledgerprobe.errors import InputError
+
+
+@click.command("import")
+@click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
+@click.option("-o", "--output", type=PATH, required=True, metavar="RUN", help="A new directory for the run.")
+@click.option("--model", metavar="CONFIG", help="A config file, model directory or Hub name, for bytes without shapes.")
+@click.option("--capture", multiple=True, type=PATH, metavar="TRACE", help="A trace of the graphs' capture.")
+@click.option("--tp", type=click.IntRange(min=1), default=1, metavar="N", help="The tensor-parallel size.")
+@click.option("--weight-dtype", metavar="T", help="What the layers' weights ran as, such as fp8 or nvfp4.")
+@click.option("--kv-dtype", metavar="T", help="What the KV cache ran as.")
+@click.option(
+    "--context", type=click.IntRange(1, 2**30), metavar="N", help="Tokens in each decoding request's context."
+)
+@click.option("--gpu", metavar="NAME", help="The GPU, if the recording does not name it.")
+@click.option("--rules", type=PATH, metavar="FILE", help="TOML with kernel-name rules of your own.")
+def import_(
+    paths: tuple[Path, ...],
+    output: Path,
+    model: str | None,
+    capture: tuple[Path, ...],
+    tp: int,
+    weight_dtype: str | None,
+    kv_dtype: str | None,
+    context: int | None,
+    gpu: str | None,
+    rules: Path | None,
+) -> None:
+    """Make a run from PyTorch profiler traces, Nsight Systems recordings or Nsight Compute CSV."""
+    from ledgerprobe.attribution.architecture import read_architecture
+    from ledgerprobe.importers.importing import Options, import_recordings
+    from ledgerprobe.importers.model_config import read_config
+    from ledgerprobe.ledger.trace import Assumptions
+
+    config = read_config(model) if model else None
+    if config is None and (weight_dtype or kv_dtype or tp > 1):
+        raise InputError("--weight-dtype, --kv-dtype and --tp describe a model, so they need --model")
+    if config is not None:
+        try:
+            read_architecture(config, tp, weight_dtype, kv_dtype)
+        except ValueError as error:
+            raise InputError(f"{model}: {error}") from error
+    assumptions = Assumptions(config, tp, weight_dtype, kv_dtype, context, _read_rules(rules) if rules else "")
+    name = model and (Path(model).resolve().name.removesuffix(".json") if Path(model).exists() else model)
+    for note in import_recordings(paths, output, Options(assumptions, name, gpu, capture)):
+        tell(note)
+    tell(f"imported; to see it: ledgerprobe report {shlex.quote(str(output))}")
+
+
+def _read_rules(path: Path) -> str:
+    from ledgerprobe.attribution.kernel_rules import KernelRules
+
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        KernelRules(text)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+    return text

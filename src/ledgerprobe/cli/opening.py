@@ -1,0 +1,22 @@
+"""Opens what a verb was given: a run, or a recording to be imported on the fly."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ledgerprobe.cli.common import tell
+from ledgerprobe.store.reader import Run, read_run
+
+
+def open_run(paths: Sequence[Path]) -> Run:
+    if not all(path.is_file() for path in paths):
+        return read_run(paths)
+    from ledgerprobe.importers.importing import Options, import_recordings
+    from ledgerprobe.ledger.trace import Assumptions
+
+    with TemporaryDirectory() as scratch:
+        for note in import_recordings(paths, Path(scratch), Options(Assumptions())):
+            tell(note)
+        run = read_run([Path(scratch)])
+    run.directories = list(paths)
+    return run

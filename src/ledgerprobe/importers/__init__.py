@@ -1,0 +1,1 @@
+"""Readers of other tools' recordings, which turn them into runs."""

@@ -1,0 +1,162 @@
+"""Turns recordings into a run."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ledgerprobe.attribution.dram import DramJoin
+from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.errors import InputError
+from ledgerprobe.importers import ncu
+from ledgerprobe.importers.capture import Captures
+from ledgerprobe.importers.device_time import describe_stalls, time_steps
+from ledgerprobe.importers.formats import Inputs
+from ledgerprobe.importers.steps import cut_into_steps
+from ledgerprobe.importers.timeline import Recording, Timeline
+from ledgerprobe.ledger.model import Worker
+from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
+from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, check_run, create_run
+from ledgerprobe.store.reader import read_run
+from ledgerprobe.store.writer import append_records, stream_path
+
+
+@dataclass(frozen=True)
+class Options:
+    assumptions: Assumptions
+    model_name: str | None = None
+    gpu: str | None = None
+    captures: Sequence[Path] = ()
+
+
+def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> list[str]:
+    """Returns notes on the files that were skipped. A failed import leaves no run behind."""
+    existed = run.exists()
+    create_run(run)
+    try:
+        return _Import(run, options).read(paths)
+    except BaseException as error:
+        for path in (run / MANIFEST, *run.glob(STREAM_PATTERN)):
+            path.unlink()
+        if not existed:
+            run.rmdir()
+        if isinstance(error, OSError):
+            raise InputError(f"{error.filename or run}: {error.strerror}") from error
+        raise
+
+
+class _Import:
+    def __init__(self, run: Path, options: Options) -> None:
+        self._run = run
+        self._options = options
+        self._rules = KernelRules(options.assumptions.kernel_rules)
+        self._captures = _read_captures(options.captures)
+        self._written = 0
+
+    def read(self, paths: Sequence[Path]) -> list[str]:
+        earlier_runs = [path for path in paths if (path / MANIFEST).is_file()]
+        for earlier in earlier_runs:
+            check_run(earlier)
+            for stream in earlier.glob(STREAM_PATTERN):
+                shutil.copy(stream, self._run)
+        inputs = Inputs(self._write)
+        inputs.read(path for path in paths if path not in earlier_runs)
+        if inputs.counters and (self._written or earlier_runs):
+            self._join_counters(inputs)
+        elif inputs.counters:
+            recordings = [ncu.as_recording(*counters) for counters in inputs.counters]
+            summaries = [summary for recording in recordings for summary in recording.summaries]
+            warnings = [f"{r.source.name}: {warning}" for r in recordings for warning in r.warnings]
+            self._write(replace(recordings[0], summaries=summaries, warnings=warnings))
+        elif not self._written:
+            if len(inputs.skipped) == 1:
+                raise inputs.skipped[0]
+            raise InputError(
+                f"{paths[0]}: {'is already a run' if earlier_runs else 'holds no recording of GPU kernels'}"
+            )
+        return [f"skipped {error}" for error in inputs.skipped]
+
+    def _join_counters(self, inputs: Inputs) -> None:
+        samples = [
+            DramSample(activity.name, activity.grid, dram_bytes)
+            for _, measurements in inputs.counters
+            for activity, _, dram_bytes, _ in measurements
+            if dram_bytes is not None
+        ]
+        name, join = inputs.counters[0][0].source.path, DramJoin(samples)
+        if not samples:
+            raise InputError(f"{name}: {ncu.NO_DRAM_BYTES}")
+        if not any(join.bytes_of(a) for log in read_run([self._run]).ranks for a in log.activities.values()):
+            raise InputError(f"{name}: none of its kernels is in the other recording, with the same grid")
+        for stream in self._run.glob(STREAM_PATTERN):
+            append_records(stream, [("dram", samples)])
+
+    def _write(self, recording: Recording) -> None:
+        options, steps, engine = self._options, list(recording.summaries), None
+        warnings = list(recording.warnings)
+        if recording.timeline:
+            engine = self._add_timeline(recording.timeline, steps, warnings)
+        rank = self._written if recording.rank is None else recording.rank
+        worker = Worker(
+            engine=engine or "unknown",
+            engine_version=None,
+            model=options.model_name or "unknown",
+            device=options.gpu or recording.device or "unknown",
+            rank=rank,
+            world_size=recording.world_size or 1,
+            host="unknown",
+            started_ns=recording.started_ns,
+            observe="import",
+            source=recording.source.name,
+        )
+        assumptions = options.assumptions
+        ids: dict[Activity, int] = {}
+        numbered = [
+            replace(step, activities=tuple(ids.setdefault(activity, len(ids)) for activity in activities))
+            for step, activities in steps
+        ]
+        # A separate list of all launch calls leaves none for the kernels to count.
+        items = [
+            a._replace(host_launches=a.host_launches or 0) if recording.counts_all_launch_calls else a for a in ids
+        ]
+        records = [("worker", worker), ("assumptions", assumptions), ("activities", Activities(0, tuple(items)))]
+        append_records(
+            stream_path(self._run, rank),
+            [
+                *records,
+                *(("traced_step", step) for step in numbered),
+                *(("warning", warning) for warning in warnings),
+                ("closed", True),
+            ],
+        )
+        self._written += 1
+
+    def _add_timeline(
+        self, timeline: Timeline, steps: list[tuple[TracedStep, list[Activity]]], warnings: list[str]
+    ) -> str | None:
+        cut = cut_into_steps(timeline, self._rules, self._captures)
+        times = time_steps([[item.event for item in draft.items if item.event] for draft in cut.drafts])
+        for draft, time in zip(cut.drafts, times, strict=True):
+            step = TracedStep(
+                draft.form,
+                draft.batch,
+                activities=(),
+                times_ns=tuple(item.event.duration_ns if item.event else 0 for item in draft.items),
+                start_ns=time.start_ns,
+                wall_ns=time.wall_ns,
+                busy_ns=time.busy_ns,
+                stall_ns=sum(length for _, length in time.stalls),
+            )
+            steps.append((step, [item.activity for item in draft.items]))
+        warnings += filter(None, (*cut.warnings, describe_stalls(times, timeline.calls)))
+        return cut.engine
+
+
+def _read_captures(paths: Sequence[Path]) -> Captures | None:
+    if not paths:
+        return None
+    captures = Captures()
+    Inputs(lambda recording: captures.add(recording.timeline or Timeline())).read(paths, needs_kernels=False)
+    if not captures.graphs:
+        raise InputError(f"{paths[0]}: records no graph capture")
+    return captures

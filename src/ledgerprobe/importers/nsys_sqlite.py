@@ -1,0 +1,129 @@
+"""Reads a Nsight Systems recording: its SQLite export, or the report itself through `nsys export`."""
+
+import shlex
+import shutil
+import sqlite3
+import subprocess
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from ledgerprobe.errors import InputError
+from ledgerprobe.importers.source import Source
+from ledgerprobe.importers.timeline import Call, DeviceEvent, Range, Recording, Timeline, moved_bytes
+from ledgerprobe.ledger.trace import Activity
+
+SQLITE = b"SQLite format 3\0"
+_KERNELS = "CUPTI_ACTIVITY_KIND_KERNEL"
+_COPY_KINDS = {1: "HtoD", 2: "DtoH", 8: "DtoD", 10: "PtoP"}
+_THREAD_BITS = 24  # a global thread id is its process's global id plus this much
+
+
+def read_nsys_report(path: Path) -> list[Recording]:
+    def export_to(target: Path) -> list[str]:
+        return ["nsys", "export", "--type", "sqlite", "--output", str(target), str(path.absolute())]
+
+    if shutil.which("nsys") is None:
+        command = shlex.join(export_to(path.with_suffix(".sqlite")))
+        raise InputError(f"{path}: only Nsight Systems reads this; run `{command}` and import the result")
+    with TemporaryDirectory() as scratch:
+        exported = Path(scratch, "export.sqlite")
+        done = subprocess.run(export_to(exported), capture_output=True, text=True, errors="replace")
+        if done.returncode or not exported.exists():
+            cause = (done.stderr.strip() or done.stdout.strip() or "it wrote nothing").splitlines()[-1]
+            raise InputError(f"{path}: `nsys export` failed: {cause}")
+        return _read(exported, path)
+
+
+def read_nsys_sqlite(source: Source) -> list[Recording]:
+    with source.path.open("rb") as file:
+        if file.read(len(SQLITE)) == SQLITE:
+            return _read(source.path, source.path)
+    with TemporaryDirectory() as scratch:
+        plain = Path(scratch, "export.sqlite")
+        with plain.open("wb") as file:
+            file.writelines(source.chunks())
+        return _read(plain, source.path)
+
+
+def _read(database: Path, name: Path) -> list[Recording]:
+    try:
+        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?immutable=1", uri=True)) as connection:
+            connection.text_factory = lambda raw: raw.decode(errors="replace")
+            connection.row_factory = sqlite3.Row
+            # Otherwise SQLite refuses a file that is shorter than its header says.
+            connection.execute("PRAGMA writable_schema = ON")
+            return _Export(connection, name).recordings()
+    except (sqlite3.Error, IndexError, TypeError) as error:
+        raise InputError(f"{name}: is damaged, or not a Nsight Systems export: {error}") from error
+
+
+class _Export:
+    def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
+        self._connection = connection
+        self._path = path
+        self._damaged: list[str] = []
+        self._tables = {row[0] for row in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+        if "StringIds" not in self._tables:
+            raise InputError(f"{path}: is a SQLite file, but not a Nsight Systems export")
+        self._strings: dict[int | None, str] = {row["id"]: row["value"] for row in self._rows("StringIds")}
+
+    def _rows(self, table: str) -> Any:
+        try:
+            yield from self._connection.execute(f"SELECT * FROM {table}") if table in self._tables else ()
+        except sqlite3.DatabaseError:
+            self._damaged.append(table)
+
+    def recordings(self) -> list[Recording]:
+        """One for each process and device. Correlations repeat across processes."""
+        devices = self._device_events()
+        hosts: dict[int, Timeline] = defaultdict(Timeline)
+        for row in self._rows("CUPTI_ACTIVITY_KIND_RUNTIME"):
+            name, thread = self._strings.get(row["nameId"], ""), row["globalTid"] or 0
+            call = Call(row["start"], row["end"] - row["start"], row["correlationId"], thread, name)
+            hosts[thread >> _THREAD_BITS].calls.append(call)
+        for row in self._rows("NVTX_EVENTS"):
+            text, thread = row["text"] or self._strings.get(row["textId"]), row["globalTid"] or 0
+            if text and row["end"] is not None:
+                # PyTorch's emit_nvtx marks each operator as "aten::mm, op_id = 7".
+                operator, host = text.partition(", ")[0], hosts[thread >> _THREAD_BITS]
+                is_operator = "::" in operator and (" op_id = " in text or " seq = " in text)
+                marked = Range(row["start"], row["end"] - row["start"], thread, operator if is_operator else text)
+                (host.operators if is_operator else host.annotations).append(marked)
+
+        gpu = next((row["name"] for row in self._rows("TARGET_INFO_GPU")), None)
+        started = next((row["utcEpochNs"] for row in self._rows("TARGET_INFO_SESSION_START_TIME")), 0)
+        warnings = ["the file is cut off or damaged, and this is what could be read"] * bool(self._damaged)
+        working = sorted(key for key, events in devices.items() if any(e.activity.kind == "kernel" for e in events))
+        recordings = []
+        for rank, (device, process) in enumerate(working):
+            host = hosts[process]
+            elsewhere = {
+                e.correlation for key in working if key[1] == process and key[0] != device for e in devices[key]
+            }
+            calls = [call for call in host.calls if call.correlation not in elsewhere]
+            timeline = Timeline(devices[device, process], calls, host.operators, host.annotations)
+            recordings.append(
+                Recording(self._path, timeline, device=gpu, rank=rank, started_ns=started, warnings=list(warnings))
+            )
+        return recordings or [Recording(self._path, Timeline(), warnings=warnings)]
+
+    def _device_events(self) -> dict[tuple[int, int], list[DeviceEvent]]:
+        devices: dict[tuple[int, int], list[DeviceEvent]] = defaultdict(list)
+        known: dict[Activity, Activity] = {}
+        for table in (_KERNELS, "CUPTI_ACTIVITY_KIND_MEMCPY", "CUPTI_ACTIVITY_KIND_MEMSET"):
+            for row in self._rows(table):
+                if table == _KERNELS:
+                    grid, block = (tuple(row[f"{kind}{axis}"] for axis in "XYZ") for kind in ("grid", "block"))
+                    activity = Activity(self._strings.get(row["demangledName"], "?"), "kernel", grid=grid, block=block)
+                elif table.endswith("MEMCPY"):
+                    name = f"Memcpy {_COPY_KINDS.get(row['copyKind'], '')}".strip()
+                    activity = Activity(name, "memcpy", moved_bytes=moved_bytes(name, row["bytes"]))
+                else:
+                    activity = Activity("Memset", "memset", moved_bytes=row["bytes"])
+                activity = known.setdefault(activity, activity)
+                event = DeviceEvent(row["start"], row["end"] - row["start"], row["correlationId"], activity)
+                devices[row["deviceId"], (row["globalPid"] or 0) >> _THREAD_BITS].append(event)
+        return devices
