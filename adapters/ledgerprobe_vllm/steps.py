@@ -31,6 +31,7 @@ class StepHooks:
         patches.wrap(worker, "execute_model", self._execute_hook)
         self._hook(worker, "sample_tokens", before=self._before_sampling, after=self._end, on_error=self._drop)
         self._hook(worker, "execute_dummy_batch", before=self._begin_dummy, after=self._end, on_error=self._drop)
+        self._hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
         self._hook(forward_context, "override_forward_context", before=self._before_forward)
         self._hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
         # The V1 model runner has none of these, and prepares a batch as one segment.
@@ -43,7 +44,7 @@ class StepHooks:
         self,
         owner: Any,
         name: str,
-        before: Callable[..., None],
+        before: Callable[..., None] | None = None,
         after: Callable[[], None] | None = None,
         on_error: Callable[[], None] | None = None,
     ) -> None:
@@ -53,7 +54,7 @@ class StepHooks:
             @wraps(original)
             def hooked(*args: Any, **kwargs: Any) -> Any:
                 try:
-                    if probe.active:
+                    if before and probe.active:
                         before(*args, **kwargs)
                 except Exception as error:
                     probe.turn_off(error)

@@ -1,8 +1,10 @@
 """Engine runs that several test modules share, since a start takes from half a minute to three."""
 
+from contextlib import closing
+
 import pytest
 
-from engine_runs import ON_CPU, SMOL
+from engine_runs import ON_CPU, SMOL, Forks
 from helpers import BIN, checked_json, free_port, ledgerprobe
 from tiny_models import CONFIGS, write_model
 
@@ -11,6 +13,12 @@ from tiny_models import CONFIGS, write_model
 def models(tmp_path_factory):
     parent = tmp_path_factory.mktemp("models")
     return {name: write_model(name, parent) for name in CONFIGS}
+
+
+@pytest.fixture(scope="session")
+def forks(tmp_path_factory):
+    with closing(Forks(tmp_path_factory.mktemp("forks"))) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import pytest
 
 import tiny_models as tiny
-from engine_runs import EAGER, run_engines
+from engine_runs import EAGER
 from helpers import report, select, total
 
 NAMES = list(tiny.CONFIGS)
@@ -18,11 +18,11 @@ KV_BYTES = 2 * tiny.KV_HEADS * tiny.HEAD_SIZE * ITEM_BYTES
 
 
 @pytest.fixture(scope="module")
-def ledgers(models, tmp_path_factory):
+def ledgers(models, forks, tmp_path_factory):
     directory = tmp_path_factory.mktemp("architectures")
     cases = [(name, mode) for mode in MODES for name in NAMES]
     engines = [{"model": models[name], **MODES[mode]} for name, mode in cases]
-    document = report(run_engines(directory, engines, caches=directory / "caches").run)
+    document = report(forks.run(directory, engines).run)
     return {case: (select(document["rows"], rank=n), document["ranks"][n]) for n, case in enumerate(cases)}
 
 

@@ -2,12 +2,11 @@
 
 import pytest
 
-from engine_runs import run_engines
 from helpers import diff, ledgerprobe, report
 
 
 @pytest.fixture(scope="module")
-def starts(models, tmp_path_factory):
+def starts(models, forks, tmp_path_factory):
     """One cache, and a process for each start."""
     directory = tmp_path_factory.mktemp("cache-states")
     caches, sessions = directory / "caches", {}
@@ -15,7 +14,7 @@ def starts(models, tmp_path_factory):
     def start(name, env=None, probed=True, **arguments):
         # The warm-up only compiles the sampler's helpers, which would double the time of these starts.
         engine = {"model": models["gpt2"], "kernel_config": {"enable_jit_warmup": False}, **arguments}
-        sessions[name] = run_engines(directory / name, [engine], caches=caches, env=env, probed=probed)
+        sessions[name] = forks.run(directory / name, [engine], caches=caches, env=env, probed=probed)
 
     start("cold")
     (artifact,) = caches.glob("torch_compile_cache/torch_aot_compile/*/rank_0_0/model")
@@ -27,9 +26,11 @@ def starts(models, tmp_path_factory):
     artifact.parent.rmdir()
     artifact.parent.symlink_to(directory / "nowhere")  # the artifact is absent, and cannot be saved
     start("partial")
-    start("disabled", env={"VLLM_DISABLE_COMPILE_CACHE": 1})
+    start("disabled", env={"VLLM_DISABLE_COMPILE_CACHE": "1"})
     start("not-compiled", enforce_eager=True, workload="scored")
-    start("variable", env={"VLLM_MAX_STOP_TOKEN_IDS": 77, "VLLM_BUILD_URL": "https://me:hunter2@ci.invalid/?t=hunter2"})
+    start(
+        "variable", env={"VLLM_MAX_STOP_TOKEN_IDS": "77", "VLLM_BUILD_URL": "https://me:hunter2@ci.invalid/?t=hunter2"}
+    )
     start("argument", max_model_len=128)
     return sessions
 

@@ -4,13 +4,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from engine_runs import run_engines
-
 NAMES = ["llama", "qwen3", "gpt2", "gemma2", "moe"]
 
 
 @pytest.fixture(scope="module")
-def references(models, tmp_path_factory):
+def references(models, forks, tmp_path_factory):
     directory, built = tmp_path_factory.mktemp("references"), {}
     torch.manual_seed(0)
     for name in NAMES:
@@ -20,7 +18,7 @@ def references(models, tmp_path_factory):
     shared = {"load_format": "auto", "dtype": "float32", "enforce_eager": True, "workload": "scored"}
     small_pieces = {"block_size": 32, "max_num_batched_tokens": 24}
     engines = [{"model": directory / name, **shared, **small_pieces} for name in NAMES]
-    results = run_engines(directory, engines, caches=directory / "caches", probed=False).results
+    results = forks.run(directory, engines, probed=False).results
     return {name: (built[name], result["output"]) for name, result in zip(NAMES, results, strict=True)}
 
 

@@ -2,15 +2,14 @@
 
 import pytest
 
-from engine_runs import run_engines
-from helpers import BIN, BYTE_COLUMNS, diff, report, select, total
+from helpers import BYTE_COLUMNS, diff, report, select, total
 from ledgerprobe.store.reader import read_run
 
 PROBED = ["default", "audit"]
 
 
 @pytest.fixture(scope="module")
-def sessions(models, tmp_path_factory):
+def sessions(models, forks, tmp_path_factory):
     directory = tmp_path_factory.mktemp("varied")
     engine = {
         "model": models["qwen3"],
@@ -19,13 +18,13 @@ def sessions(models, tmp_path_factory):
         "max_num_batched_tokens": 48,
         "block_size": 32,
     }
-    caches, audit = directory / "caches", [BIN / "ledgerprobe", "run", "--observe", "every-step"]
+    caches, audit = directory / "caches", {"LEDGERPROBE_OBSERVE": "every-step"}
     return {
-        "bare": run_engines(directory / "bare", [engine], caches=caches, probed=False),
-        "default": run_engines(directory / "default", [engine], caches=caches),
-        "audit": run_engines(directory / "audit", [engine], caches=caches, wrapper=audit),
-        "bare-warm": run_engines(directory / "bare-warm", [engine], caches=caches, probed=False),
-        "other-traffic": run_engines(directory / "other", [{**engine, "workload": "batch"}], caches=caches),
+        "bare": forks.run(directory / "bare", [engine], caches=caches, probed=False),
+        "default": forks.run(directory / "default", [engine], caches=caches),
+        "audit": forks.run(directory / "audit", [engine], caches=caches, env=audit),
+        "bare-warm": forks.run(directory / "bare-warm", [engine], caches=caches, probed=False),
+        "other-traffic": forks.run(directory / "other", [{**engine, "workload": "batch"}], caches=caches),
     }
 
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from engine_runs import EAGER, SMOL, run_engines
+from engine_runs import EAGER, SMOL
 from helpers import diff, ledgerprobe, report, select, total
 
 LAYER_WEIGHT_BYTES = 14_160_384
@@ -17,10 +17,10 @@ def compiled(served):
 
 
 @pytest.fixture(scope="module")
-def eager(tmp_path_factory):
+def eager(forks, tmp_path_factory):
     directory = tmp_path_factory.mktemp("smol-eager")
     engine = {"model": SMOL, "dtype": "float32", "load_format": "auto", **EAGER}
-    return run_engines(directory, [engine], caches=directory / "caches").run
+    return forks.run(directory, [engine]).run
 
 
 def decode_rows(run, *options):

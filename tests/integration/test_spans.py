@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
-from engine_runs import EAGER, run_engines
+from engine_runs import EAGER, run_wrapped
 from helpers import BIN, BYTE_COLUMNS, ROOT, clean_environment, free_port, report
 
 QUIET = {
@@ -74,20 +74,25 @@ def traces_in(receiver, experiment):
 def send(receiver, models, directory, options, env):
     created = call(f"{receiver}/api/2.0/mlflow/experiments/create", {"name": directory.name})
     experiment = json.loads(created)["experiment_id"]
-    session = run_engines(
+    session = run_wrapped(
         directory,
         [{"model": models["gpt2"], **EAGER}],
-        caches=directory / "caches",
         wrapper=[BIN / "ledgerprobe", "run", *options],
         env={"OTEL_EXPORTER_OTLP_HEADERS": f"x-mlflow-experiment-id={experiment}", **env},
     )
-    assert "not sent" not in session.stderr
+    assert "not sent" not in session.output
     return session.run, traces_in(receiver, experiment)
 
 
 @pytest.fixture(scope="module")
 def every_step(receiver, models, tmp_path_factory):
-    return send(receiver, models, tmp_path_factory.mktemp("spans"), ["--otlp", receiver, "--span-interval", 0], {})
+    return send(
+        receiver,
+        models,
+        tmp_path_factory.mktemp("spans"),
+        ["--otlp", receiver, "--span-interval", 0, "--observe", "every-step"],
+        {},
+    )
 
 
 def test_a_trace_is_a_step_its_layers_and_their_kernels(every_step):
@@ -101,6 +106,7 @@ def test_a_trace_is_a_step_its_layers_and_their_kernels(every_step):
             is_step = span["ours"]["span.kind"] == "step"
             assert span["ours"]["time.basis"] == ("measured" if is_step else "not_measured")
             assert not is_step or span["ours"]["compile_cache.state"] == "not-compiled"
+            assert not is_step or span["ours"]["observed"] is True
 
 
 def test_kernel_spans_rebuild_the_reports_rows(every_step):

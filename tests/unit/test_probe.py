@@ -155,6 +155,22 @@ def test_an_error_of_ours_warns_once_and_the_model_runs_on(tmp_path, monkeypatch
     assert "ZeroDivisionError" in report(tmp_path)["warnings"][0]
 
 
+@pytest.mark.parametrize(("outer", "inner"), [(None, "known"), ("known", None)])
+def test_an_observation_may_begin_or_end_inside_inference_mode(tmp_path, outer, inner):
+    with Probe(nn.Identity(), tmp_path) as probe:
+        for _ in range(4):
+            probe.begin_step("decode", None, [5])
+            probe.segment("input_prep", outer)
+            with torch.inference_mode():
+                probe.segment("forward", inner)
+                torch.ones(1)
+            probe.resume()
+            torch.ones(1)
+            probe.end_step()
+            assert torch.ones(1).numpy() == 1
+    assert report(tmp_path)["totals"]["kernels"] == 8
+
+
 def test_an_error_of_the_models_passes_through_and_is_not_a_step(tmp_path):
     with Probe(nn.Identity(), tmp_path) as probe:
         with pytest.raises(RuntimeError, match="must match"), probe.step([2]):

@@ -57,7 +57,8 @@ class Probe:
         self._keys: dict[Hashable, KeyCoverage] = {}
         self._key_ids = self._observation_ids = 0
         self._programs: dict[tuple[Launch, ...], int] = {}
-        self._observing: tuple[Observer, KeyCoverage, tuple[int, ...] | None] | None = None
+        self._observer: Observer | None = None
+        self._observing: tuple[Recording, KeyCoverage, tuple[int, ...] | None] | None = None
         self._passes: list[int | Pass] | None = None  # None between steps
 
         self._writer = StreamWriter(Path(run), rank, self.turn_off)
@@ -122,10 +123,11 @@ class Probe:
             coverage = self._keys.get(identity) or self._add_key(identity)
             known = coverage.settled or at in coverage.known_sizes or not coverage.needs_observing(at)
             if (self._observe_all or variant is None or not known) and (name == "forward" or not self.starting_up):
-                observer = Observer(Recording(self._tensors, self._device.type), self._module_names)
+                recording = Recording(self._tensors, self._device.type)
                 self._compiles.listen()
-                observer.start()
-                self._observing = (observer, coverage, size)
+                self._observer = self._observer or Observer(self._module_names)
+                self._observer.record_into(recording)
+                self._observing = (recording, coverage, size)
             else:
                 self._passes.append(coverage.id if size is None else Pass(coverage.id, size))
         except Exception as error:
@@ -181,13 +183,27 @@ class Probe:
     def pad_to(self, tokens: int) -> None:
         """The engine runs this step on `tokens` rows."""
         if self._passes is not None and tokens > self._size[0]:
-            self.pause()
+            self._end_segment()
             # Segments so far ran on the real tokens.
             self._passes = [Pass(entry, self._size) if isinstance(entry, int) else entry for entry in self._passes]
             self._size = (tokens, self._requests)
 
     def pause(self) -> None:
-        """End the current segment, for the engine is about to leave the step's code."""
+        """End the current segment, from outside the engine's step code."""
+        if self._observer:
+            self._end_segment()
+            observer, self._observer = self._observer, None
+            try:
+                observer.stop()
+            except Exception as error:
+                self.turn_off(error)
+
+    def resume(self) -> None:
+        """The segment goes on after a call into the engine has returned."""
+        if self._observer:
+            self._observer.resume()
+
+    def _end_segment(self) -> None:
         if self._observing:
             try:
                 self._finish_observation()
@@ -235,16 +251,15 @@ class Probe:
         return coverage
 
     def _finish_observation(self) -> None:
-        assert self._observing and self._passes is not None
-        (observer, coverage, own_size), self._observing = self._observing, None
-        observer.stop()
-        if observer.error:
-            raise observer.error
+        assert self._observer and self._observing and self._passes is not None
+        (recording, coverage, own_size), self._observing = self._observing, None
+        self._observer.recording = None
+        if self._observer.error:
+            raise self._observer.error
         size = self._size if own_size is None else own_size
-        if observer.disturbed:
+        if recording.disturbed:
             self._passes.append(Pass(coverage.id, size))
             return
-        recording = observer.recording
         launches = tuple(recording.launches)
         if launches not in self._programs:
             self._programs[launches] = len(self._programs)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -9,49 +10,65 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ledgerprobe.ledger.program import Launch
 from ledgerprobe.probe import inductor
-from ledgerprobe.probe.operators import Operator, describe, tensors_in, uses_of
+from ledgerprobe.probe.operators import Operator, Use, describe, tensors_in, uses_of
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe.probe.recording import Recording
 
 
 class Observer(TorchDispatchMode):
-    """Runs every call as it would have run. An error of our own is kept in `error`, never raised at the caller."""
+    """Runs every call as it would have run. An error of our own is kept in `error`, never raised at the caller.
+
+    It must be stopped no deeper in the engine's calls than it was started. `inference_mode` puts back on exit the
+    dispatch keys that it found on entry, and would leave them pointing at a mode that is gone.
+    """
 
     supports_higher_order_operators = True
 
-    def __init__(self, recording: Recording, module_names: Collection[str]) -> None:
+    def __init__(self, module_names: Collection[str]) -> None:
         super().__init__()
-        self.recording = recording
+        self.recording: Recording | None = None  # None lets calls pass
         self.error: Exception | None = None
-        self.disturbed = False  # something compiled, so the calls seen are not the program's
         self._module_names = module_names
         self._scope: tuple[str, ...] = ()
         self._module: str | None = None
         self._patches = Patches()
+        self._watched: set[ModuleType] = set()
+        self._started = False
+        self._launches = 0
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         # Without this, a torch.compile function called under the mode runs eagerly from then on.
         return True
 
-    def start(self) -> None:
-        kernels = list(inductor.kernels_of(inductor.compiled_modules()))
-        for module, kernel in kernels:
+    def record_into(self, recording: Recording) -> None:
+        modules = set(inductor.compiled_modules()) - self._watched
+        self._watched |= modules
+        for module, kernel in inductor.kernels_of(modules):
             self._patches.wrap(module, kernel.name, partial(self._watch_kernel, kernel))
+        self.resume()
+        self.recording = recording
+
+    def resume(self) -> None:
+        """Also needed after leaving an `inference_mode` inside which the observer was started."""
+        if self._started:
+            self.__exit__(None, None, None)
         self.__enter__()
+        self._started = True
 
     def stop(self) -> None:
-        self.__exit__(None, None, None)
         self._patches.undo()
+        if self._started:
+            self.__exit__(None, None, None)
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        operator = self._safely(describe, func) if isinstance(func, torch._ops.OpOverload) else None
+        operator = self._try(describe, func) if isinstance(func, torch._ops.OpOverload) else None
         if operator is None or operator.never_launches:
             return func(*args, **kwargs)
-        if operator.is_wrapper and (keys := self._safely(_backend_keys, args, kwargs)) is not None:
+        if operator.is_wrapper and (keys := self._try(_backend_keys, args, kwargs)) is not None:
             return self._run_wrapper(operator, partial(func.redispatch, keys), args, kwargs)
         result = func(*args, **kwargs)
         self._safely(self._add_operator, operator, args, kwargs, result)
@@ -61,7 +78,7 @@ class Observer(TorchDispatchMode):
         self, operator: Operator, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         outer_scope, outer_module = self._scope, self._module
-        launches_before = len(self.recording.launches)
+        launches_before = self._launches
         self._scope = (*outer_scope, operator.name)
         self._module = self._safely(self._module_among, (*args, *kwargs.values())) or outer_module
         try:
@@ -69,7 +86,7 @@ class Observer(TorchDispatchMode):
             with torch.overrides.enable_reentrant_dispatch(), self:
                 result = body(*args, **kwargs)
             self._scope = outer_scope
-            if len(self.recording.launches) == launches_before:
+            if self._launches == launches_before:
                 self._safely(self._add_opaque_wrapper, operator, args, kwargs, result)
             return result
         finally:
@@ -84,11 +101,11 @@ class Observer(TorchDispatchMode):
 
     def _add_kernel(self, kernel: inductor.Kernel, args: Sequence[Any]) -> None:
         launch = Launch(kernel.name, "compiled", (), self._scope, self._module, kernel.code)
-        self.recording.add(launch, kernel.uses(args))
+        self._add(launch, kernel.uses(args))
 
     def _add_operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         launch = Launch(operator.name, "operator", (), self._scope, self._module)
-        self.recording.add(launch, uses_of(operator, args, kwargs, result))
+        self._add(launch, uses_of(operator, args, kwargs, result))
 
     def _add_opaque_wrapper(
         self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
@@ -102,13 +119,20 @@ class Observer(TorchDispatchMode):
         names = (getattr(value, "value", value) for value in values)
         return next((name for name in names if isinstance(name, str) and name in self._module_names), None)
 
+    def _add(self, launch: Launch, uses: list[Use]) -> None:
+        assert self.recording
+        self._launches += self.recording.add(launch, uses)
+
     def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
-        if self.error is None and not self.disturbed:
-            try:
-                return action(*args)
-            except Exception as error:
-                self.error = error
-        return None
+        """For the work of recording, which is skipped while there is nothing to record into."""
+        return self._try(action, *args) if self.recording and not self.recording.disturbed else None
+
+    def _try(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return action(*args)
+        except Exception as error:
+            self.error, self.recording = self.error or error, None
+            return None
 
 
 def _backend_keys(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

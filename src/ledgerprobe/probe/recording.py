@@ -15,16 +15,17 @@ class Recording:
         self.launches: list[Launch] = []
         self.extents: dict[Extent, int] = {}
         self.operands: list[int] = []
+        self.disturbed = False  # something compiled, so the calls seen are not the program's
         self._tensors = tensors
         self._device_type = device_type
         # A weak reference frees the memory as usual, but keeps the storage's identity from being reused.
         self._buffers: dict[int, tuple[int, StorageWeakRef]] = {}
 
-    def add(self, launch: Launch, uses: list[Use]) -> None:
+    def add(self, launch: Launch, uses: list[Use]) -> bool:
         """Add `launch`, with these uses as its operands, unless it is host work beside an accelerator."""
         uses = [use for use in uses if use.tensor.device.type == self._device_type]
         if not uses:
-            return
+            return False
         operands = tuple(self._operand(use) for use in uses)
         for index, use in enumerate(uses):
             repeated = any(
@@ -35,6 +36,7 @@ class Recording:
             extent = Extent(tuple(use.tensor.shape), 0 if repeated else _distinct_elements(use.tensor))
             self.operands.append(self.extents.setdefault(extent, len(self.extents)))
         self.launches.append(launch._replace(operands=operands))
+        return True
 
     def _operand(self, use: Use) -> Operand:
         tensor = use.tensor

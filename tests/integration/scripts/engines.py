@@ -1,9 +1,11 @@
 """Runs real vLLM engines one after another, and writes what each generated.
 
 engines.py OUTPUT_JSON '[{"model": ..., "workload": "single", "env": {...}, other LLM arguments}, ...]'
+engines.py --jobs REPLY_FD
 """
 
 import gc
+import importlib
 import json
 import os
 import random
@@ -18,6 +20,15 @@ from vllm.model_executor.models import registry
 
 # vLLM would import each architecture in a new process first, which takes longer than a tiny model's whole run.
 registry._run_in_subprocess = lambda function: function()
+
+PRELOADED = (
+    "torch._inductor.compile_fx",
+    "vllm.compilation.backends",
+    "vllm.model_executor.models.qwen3",
+    "vllm.v1.engine.core",
+    "vllm.v1.worker.cpu.standalone_model_runner",
+    "vllm.v1.worker.cpu_worker",
+)
 
 
 def generate(llm, lengths, new_tokens):
@@ -161,10 +172,33 @@ def run(workload="single", env=None, compiled_in_attention=False, **arguments):
     return result
 
 
-if __name__ == "__main__":
+def run_in_turn(output_path, engines):
     results = []
-    for engine_arguments in json.loads(sys.argv[2]):
+    for engine_arguments in engines:
         results.append(run(**engine_arguments))
         gc.collect()
-    with open(sys.argv[1], "w") as output:
+    with open(output_path, "w") as output:
         json.dump(results, output)
+
+
+def fork_for_each_job(replies):
+    """Imports take longer than a tiny model's whole run, so they are done once for many processes."""
+    for module in PRELOADED:
+        importlib.import_module(module)
+    while line := sys.stdin.readline():
+        job = json.loads(line)
+        if os.fork() == 0:
+            log = os.open(job["log"], os.O_WRONLY | os.O_CREAT)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.environ.update(job["env"])
+            return run_in_turn(job["output"], job["engines"])
+        os.write(replies, b"%d\n" % os.waitstatus_to_exitcode(os.wait()[1]))
+    return None
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--jobs":
+        fork_for_each_job(int(sys.argv[2]))
+    else:
+        run_in_turn(sys.argv[1], json.loads(sys.argv[2]))
