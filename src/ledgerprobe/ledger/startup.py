@@ -39,6 +39,7 @@ class Startup:
     cache: CacheEvidence | None = None  # None when the model is not compiled
     kv_cache_tokens: int | None = None
     settings: dict[str, str] = field(default_factory=dict)
+    capture_ns: int | None = None  # None where no CUDA graph was captured
 
 
 @dataclass(frozen=True)

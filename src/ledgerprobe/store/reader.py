@@ -9,6 +9,7 @@ import msgspec
 
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.model import Model, Worker
+from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.program import Key, Observation, Program
 from ledgerprobe.ledger.startup import LateCompile, Startup
 from ledgerprobe.ledger.step import Pass, Phase, Step, Tally
@@ -23,6 +24,7 @@ class _Line(msgspec.Struct):
     model: Model | None = None
     startup: Startup | None = None
     compile: LateCompile | None = None
+    overhead: Overhead | None = None
     key: Key | None = None
     program: Program | None = None
     observation: Observation | None = None
@@ -46,6 +48,7 @@ class RankLog:
     rank: int  # the worker's, unless an earlier engine in the run has that number
     model: Model = field(default_factory=Model)
     startup: Startup | None = None
+    overhead: Overhead | None = None
     late_compiles: list[LateCompile] = field(default_factory=list)
     keys: dict[int, Key] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
@@ -67,6 +70,7 @@ class RankLog:
         """Raises ValueError or KeyError for a record that contradicts the earlier ones."""
         self.model = line.model or self.model
         self.startup = line.startup or self.startup
+        self.overhead = line.overhead or self.overhead
         self.closed |= line.closed
         if line.compile:
             self.late_compiles.append(line.compile)

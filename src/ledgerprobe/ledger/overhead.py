@@ -1,0 +1,19 @@
+"""What the probe itself cost, and what it let go."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """Sums since the engine began to serve. Times are measured in the engine's process."""
+
+    counting_ns: int = 0  # in the hooks of ordinary steps
+    observing_ns: int = 0
+    writing_ns: int = 0
+    kernel_timing_ns: int = 0
+    skipped_observations: int = 0  # passes that the budget left unobserved
+    dropped_steps: int = 0  # while the disk took nothing
+
+    @property
+    def total_ns(self) -> int:
+        return self.counting_ns + self.observing_ns + self.writing_ns + self.kernel_timing_ns
