@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ledgerprobe.analysis.attributed import Attributed, attributed, impossible_bandwidths
 from ledgerprobe.analysis.cache_state import CacheVerdict, judge_cache
 from ledgerprobe.analysis.fingerprint import KernelUse, fingerprint, kernel_set, traced_kernel_set
+from ledgerprobe.analysis.layout import layout_warnings
 from ledgerprobe.analysis.phases import PhaseSums, phase_sums
+from ledgerprobe.analysis.skew import Skew, find_skews
 from ledgerprobe.analysis.weights_seen import LayerWeights, weights_seen
 from ledgerprobe.attribution.rank_ledger import RankLedger
 from ledgerprobe.attribution.trace_ledger import TraceLedger
@@ -97,6 +99,7 @@ class Report:
     phases: dict[tuple[int, Phase], PhaseSums]
     entries: list[Entry]
     warnings: list[str]
+    skews: list[Skew] = field(default_factory=list)
 
 
 def rank_reports(run: Run) -> list[RankReport]:
@@ -122,11 +125,7 @@ def build_report(run: Run, rank: int | None = None, phase: str | None = None, la
             raise InputError(f"{run.directories[0]}: has no {kind} {wanted}")
 
     warnings = [f"{path}: has no readable first record, and was skipped" for path in run.unreadable_files]
-    present = {report.log.worker.rank for report in everyone}
-    expected = max(report.log.worker.world_size for report in everyone)
-    if (missing := expected - len(present)) > 0:
-        warnings.append(
-            f"{missing} of {expected} ranks are missing; name every rank's recording, or every node's directory"
-        )
+    warnings += layout_warnings(run.ranks)
     warnings += [f"rank {report.log.rank}: {message}" for report in ranks for message in report.warnings()]
-    return Report(ranks, phases, entries, warnings)
+    skews = find_skews([report.log for report in ranks], phases, entries, whole_steps=layer is None)
+    return Report(ranks, phases, entries, warnings, skews)
