@@ -74,8 +74,21 @@ CONFIGS = {
 }
 
 
-def write_model(name, parent):
+# Two layers of Llama-3-8B, with a small vocabulary.
+LLAMA_3_8B_LAYERS = {
+    **CONFIGS["llama"],
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "dtype": "bfloat16",
+}
+
+
+def write_model(name, parent, config=None):
     directory = parent / name
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / "config.json").write_text(json.dumps(CONFIGS[name]))
+    (directory / "config.json").write_text(json.dumps(config or CONFIGS[name]))
     return directory

@@ -13,7 +13,29 @@ _ALIASES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "f
 _PLAIN = {"llama", "mistral", "qwen2", "phi3", "gemma", "granite", "smollm3", "mixtral", "qwen2_moe", "gpt_oss"}
 _QK_NORM = {"qwen3", "qwen3_moe", "gemma3_text", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}
 _OTHERS = {"gpt2", "gemma2", "deepseek_v2", "deepseek_v3", "kimi_k2", "glm4_moe"}
-_OLD_NAMES = {"n_embd": "hidden_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads"}
+_OLD_NAMES = {
+    "n_embd": "hidden_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads",
+    "n_positions": "max_position_embeddings",
+}  # fmt: skip
+# A saved config may leave out what equals its class's default, or what its class does not let vary.
+_GEMMA = {"head_dim": 256, "tie_word_embeddings": True}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma": _GEMMA,
+    "gemma2": _GEMMA,
+    "gemma3_text": {**_GEMMA, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208},
+    "gpt2": {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "max_position_embeddings": 1024},
+    "gpt_oss": {"attention_bias": True, "mlp_bias": True},
+    "qwen2": {"qkv_bias": True, "use_sliding_window": False},
+    "qwen2_moe": {"qkv_bias": True, "use_sliding_window": False},
+    "qwen3": {"head_dim": 128, "use_sliding_window": False},
+    "qwen3_moe": {"use_sliding_window": False},
+    "qwen3_next": {"attn_output_gate": True},
+    "qwen3_5_text": {"attn_output_gate": True},
+    "qwen3_5_moe_text": {"attn_output_gate": True},
+    "smollm3": {"tie_word_embeddings": True},
+}
+_BIASED_ROUTERS = {"gpt_oss", "deepseek_v3", "kimi_k2", "glm4_moe"}
+_WITH_QUANTISED_INPUTS = ("fp8", "int8", "nvfp4")
 
 Product = tuple[int, int]  # inputs, outputs
 
@@ -30,6 +52,10 @@ class Mixer(NamedTuple):
     flops_per_pair: int = 0
     state_bytes: int = 0
     other_weights: int = 0
+    biases: tuple[int, ...] = ()  # of each product
+    heads: int = 0
+    rotated_keys: int = 0  # the part of `rotated` that is not queries
+    flops_per_token: int = 0  # of a recurrence
 
 
 class FeedForward(NamedTuple):
@@ -38,6 +64,9 @@ class FeedForward(NamedTuple):
     experts: int = 0
     experts_per_token: int = 0
     expert_width: int = 0
+    biased: bool = False
+    router_biased: bool = False
+    shared_gate: bool = False  # one more output of the router, which scales the shared part
 
 
 @dataclass(frozen=True)
@@ -50,14 +79,24 @@ class Architecture:
     attention_weight_bytes: float
     mlp_weight_bytes: float
     kv_bytes: float
+    ranks: int = 1
+    tied: bool = False  # the head is the embedding table
+    learned_positions: int = 0
+    layer_norm: bool = False  # with a bias, in place of RMSNorm
+    quantised_inputs: bool = False  # a quantised product's input is first cast to its weights' dtype
+    longest_context: int | None = None
 
 
-def dtype_bytes(name: str) -> float:
+def _dtype(name: str) -> str:
     plain = name.lower().removeprefix("torch.")
     plain = _ALIASES.get(plain.partition("_e")[0], plain.partition("_e")[0])
     if plain not in DTYPE_BYTES:
         raise ValueError(f"unknown dtype {name!r}; use one of {', '.join(DTYPE_BYTES)}")
-    return DTYPE_BYTES[plain]
+    return plain
+
+
+def dtype_bytes(name: str) -> float:
+    return DTYPE_BYTES[_dtype(name)]
 
 
 def read_architecture(
@@ -65,21 +104,30 @@ def read_architecture(
 ) -> Architecture:
     """Raises ValueError, with the cause, for a config that is incomplete or of an architecture that we do not know."""
     try:
-        text = {**config, **(config.get("text_config") or {})}
-        text = {_OLD_NAMES.get(name, name): value for name, value in text.items() if value is not None}
-        if text.get("model_type") not in _PLAIN | _QK_NORM | _OTHERS:
-            raise ValueError(f"the architecture {text.get('model_type')!r} is not supported")
-        for name, value in text.items():
-            is_size = name.endswith(("_size", "_heads", "_dim", "_layers", "_experts")) and isinstance(
-                value, int | float
-            )
-            if is_size and not (isinstance(value, int) and 0 <= value < (10**4 if "layers" in name else 10**8)):
-                raise ValueError(f"{name} is {value}")
+        text = {
+            _OLD_NAMES.get(name, name): int(value) if isinstance(value, float) and value.is_integer() else value
+            for level in (config, config.get("text_config") or {})
+            for name, value in level.items()
+            if value is not None
+        }
+        if text["model_type"] not in _PLAIN | _QK_NORM | _OTHERS:
+            raise ValueError(f"the architecture {text['model_type']!r} is not supported")
+        text = {**_DEFAULTS.get(text["model_type"], {}), **text}
+        _check_sizes(text)
         return _architecture(text, ranks, weight_dtype, kv_dtype)
     except KeyError as error:
         raise ValueError(f"the config lacks {error}") from None
     except (TypeError, AttributeError, IndexError, ZeroDivisionError) as error:
         raise ValueError(f"the config's sizes do not make sense ({error})") from None
+
+
+def _check_sizes(config: dict[str, Any]) -> None:
+    for name, value in config.items():
+        is_size = name.endswith(("_size", "_heads", "_dim", "_layers", "_experts", "_rank", "_per_tok"))
+        if (is_size or name in ("sliding_window", "n_inner")) and isinstance(value, int | float | str):
+            least = int(name in ("hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads"))
+            if not (isinstance(value, int) and least <= value < (10**4 if "layers" in name else 10**8)):
+                raise ValueError(f"{name} is {value!r}")
 
 
 def _architecture(config: dict[str, Any], ranks: int, weight_dtype: str | None, kv_dtype: str | None) -> Architecture:
@@ -89,6 +137,8 @@ def _architecture(config: dict[str, Any], ranks: int, weight_dtype: str | None, 
     quantisation = config.get("quantization_config", {})
     weights = dtype_bytes(weight_dtype) if weight_dtype else _quantised_bytes(quantisation) or plain
     kept = quantisation.get("modules_to_not_convert") or quantisation.get("ignore") or ()
+    cache_is_quantised = quantisation.get("kv_cache_scheme") or quantisation.get("kv_cache_quant_algo")
+    is_gpt2 = config["model_type"] == "gpt2"
     attention_is_kept = any(name.endswith(("self_attn", "self_attn*", "self_attn.*")) for name in kept)
     layers = range(config["num_hidden_layers"])
     return Architecture(
@@ -99,12 +149,30 @@ def _architecture(config: dict[str, Any], ranks: int, weight_dtype: str | None, 
         activation_bytes=plain,
         attention_weight_bytes=plain if attention_is_kept else weights,
         mlp_weight_bytes=weights,
-        kv_bytes=dtype_bytes(kv_dtype) if kv_dtype else plain,
+        kv_bytes=dtype_bytes(kv_dtype) if kv_dtype else 1.0 if cache_is_quantised else plain,
+        ranks=ranks,
+        tied=bool(config.get("tie_word_embeddings")),
+        learned_positions=int(config["max_position_embeddings"]) if is_gpt2 else 0,
+        layer_norm=is_gpt2,
+        quantised_inputs=_quantises_inputs(quantisation, weight_dtype),
+        longest_context=int(config.get("max_position_embeddings", 0)) or None,
     )
 
 
+def _method(quantisation: dict[str, Any]) -> str:
+    return str(quantisation.get("quant_algo") or quantisation.get("quant_method") or "").lower()
+
+
+def _quantises_inputs(quantisation: dict[str, Any], weight_dtype: str | None) -> bool:
+    if weight_dtype:
+        return _dtype(weight_dtype) in _WITH_QUANTISED_INPUTS
+    if groups := list(quantisation.get("config_groups", {}).values()):
+        return bool(groups[0].get("input_activations"))
+    return _method(quantisation) in _WITH_QUANTISED_INPUTS
+
+
 def _quantised_bytes(quantisation: dict[str, Any]) -> float | None:
-    method = str(quantisation.get("quant_algo") or quantisation.get("quant_method") or "").lower()
+    method = _method(quantisation)
     if not method or method in DTYPE_BYTES:
         return DTYPE_BYTES.get(method)
     groups = list(quantisation.get("config_groups", {}).values())
@@ -113,13 +181,16 @@ def _quantised_bytes(quantisation: dict[str, Any]) -> float | None:
     if not bits:
         raise ValueError(f"the quantisation {method!r} is not supported; give --weight-dtype")
     scale_bytes = 1 if scheme.get("type") == "float" else 2
-    return float(bits / 8 + (scale_bytes / group if group > 0 else 0))
+    has_zeros = scheme.get("zero_point") or False in (scheme.get("sym"), scheme.get("symmetric"))
+    return float(bits / 8 + ((scale_bytes + bits / 8 * has_zeros) / group if group > 0 else 0))
 
 
 def _window(config: dict[str, Any], layer: int) -> int | None:
     window: int | None = config.get("sliding_window") if config.get("use_sliding_window", True) else None
     if "layer_types" in config:
         return window if config["layer_types"][layer] == "sliding_attention" else None
+    if config["model_type"] in ("qwen2", "qwen3") and layer < config.get("max_window_layers", 0):
+        return None
     period = {"gemma2": 2, "gemma3_text": config.get("sliding_window_pattern", 6)}.get(config["model_type"])
     return None if period and (layer + 1) % period == 0 else window
 
@@ -135,7 +206,9 @@ def _mixer(config: dict[str, Any], layer: int, ranks: int) -> Mixer:
     size = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries = heads * size
     keys = max(config.get("num_key_value_heads", config["num_attention_heads"]) // ranks, 1) * size
-    gates = queries * config.get("attn_output_gate", config["model_type"] == "qwen3_next")
+    gates = queries * config.get("attn_output_gate", False)
+    biased = config.get("attention_bias", False)
+    is_rotated = config["no_rope_layers"][layer] if "no_rope_layers" in config else config["model_type"] != "gpt2"
     has_qk_norm = config["model_type"] in _QK_NORM or config.get("use_qk_norm")
     return Mixer(
         "attention",
@@ -143,10 +216,17 @@ def _mixer(config: dict[str, Any], layer: int, ranks: int) -> Mixer:
         width_in=queries,
         width_out=queries,
         norms=((queries, size), (keys, size)) if has_qk_norm else (),
-        rotated=0 if config["model_type"] == "gpt2" else queries + keys,
+        rotated=queries + keys if is_rotated else 0,
         cached=2 * keys,
         window=_window(config, layer),
         flops_per_pair=4 * queries,
+        other_weights=heads * (config["model_type"] == "gpt_oss"),  # its sinks
+        biases=(
+            (queries + gates + 2 * keys) * config.get("qkv_bias", biased),
+            hidden * (biased and config["model_type"] != "glm4_moe"),
+        ),
+        heads=heads,
+        rotated_keys=keys,
     )
 
 
@@ -169,6 +249,8 @@ def _latent_attention(config: dict[str, Any], heads: int) -> Mixer:
         rotated=(heads + 1) * rotated,
         cached=latent + rotated,
         flops_per_pair=2 * heads * (2 * latent + rotated),  # as decoded, in the latent space
+        heads=heads,
+        rotated_keys=rotated,
     )
 
 
@@ -185,16 +267,27 @@ def _gated_delta(config: dict[str, Any], ranks: int) -> Mixer:
         norms=((values, value_size),),
         state_bytes=round(values * key_size * state_bytes + (2 * keys + values) * (taps - 1) * 2),
         other_weights=(2 * keys + values) * taps + 2 * heads,
+        flops_per_token=7 * values * key_size + 2 * taps * (2 * keys + values),
     )
 
 
 def _feed_forward(config: dict[str, Any], layer: int, ranks: int) -> FeedForward:
+    biased = bool(config.get("mlp_bias"))
     if config["model_type"] == "gpt2":
-        return FeedForward(False, config.get("n_inner", 4 * config["hidden_size"]) // ranks)
+        return FeedForward(False, config.get("n_inner", 4 * config["hidden_size"]) // ranks, biased=biased)
     experts = config.get("num_local_experts") or config.get("num_experts") or config.get("n_routed_experts")
     is_dense = layer < config.get("first_k_dense_replace", 0) or layer in config.get("mlp_only_layers", ())
     if not experts or is_dense or (layer + 1) % config.get("decoder_sparse_step", 1):
-        return FeedForward(True, config["intermediate_size"] // ranks)
+        return FeedForward(True, config["intermediate_size"] // ranks, biased=biased)
     width = config.get("moe_intermediate_size") or config["intermediate_size"]
     shared = config.get("shared_expert_intermediate_size") or width * config.get("n_shared_experts", 0)
-    return FeedForward(True, shared // ranks, experts, min(config["num_experts_per_tok"], experts), width // ranks)
+    return FeedForward(
+        gated=True,
+        dense=shared // ranks,
+        experts=experts,
+        experts_per_token=min(config["num_experts_per_tok"], experts),
+        expert_width=width // ranks,
+        biased=biased,
+        router_biased=config["model_type"] in _BIASED_ROUTERS,
+        shared_gate=bool(config.get("shared_expert_intermediate_size")),
+    )

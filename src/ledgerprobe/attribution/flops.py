@@ -24,6 +24,17 @@ def product_flops(launch: Launch, extents: Sequence[Extent], model: ModelIndex) 
     return 2 * math.prod(max(outputs, key=lambda extent: extent.elements).shape) * inputs[0].shape[-1]
 
 
+def expert_flops(weights: Sequence[Extent], choices: int) -> int:
+    """From stacks of one matrix for each expert. A launch that takes both stacks also does the activation between."""
+    matrices = sorted((extent.shape[1:] for extent in weights if len(extent.shape) > 2), key=math.prod)
+    activated = 0
+    if len(matrices) == 2:
+        # The gate and up stack is twice as large in just that dimension, whichever way round they are stored.
+        down, up = matrices
+        activated = next((size for size in down if sorted(up) == sorted((2 * size, math.prod(down) // size))), 0)
+    return choices * (2 * sum(map(math.prod, matrices)) + PER_ELEMENT["activation"] * activated)
+
+
 def largest_activation(launch: Launch, extents: Sequence[Extent], model: ModelIndex, written: bool) -> int:
     return max(
         (
