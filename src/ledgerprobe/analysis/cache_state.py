@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from ledgerprobe.ledger.plan import Plan
 from ledgerprobe.ledger.startup import CacheEvidence, FactorChange, Startup
 
-State = Literal["cold", "warm", "partial", "load-failed", "disabled", "not-compiled"]
+State = Literal["cold", "warm", "partial", "load-failed", "disabled", "not-compiled", "build-time"]
 _CAUSES_NAMED = 3
 
 
@@ -13,7 +14,9 @@ class CacheVerdict(NamedTuple):
     reason: str
 
 
-def judge_cache(startup: Startup | None) -> CacheVerdict:
+def judge_cache(startup: Startup | None, plan: Plan | None = None) -> CacheVerdict:
+    if plan and plan.arguments is None:
+        return CacheVerdict("build-time", "its kernels were fixed when the engine was built")
     if startup is None:
         return CacheVerdict(None, "no start-up was recorded")
     cache = startup.cache

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ledgerprobe.analysis.cache_state import explain_miss, name_causes
 from ledgerprobe.analysis.fingerprint import KernelUse
 from ledgerprobe.analysis.like_for_like import SameStep, same_step
+from ledgerprobe.analysis.planned_steps import plan_of, same_planned_step, settings_of
 from ledgerprobe.analysis.recorded_steps import compare_recorded_time, same_recorded_step
 from ledgerprobe.analysis.report import RankReport, rank_reports
 from ledgerprobe.analysis.rows import model_order
@@ -19,6 +20,7 @@ from ledgerprobe.store.reader import Run
 
 _COMPARED_PHASES: tuple[Phase, ...] = ("decode", "prefill")
 _FLOPS_TOLERANCE = 0.01
+_PREDICTED = "predicted launches"
 
 
 class KernelChange(NamedTuple):
@@ -87,6 +89,16 @@ class Diff:
     not_compared: list[str]
     warnings: list[str]
 
+    @property
+    def against_plan(self) -> bool:
+        """An engine beside its own prediction, where kernels' names are bound to differ."""
+        return any(
+            (_counted(rank.before) == _PREDICTED) != (_counted(rank.after) == _PREDICTED)
+            and rank.before.log.worker.engine == rank.after.log.worker.engine
+            and rank.steps
+            for rank in self.ranks
+        )
+
 
 def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | None = None) -> Diff:
     old, new = ({report.log.rank: report for report in rank_reports(run)} for run in (before, after))
@@ -99,15 +111,20 @@ def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | 
 
 def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context: int | None) -> RankDiff:
     kernels = before.kernels, after.kernels
-    if before.is_recording or after.is_recording:
+    has_plan = bool(plan_of(before) or plan_of(after))
+    if has_plan:
+        steps, time = [same_planned_step(before, after, phase, batch, context) for phase in _COMPARED_PHASES], None
+    elif before.is_recording or after.is_recording:
         steps = [same_recorded_step(before, after, phase, batch) for phase in _COMPARED_PHASES]
         time = compare_recorded_time(before, after, steps[0])
     else:
         steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
         time = compare_step_time(before.log, after.log, batch)
-    comparable = all(kernels) and before.is_recording == after.is_recording
+    comparable = all(kernels) and _counted(before) == _counted(after)
     startups = [report.log.startup for report in (before, after)]
-    settings = [startup.settings for startup in startups if startup]
+    settings = [settings for settings in map(settings_of, (before, after)) if settings]
+    if len(settings) == 2 and settings[0].get("backend") != settings[1].get("backend"):
+        settings = [{name: side[name] for name in settings[0].keys() & settings[1].keys()} for side in settings]
     caches = [startup.cache for startup in startups if startup and startup.cache]
     key_changes = changed_factors(caches[0].factors, caches[1].factors) if len(caches) == 2 else []
 
@@ -121,7 +138,7 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
         before,
         after,
         kernels=list(_kernel_changes(*kernels)) if comparable else [],
-        fusions=list(_fusion_changes(*kernels)) if comparable else [],
+        fusions=list(_fusion_changes(*kernels)) if comparable or (has_plan and all(kernels)) else [],
         steps=[step for step in steps if step],
         rows=[row for step in steps if step for row in _row_changes(step)],
         time=time,
@@ -129,6 +146,13 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
         key_changes=key_changes,
         why_cold=why_cold,
     )
+
+
+def _counted(report: RankReport) -> str:
+    """What a launch is on this side."""
+    if plan := plan_of(report):
+        return "TensorRT's layers" if plan.plan.layers else _PREDICTED
+    return "device kernels" if report.is_recording else "operators"
 
 
 def _kernel_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[KernelChange]:
@@ -147,7 +171,8 @@ def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> It
         return Fusion(sum(kernels[kernel] for kernel in own), partners)
 
     for term in TERMS:
-        if (old := fusion(before, term)) != (new := fusion(after, term)):
+        # Some engines run the head in their forward pass, and others after it.
+        if term != "lm_head" and (old := fusion(before, term)) != (new := fusion(after, term)):
             yield FusionChange(term, old, new)
 
 
@@ -167,13 +192,18 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
         yield "kernels: one run never observed a forward pass"
     for phase in _COMPARED_PHASES:
         if not any(step.shape.phase == phase for step in diff.steps):
-            in_both = phase in diff.before.phases and phase in diff.after.phases
+            in_both = all(phase in side.phases or plan_of(side) for side in (diff.before, diff.after))
             yield f"{phase}: {'the runs share no step of a known size' if in_both else 'one run has no such step'}"
     for step in diff.steps:
         yield from step.caveats
-    if diff.before.is_recording != diff.after.is_recording:
+    counted, has_plan = (_counted(diff.before), _counted(diff.after)), plan_of(diff.before) or plan_of(diff.after)
+    if counted[0] != counted[1] and has_plan:
+        yield f"kernel names: A counts {counted[0]} and B {counted[1]}"
+    elif counted[0] != counted[1]:
         yield "kernels and launch counts: one run counts operators and the other device kernels"
-    if diff.time is None:
+    if has_plan:
+        yield "step time: a plan has none"
+    elif diff.time is None:
         yield f"step time: the runs share no batch size and context with {FEWEST_STEPS} unobserved decode steps each"
     if not any(step.times for step in diff.steps):
         yield "time by layer and term: it needs two GPU recordings of one step size"

@@ -6,8 +6,10 @@ from collections import Counter
 from typing import NamedTuple
 
 from ledgerprobe.attribution import rules
+from ledgerprobe.attribution.plan_ledger import PlanLedger
 from ledgerprobe.attribution.rank_ledger import RankLedger
-from ledgerprobe.attribution.trace_ledger import TraceLedger, segment_of
+from ledgerprobe.attribution.sequence import segment_of
+from ledgerprobe.attribution.trace_ledger import TraceLedger
 from ledgerprobe.ledger.startup import Startup
 
 
@@ -37,6 +39,8 @@ def kernel_set(ledger: RankLedger) -> Counter[KernelUse]:
 def traced_kernel_set(traces: TraceLedger) -> Counter[KernelUse]:
     """The same for a recording, from its decode steps if it has any. A block's size stands for the code."""
     steps = traces.log.traced_steps
+    if traces.plan and not steps:
+        return _planned_kernel_set(traces.plan)
     kernels: Counter[KernelUse] = Counter()
     for step in {s.activities: s for s in [s for s in steps if s.batch.phase == "decode"] or steps}.values():
         kernels |= Counter(
@@ -45,6 +49,17 @@ def traced_kernel_set(traces: TraceLedger) -> Counter[KernelUse]:
             if activity.kind == "kernel" and segment_of(place.terms) == "forward"
         )
     return kernels
+
+
+def _planned_kernel_set(plan: PlanLedger) -> Counter[KernelUse]:
+    """A listed layer's tactic stands for its code, and the dtypes for a predicted launch's."""
+    entries = plan.entries_at(plan.batch_at("decode", 1, 1) if plan.build else plan.batch)
+    codes = [layer.tactic or None for layer in plan.plan.layers] or [plan.precision] * len(entries)
+    return Counter(
+        KernelUse(entry.name, code, (), entry.terms)
+        for entry, code in zip(entries, codes, strict=True)
+        if entry.segment == "forward" and entry.figures.get("kernels")
+    )
 
 
 def fingerprint(kernels: Counter[KernelUse], startup: Startup | None) -> str | None:

@@ -68,6 +68,10 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
         if not any(used):
             continue
         shared = [variant for variant, _ in (used[0] & used[1]).most_common()]
+        if segment == "head" and not all(map(_has_head, (before, after))):  # it is in that side's forward
+            result.before += _usual(before, shape, segment)
+            result.after += _usual(after, shape, segment)
+            continue
         if segment in ("forward", "head") and all(used):
             pairs = [(used[0].most_common(1)[0][0], used[1].most_common(1)[0][0])]
         else:
@@ -91,11 +95,16 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
 
 def forward_and_head(ledger: RankLedger, shape: Shape) -> list[Entry]:
     """By the paths that the run took most."""
-    segments: tuple[Segment, ...] = ("forward", "head")
-    usual = ((segment, _variants(ledger, shape.phase, segment).most_common(1)) for segment in segments)
-    return [
-        entry for segment, most in usual for variant, _ in most for entry in _predict(ledger, shape, segment, variant)
-    ]
+    return _usual(ledger, shape, "forward") + _usual(ledger, shape, "head")
+
+
+def _usual(ledger: RankLedger, shape: Shape, segment: Segment) -> list[Entry]:
+    most = _variants(ledger, shape.phase, segment).most_common(1)
+    return [entry for variant, _ in most for entry in _predict(ledger, shape, segment, variant)]
+
+
+def _has_head(ledger: RankLedger) -> bool:
+    return any(key.segment == "head" for key in ledger.log.keys.values())
 
 
 def _variants(ledger: RankLedger, phase: Phase, segment: Segment) -> Counter[str]:

@@ -50,6 +50,10 @@ def phase_sums(log: RankLog, traces: TraceLedger) -> dict[Phase, PhaseSums]:
             idle_ns=None if wall is None or busy is None else wall - busy,
             stall_ns=_sum(step.stall_ns for step in timed),
         )
+    if traces.plan and not log.traced_steps:
+        (phase, *sizes, _), count = traces.plan.batch, traces.plan.steps
+        tokens, padded, requests, context = (size and size * count for size in sizes)
+        sums[phase] = PhaseSums(count, traces.plan.plan.profiled_steps or 0, tokens, padded, requests, context, None)
     return {phase: sums[phase] for phase in PHASES if phase in sums}
 
 

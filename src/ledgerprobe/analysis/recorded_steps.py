@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from ledgerprobe.analysis.like_for_like import RowTime, SameStep, Shape, forward_and_head
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.analysis.step_time import TimeChange, timing_of
-from ledgerprobe.attribution.trace_ledger import segment_of
+from ledgerprobe.attribution.sequence import segment_of
 from ledgerprobe.ledger.figures import TERMS, Entry, group
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import TracedStep
@@ -15,7 +15,7 @@ _Size = tuple[int, int]  # requests, tokens
 _RowKey = tuple[int | None, tuple[str, ...], bool]
 
 
-def _steps_by_size(rank: RankReport, phase: Phase) -> dict[_Size, list[TracedStep]]:
+def steps_by_size(rank: RankReport, phase: Phase) -> dict[_Size, list[TracedStep]]:
     steps: dict[_Size, list[TracedStep]] = defaultdict(list)
     for step in rank.log.traced_steps:
         if step.batch.phase == phase and step.batch.requests and step.batch.tokens:
@@ -30,16 +30,16 @@ def _steps_by_size(rank: RankReport, phase: Phase) -> dict[_Size, list[TracedSte
 def same_recorded_step(before: RankReport, after: RankReport, phase: Phase, batch: int | None) -> SameStep | None:
     """The forward pass and the head, at the size with the most steps. A live run is predicted at that size."""
     ranks = (before, after)
-    recorded = {rank: _steps_by_size(rank, phase) for rank in ranks if rank.is_recording}
+    recorded = {rank: steps_by_size(rank, phase) for rank in ranks if rank.is_recording}
     shared = set.intersection(*(set(steps) for steps in recorded.values()))
     sizes = sorted(size for size in shared if phase != "decode" or batch in (None, size[0]))
     if not sizes or any(phase not in rank.phases for rank in ranks):
         return None
     size = max(sizes, key=lambda size: min(len(steps[size]) for steps in recorded.values()))
-    contexts = [_mean_context(rank, steps[size]) for rank, steps in recorded.items()]
+    contexts = [mean_context(rank, steps[size]) for rank, steps in recorded.items()]
     shape = Shape(phase, size[0], size[1] // size[0] if phase == "prefill" else contexts[0] or 0)
     sides = [
-        _mean_entries(rank, recorded[rank][size])
+        mean_entries(rank, recorded[rank][size])
         if rank in recorded
         else forward_and_head(rank.ledger, shape._replace(context=shape.context or 1))
         for rank in ranks
@@ -72,7 +72,7 @@ def compare_recorded_time(before: RankReport, after: RankReport, decode: SameSte
     sides = (
         [
             step.wall_ns or 0
-            for size, steps in _steps_by_size(rank, "decode").items()
+            for size, steps in steps_by_size(rank, "decode").items()
             if size[0] == batch
             for step in steps
         ]
@@ -81,14 +81,14 @@ def compare_recorded_time(before: RankReport, after: RankReport, decode: SameSte
     return TimeChange(batch, *map(timing_of, sides))
 
 
-def _mean_context(rank: RankReport, steps: list[TracedStep]) -> int | None:
+def mean_context(rank: RankReport, steps: list[TracedStep]) -> int | None:
     batches = list(map(rank.traces.batch_of, steps))
     if not all(batch.context_tokens for batch in batches):
         return None
     return round(sum(b.context_tokens or 0 for b in batches) / sum(b.requests or 0 for b in batches))
 
 
-def _mean_entries(rank: RankReport, steps: list[TracedStep]) -> list[Entry]:
+def mean_entries(rank: RankReport, steps: list[TracedStep]) -> list[Entry]:
     entries = [entry for entry in rank.traces.entries(steps) if entry.segment in ("forward", "head")]
     sums = group(entries, lambda entry: entry._replace(name="", position=0)[:-1])
     return [Entry(*key, figures.times(1 / len(steps))) for key, figures in sums.items()]

@@ -6,8 +6,10 @@ from itertools import pairwise
 
 from ledgerprobe.attribution import rules
 from ledgerprobe.attribution.kernel_rules import IDIOMS, KernelRules
+from ledgerprobe.attribution.layer_names import NVTX_PREFIX
 from ledgerprobe.attribution.placement import Place
 from ledgerprobe.ledger.figures import in_term_order
+from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.trace import Activity
 
 Terms = frozenset[str]
@@ -18,6 +20,15 @@ _PRODUCTS = frozenset({"gemm", "moe"})
 # More kernels than this between two landmarks are no layer or sampler, but something else, such as loading.
 _LONGEST_PART = 250
 _NOTHING: Terms = frozenset()
+_SEGMENTS: dict[tuple[str, ...], Segment] = {
+    ("input_prep",): "input_prep",
+    ("lm_head",): "head",
+    ("sampler",): "sampler",
+}
+
+
+def segment_of(terms: tuple[str, ...]) -> Segment:
+    return _SEGMENTS.get(terms, "forward")
 
 
 def place_by_name(activities: Sequence[Activity], kernel_rules: KernelRules) -> list[Place]:
@@ -241,8 +252,13 @@ class KernelSequence:
             self.terms[at] = kept or frozenset({"sampler" if at >= sampler else "lm_head"})
 
 
+def _operators(activity: Activity) -> list[str]:
+    """TensorRT's layers are named by module path, which the rules for operators would misread."""
+    return [name for name in activity.operators if not name.startswith(NVTX_PREFIX)]
+
+
 def _operator_terms(activity: Activity) -> Terms:
-    return next(filter(None, map(rules.operator_terms, reversed(activity.operators))), _NOTHING)
+    return next(filter(None, map(rules.operator_terms, reversed(_operators(activity)))), _NOTHING)
 
 
 def _with_operators(terms: Terms, kernel: Activity) -> Terms:
@@ -251,7 +267,7 @@ def _with_operators(terms: Terms, kernel: Activity) -> Terms:
         return terms
     if not terms:
         return _operator_terms(kernel)
-    enclosing = _NOTHING.union(*map(rules.operator_terms, kernel.operators))
+    enclosing = _NOTHING.union(*map(rules.operator_terms, _operators(kernel)))
     return enclosing & _MIXING or terms
 
 

@@ -1,4 +1,4 @@
-"""The ledger of steps that were recorded on a device."""
+"""The ledger of what was imported: steps that were recorded on a device, or failing those a plan."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,21 +7,17 @@ from functools import cached_property
 from ledgerprobe.attribution.architecture import Architecture, read_architecture
 from ledgerprobe.attribution.dram import DramJoin
 from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.attribution.nvtx_layers import place_by_layer_names
 from ledgerprobe.attribution.placement import Place
+from ledgerprobe.attribution.plan_ledger import PlanLedger
 from ledgerprobe.attribution.reference import Reference, windowed
-from ledgerprobe.attribution.sequence import place_by_name, place_in_order
+from ledgerprobe.attribution.sequence import place_by_name, place_in_order, segment_of
 from ledgerprobe.attribution.shapes import cache_bytes_per_token, call_cost
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
-from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
 from ledgerprobe.store.reader import RankLog
 
-_SEGMENTS: dict[tuple[str, ...], Segment] = {
-    ("input_prep",): "input_prep",
-    ("lm_head",): "head",
-    ("sampler",): "sampler",
-}
 _COSTS = (*BYTE_COLUMNS, "flops")
 # Their FLOPs are not the model's, so they have none.
 _OVERHEADS = {"input_prep", "embedding", "kv_write", "quant", "collective", "sampler", "copy"}
@@ -35,17 +31,45 @@ class TraceLedger:
         try:
             self._rules = KernelRules(log.assumptions.kernel_rules)
             self.model: Architecture | None = None
-            if (given := log.assumptions).config:
+            self.plan = PlanLedger(log.plan, log.assumptions, log.rank, log.worker.rank) if log.plan else None
+            if self.plan:
+                self.model = self.plan.model
+            elif (given := log.assumptions).config:
                 self.model = read_architecture(given.config, given.tensor_parallel, given.weight_dtype, given.kv_dtype)
         except ValueError as error:
             raise InputError(f"rank {log.rank}: the run's stored assumptions cannot be used: {error}") from error
 
     def entries(self, steps: Iterable[TracedStep] | None = None) -> list[Entry]:
         """Steps that launch alike at one size are worked out once."""
+        if self.plan and not self.log.traced_steps:
+            return self._planned_entries
         alike: dict[object, list[TracedStep]] = defaultdict(list)
         for step in self.log.traced_steps if steps is None else steps:
             alike[step.form, step.batch, step.activities, step.counts].append(step)
         return [entry for group in alike.values() for entry in self._entries_of(group)]
+
+    @cached_property
+    def _planned_entries(self) -> list[Entry]:
+        try:
+            return self.plan.entries() if self.plan else []
+        except ValueError as error:
+            raise InputError(f"rank {self.log.rank}: the run's stored plan cannot be used: {error}") from error
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.plan.warnings if self.plan else ()
+        if self.model and not self._model_fits:
+            layers, found = len(self._stage), self.layers_found or "none"
+            yield f"the config has {layers} layers and the steps have {found}, so it was not used"
+
+    @property
+    def _stage(self) -> range:
+        """The layers that the config gives this rank."""
+        return (self.plan and self.plan.stage) or range(len(self.model.layers) if self.model else 0)
+
+    @property
+    def _model_fits(self) -> bool:
+        """A config whose layers are not these is another model's, or the whole of a pipeline stage's."""
+        return self.layers_found == len(self._stage)
 
     def activities(self, step: TracedStep) -> list[Activity]:
         return [self.log.activities[index] for index in step.activities]
@@ -54,25 +78,31 @@ class TraceLedger:
         identity = (step.form, step.activities)
         if identity not in self._places:
             activities, whole = self.activities(step), step.form == "step"
-            self._places[identity] = (
-                place_by_name(activities, self._rules)
-                if step.form == "summary"
-                else place_in_order(activities, self._rules, whole)
-            )
+            if step.form == "summary":
+                places = place_by_name(activities, self._rules)
+            else:
+                places = place_in_order(activities, self._rules, whole)
+            if whole:
+                places = place_by_layer_names(activities, places, self._rules, self._stage.start)
+            self._places[identity] = places
         return self._places[identity]
 
     @cached_property
     def layers_found(self) -> int | None:
         """As in the steps that hold most of the layers' kernels."""
+        if not self.log.traced_steps:
+            return len({entry.layer for entry in self._planned_entries} - {None}) or None
         counts: Counter[int] = Counter()
         for step in self.log.traced_steps:
             layers = [place.layer for place in self.places(step) if place.layer is not None]
-            counts[max(layers, default=-1) + 1] += len(layers)
+            counts[max(layers, default=-1) + 1 - self._stage.start] += len(layers)
         return next((layers for layers, _ in counts.most_common() if layers), None)
 
     def batch_of(self, step: TracedStep) -> Batch:
-        """As recorded, with the user's context length where it has none."""
-        batch, context = step.batch, self.log.assumptions.context
+        """As recorded, with the user's batch size and context length where it has none."""
+        batch, context, requests = step.batch, self.log.assumptions.context, self.log.assumptions.batch
+        if batch.requests is None and requests and batch.phase == "decode":
+            batch = batch._replace(tokens=requests, requests=requests)
         if batch.context_tokens is None and context and batch.requests and batch.phase == "decode":
             return batch._replace(context_tokens=context * batch.requests, context_pairs=context * batch.requests)
         return batch
@@ -104,10 +134,7 @@ class TraceLedger:
         """One launch's bytes and FLOPs for each activity: from shapes, else from the config, else unknown."""
         batch = self.batch_of(step)
         costs = _from_shapes(activities, places, times, batch)
-        # A config whose layers are not these is another model's, or the whole of a pipeline stage's.
-        model = (
-            self.model if self.model and step.form == "step" and self.layers_found == len(self.model.layers) else None
-        )
+        model = self.model if step.form == "step" and self._model_fits else None
         self._add_cache_reads(costs, activities, places, times, batch, model)
         if model:
             _fill_from_config(costs, activities, places, times, Reference(model, batch), len(model.layers))
@@ -143,10 +170,6 @@ class TraceLedger:
                 main.values["kv_bytes"] = per_token * context
                 # Without the config, the layer may have a window that we do not know of.
                 main.basis["kv_bytes"] = "operands" if model and not window else "estimated"
-
-
-def segment_of(terms: tuple[str, ...]) -> Segment:
-    return _SEGMENTS.get(terms, "forward")
 
 
 def _summed(columns: Iterable[Sequence[int | None]]) -> list[int | None]:

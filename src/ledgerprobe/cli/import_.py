@@ -7,6 +7,7 @@ import click
 
 from ledgerprobe.cli.common import PATH, tell
 from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.step import Phase
 
 
 @click.command("import")
@@ -20,6 +21,9 @@ from ledgerprobe.errors import InputError
 @click.option(
     "--context", type=click.IntRange(1, 2**30), metavar="N", help="Tokens in each decoding request's context."
 )
+@click.option("--batch", type=click.IntRange(1, 2**20), metavar="N", help="Requests in a step, where no file says.")
+@click.option("--phase", type=click.Choice(["decode", "prefill"]), help="The step to plan.  [default: decode]")
+@click.option("--profile", type=click.IntRange(min=0), metavar="N", help="A TensorRT engine's optimisation profile.")
 @click.option("--gpu", metavar="NAME", help="The GPU, if the recording does not name it.")
 @click.option("--rules", type=PATH, metavar="FILE", help="TOML with kernel-name rules of your own.")
 def import_(
@@ -31,26 +35,28 @@ def import_(
     weight_dtype: str | None,
     kv_dtype: str | None,
     context: int | None,
+    batch: int | None,
+    phase: Phase | None,
+    profile: int | None,
     gpu: str | None,
     rules: Path | None,
 ) -> None:
-    """Make a run from PyTorch profiler traces, Nsight Systems recordings or Nsight Compute CSV."""
+    """Make a run from PyTorch profiler traces, Nsight recordings, or a TensorRT-LLM engine or its arguments."""
     from ledgerprobe.attribution.architecture import read_architecture
     from ledgerprobe.importers.importing import Options, import_recordings
     from ledgerprobe.importers.model_config import read_config
     from ledgerprobe.ledger.trace import Assumptions
 
     config = read_config(model) if model else None
-    if config is None and (weight_dtype or kv_dtype or tp > 1):
-        raise InputError("--weight-dtype, --kv-dtype and --tp describe a model, so they need --model")
     if config is not None:
         try:
             read_architecture(config, tp, weight_dtype, kv_dtype)
         except ValueError as error:
             raise InputError(f"{model}: {error}") from error
-    assumptions = Assumptions(config, tp, weight_dtype, kv_dtype, context, _read_rules(rules) if rules else "")
+    kernel_rules = _read_rules(rules) if rules else ""
+    assumptions = Assumptions(config, tp, weight_dtype, kv_dtype, context, kernel_rules, batch, phase)
     name = model and (Path(model).resolve().name.removesuffix(".json") if Path(model).exists() else model)
-    for note in import_recordings(paths, output, Options(assumptions, name, gpu, capture)):
+    for note in import_recordings(paths, output, Options(assumptions, name, gpu, capture, profile)):
         tell(note)
     tell(f"imported; to see it: ledgerprobe report {shlex.quote(str(output))}")
 

@@ -1,15 +1,16 @@
-"""Opens what a verb was given: a run, or a recording to be imported on the fly."""
+"""Opens what a verb was given: a run, or a recording or plan to be imported on the fly."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ledgerprobe.cli.common import tell
+from ledgerprobe.store.directory import MANIFEST
 from ledgerprobe.store.reader import Run, read_run
 
 
 def open_run(paths: Sequence[Path]) -> Run:
-    if not all(path.is_file() for path in paths):
+    if not all(path.is_file() or _is_engine_directory(path) for path in paths):
         return read_run(paths)
     from ledgerprobe.importers.importing import Options, import_recordings
     from ledgerprobe.ledger.trace import Assumptions
@@ -20,3 +21,7 @@ def open_run(paths: Sequence[Path]) -> Run:
         run = read_run([Path(scratch)])
     run.directories = list(paths)
     return run
+
+
+def _is_engine_directory(path: Path) -> bool:
+    return (path / "config.json").is_file() and not (path / MANIFEST).exists()

@@ -5,10 +5,12 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ledgerprobe.attribution.layer_names import NVTX_PREFIX
 from ledgerprobe.importers.timeline import Range
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import Batch
 
+TENSORRT_STEP = f"{NVTX_PREFIX}ExecutionContext::enqueue"
 _N = r"(\d{1,15})"
 _SUMS = rf"{_N}\(sq{_N}sk{_N}sqsq{_N}sqsk{_N}\)"
 
@@ -19,20 +21,20 @@ class Mark(NamedTuple):
     engine: str | None
 
 
-def _phase(prefilling: int, decoding: int) -> Phase:
+def phase_of(prefilling: int, decoding: int) -> Phase:
     return "mixed" if prefilling and decoding else "prefill" if prefilling else "decode" if decoding else "unknown"
 
 
 def _from_sums(*numbers: int) -> Batch:
     """For each of the two phases: requests, and the sums of q, k, q*q and q*k."""
     requests, tokens, context, squares, products = map(sum, zip(numbers[:5], numbers[5:], strict=True))
-    return Batch(_phase(numbers[0], numbers[5]), tokens, None, requests, context, products - (squares - tokens) // 2)
+    return Batch(phase_of(numbers[0], numbers[5]), tokens, None, requests, context, products - (squares - tokens) // 2)
 
 
 def _from_counts(prefilling: int, prompt_tokens: int | None, decoding: int, decoded: int | None = None) -> Batch:
     known = prompt_tokens is not None or not prefilling
     tokens = (prompt_tokens or 0) + (decoding if decoded is None else decoded) if known else None
-    return Batch(_phase(prefilling, decoding), tokens, None, prefilling + decoding)
+    return Batch(phase_of(prefilling, decoding), tokens, None, prefilling + decoding)
 
 
 def _with_squares(prefilling: int, tokens: int, products: int, decoding: int, decoded: int) -> Batch:
@@ -62,6 +64,7 @@ _KINDS: list[tuple[str, Callable[..., Batch], str | None]] = [
         lambda prefilling, decoding: _from_counts(prefilling, None, decoding),
         "trtllm",
     ),
+    (re.escape(TENSORRT_STEP), Batch, "tensorrt"),
 ]
 _PATTERNS = [(re.compile(pattern), read, engine) for pattern, read, engine in _KINDS]
 

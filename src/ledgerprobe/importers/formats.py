@@ -1,6 +1,6 @@
 """Tells each file's format by its content, and reads it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from ledgerprobe.importers.tables import Table
 from ledgerprobe.importers.timeline import Recording
 
 _NSYS_REPORT = b"NVIDIA Tegra Profiler Report"
-_KNOWN = "a PyTorch profiler trace, a Nsight Systems export or CSV report, or a Nsight Compute CSV"
+_KNOWN = "a PyTorch profiler trace, a Nsight Systems export or CSV report, a Nsight Compute CSV, or a TensorRT plan"
 
 
 @dataclass
@@ -24,11 +24,11 @@ class Inputs:
     counters: list[tuple[Table, list[ncu.Measurement]]] = field(default_factory=list)
     skipped: list[InputError] = field(default_factory=list)
 
-    def read(self, paths: Iterable[Path], needs_kernels: bool = True) -> None:
+    def read(self, paths: Iterable[Path], needs_kernels: bool = True, taken: Container[Path] = ()) -> None:
         """A file that was named must be usable. One that was found in a directory is skipped if it is not."""
         reports: list[Table] = []
         named = list(paths)
-        for path in dict.fromkeys(file for given in named for file in _files_in(given)):
+        for path in (file for file in files_in(named) if file not in taken):
             try:
                 self._hand_on(self._read_file(Source(path), reports), needs_kernels)
             except InputError as error:
@@ -64,6 +64,10 @@ class Inputs:
         else:
             raise InputError(f"{source.path}: holds no GPU kernels")
         return []
+
+
+def files_in(paths: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(file for path in paths for file in _files_in(path)))
 
 
 def _files_in(path: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Turns recordings into a run."""
+"""Turns recordings and plans into a run."""
 
 import shutil
 from collections.abc import Sequence
@@ -11,12 +11,13 @@ from ledgerprobe.errors import InputError
 from ledgerprobe.importers import ncu
 from ledgerprobe.importers.capture import Captures
 from ledgerprobe.importers.device_time import describe_stalls, time_steps
-from ledgerprobe.importers.formats import Inputs
+from ledgerprobe.importers.formats import Inputs, files_in
+from ledgerprobe.importers.plans import Plans, RankPlan
 from ledgerprobe.importers.steps import cut_into_steps
 from ledgerprobe.importers.timeline import Recording, Timeline
 from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
-from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, check_run, create_run
+from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, create_run
 from ledgerprobe.store.reader import read_run
 from ledgerprobe.store.writer import append_records, stream_path
 
@@ -27,6 +28,7 @@ class Options:
     model_name: str | None = None
     gpu: str | None = None
     captures: Sequence[Path] = ()
+    profile: int | None = None  # of a TensorRT engine's optimisation profiles
 
 
 def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> list[str]:
@@ -52,15 +54,24 @@ class _Import:
         self._rules = KernelRules(options.assumptions.kernel_rules)
         self._captures = _read_captures(options.captures)
         self._written = 0
+        self._plans: dict[int, RankPlan] = {}
 
     def read(self, paths: Sequence[Path]) -> list[str]:
-        earlier_runs = [path for path in paths if (path / MANIFEST).is_file()]
+        runs = [path for path in paths if (path / MANIFEST).is_file()]
+        others = [path for path in paths if path not in runs]
+        plans = Plans(self._options.assumptions, self._options.profile)
+        earlier_runs = [run for run in runs if not plans.take_run(run, read_run([run]).ranks)]
+        taken = {file for file in files_in(others) if plans.take_file(file, named=file in others)}
+        self._plans = plans.by_rank(self._options.model_name, self._options.gpu)
+        self._check_options()
         for earlier in earlier_runs:
-            check_run(earlier)
             for stream in earlier.glob(STREAM_PATTERN):
                 shutil.copy(stream, self._run)
         inputs = Inputs(self._write)
-        inputs.read(path for path in paths if path not in earlier_runs)
+        inputs.read(others, taken=taken)
+        if not self._written:
+            for rank, planned in self._plans.items():
+                self._append(rank, [("worker", planned.worker), *_plan_records(planned)], planned.warnings)
         if inputs.counters and (self._written or earlier_runs):
             self._join_counters(inputs)
         elif inputs.counters:
@@ -74,7 +85,16 @@ class _Import:
             raise InputError(
                 f"{paths[0]}: {'is already a run' if earlier_runs else 'holds no recording of GPU kernels'}"
             )
-        return [f"skipped {error}" for error in inputs.skipped]
+        return [*plans.notes, *(f"skipped {error}" for error in inputs.skipped)]
+
+    def _check_options(self) -> None:
+        if self._plans:
+            return
+        given = self._options.assumptions
+        if given.config is None and (given.weight_dtype or given.kv_dtype or given.tensor_parallel > 1):
+            raise InputError("--weight-dtype, --kv-dtype and --tp describe a model, so they need --model")
+        if given.phase or self._options.profile is not None:
+            raise InputError("--phase and --profile are for a TensorRT plan, and none was given")
 
     def _join_counters(self, inputs: Inputs) -> None:
         samples = [
@@ -109,7 +129,13 @@ class _Import:
             observe="import",
             source=recording.source.name,
         )
-        assumptions = options.assumptions
+        described: list[tuple[str, object]] = [("assumptions", options.assumptions)]
+        if planned := self._plans.get(rank):
+            device = recording.device if planned.worker.device == "unknown" else None
+            worker = replace(planned.worker, device=device or planned.worker.device, started_ns=worker.started_ns)
+            described = _plan_records(planned)
+        elif self._plans:
+            raise InputError(f"{recording.source}: holds rank {rank}, and the plan's last is {max(self._plans)}")
         ids: dict[Activity, int] = {}
         numbered = [
             replace(step, activities=tuple(ids.setdefault(activity, len(ids)) for activity in activities))
@@ -119,16 +145,12 @@ class _Import:
         items = [
             a._replace(host_launches=a.host_launches or 0) if recording.counts_all_launch_calls else a for a in ids
         ]
-        records = [("worker", worker), ("assumptions", assumptions), ("activities", Activities(0, tuple(items)))]
-        append_records(
-            stream_path(self._run, rank),
-            [
-                *records,
-                *(("traced_step", step) for step in numbered),
-                *(("warning", warning) for warning in warnings),
-                ("closed", True),
-            ],
-        )
+        records = [("worker", worker), *described, ("activities", Activities(0, tuple(items)))]
+        self._append(rank, [*records, *(("traced_step", step) for step in numbered)], warnings)
+
+    def _append(self, rank: int, records: list[tuple[str, object]], warnings: list[str]) -> None:
+        ending = [*(("warning", warning) for warning in warnings), ("closed", True)]
+        append_records(stream_path(self._run, rank), [*records, *ending])
         self._written += 1
 
     def _add_timeline(
@@ -150,6 +172,11 @@ class _Import:
             steps.append((step, [item.activity for item in draft.items]))
         warnings += filter(None, (*cut.warnings, describe_stalls(times, timeline.calls)))
         return cut.engine
+
+
+def _plan_records(planned: RankPlan) -> list[tuple[str, object]]:
+    records = {"assumptions": planned.assumptions, "plan": planned.plan, "startup": planned.startup}
+    return [(kind, record) for kind, record in records.items() if record]
 
 
 def _read_captures(paths: Sequence[Path]) -> Captures | None:

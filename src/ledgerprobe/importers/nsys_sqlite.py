@@ -10,7 +10,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ledgerprobe.attribution.layer_names import NVTX_PREFIX
 from ledgerprobe.errors import InputError
+from ledgerprobe.importers.annotations import TENSORRT_STEP
 from ledgerprobe.importers.source import Source
 from ledgerprobe.importers.timeline import Call, DeviceEvent, Range, Recording, Timeline, moved_bytes
 from ledgerprobe.ledger.trace import Activity
@@ -84,14 +86,7 @@ class _Export:
             name, thread = self._strings.get(row["nameId"], ""), row["globalTid"] or 0
             call = Call(row["start"], row["end"] - row["start"], row["correlationId"], thread, name)
             hosts[thread >> _THREAD_BITS].calls.append(call)
-        for row in self._rows("NVTX_EVENTS"):
-            text, thread = row["text"] or self._strings.get(row["textId"]), row["globalTid"] or 0
-            if text and row["end"] is not None:
-                # PyTorch's emit_nvtx marks each operator as "aten::mm, op_id = 7".
-                operator, host = text.partition(", ")[0], hosts[thread >> _THREAD_BITS]
-                is_operator = "::" in operator and (" op_id = " in text or " seq = " in text)
-                marked = Range(row["start"], row["end"] - row["start"], thread, operator if is_operator else text)
-                (host.operators if is_operator else host.annotations).append(marked)
+        self._add_ranges(hosts)
 
         gpu = next((row["name"] for row in self._rows("TARGET_INFO_GPU")), None)
         started = next((row["utcEpochNs"] for row in self._rows("TARGET_INFO_SESSION_START_TIME")), 0)
@@ -109,6 +104,32 @@ class _Export:
                 Recording(self._path, timeline, device=gpu, rank=rank, started_ns=started, warnings=list(warnings))
             )
         return recordings or [Recording(self._path, Timeline(), warnings=warnings)]
+
+    def _add_ranges(self, hosts: dict[int, Timeline]) -> None:
+        def text_of(row: sqlite3.Row) -> str | None:
+            return row["text"] or self._strings.get(row["textId"])
+
+        def domain_of(row: sqlite3.Row) -> tuple[int, int | None]:
+            return (row["globalTid"] or 0) >> _THREAD_BITS, row["domainId"] if "domainId" in row.keys() else None  # noqa: SIM118
+
+        # A domain is named by an event with no end.
+        unended = (row for row in self._rows("NVTX_EVENTS") if row["end"] is None)
+        tensorrt = {domain_of(row) for row in unended if f"{text_of(row)}:" == NVTX_PREFIX}
+        for row in self._rows("NVTX_EVENTS"):
+            text, thread = text_of(row), row["globalTid"] or 0
+            if not text or row["end"] is None:
+                continue
+            if tensorrt and domain_of(row) in tensorrt:
+                name = NVTX_PREFIX + text
+                is_operator = not name.startswith(TENSORRT_STEP)
+            else:
+                # PyTorch's emit_nvtx marks each operator as "aten::mm, op_id = 7".
+                operator = text.partition(", ")[0]
+                is_operator = "::" in operator and (" op_id = " in text or " seq = " in text)
+                name = operator if is_operator else text
+            host = hosts[thread >> _THREAD_BITS]
+            marked = Range(row["start"], row["end"] - row["start"], thread, name)
+            (host.operators if is_operator else host.annotations).append(marked)
 
     def _device_events(self) -> dict[tuple[int, int], list[DeviceEvent]]:
         devices: dict[tuple[int, int], list[DeviceEvent]] = defaultdict(list)

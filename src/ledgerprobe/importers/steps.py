@@ -1,6 +1,7 @@
 """Cuts a timeline into steps."""
 
 import math
+import re
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -9,11 +10,16 @@ from typing import Literal, NamedTuple
 
 from ledgerprobe.attribution.kernel_rules import KernelRules
 from ledgerprobe.attribution.sequence import KernelSequence
-from ledgerprobe.importers.annotations import Mark, step_marks
+from ledgerprobe.importers.annotations import Mark, phase_of, step_marks
 from ledgerprobe.importers.capture import Captures
 from ledgerprobe.importers.operators import Context, in_context, operators_around
 from ledgerprobe.importers.timeline import Call, DeviceEvent, Timeline
+from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import Activity, Batch
+
+# TensorRT's mark says nothing of a step, but TensorRT-LLM attends with other kernels in each phase.
+_DECODE_ATTENTION = re.compile(r"masked_multihead_attention|kernel_mha|fmha\w*ForGen")
+_PREFILL_ATTENTION = re.compile(r"fmha_v2|fmha\w*Context")
 
 
 class Launched(NamedTuple):
@@ -52,6 +58,8 @@ def cut_into_steps(timeline: Timeline, rules: KernelRules, captures: Captures | 
     for draft in drafts:
         if not any(item.activity.kind == "kernel" for item in draft.items):
             draft.form, draft.batch = "fragment", Batch()
+        elif draft.form == "step" and marks and marks[0].engine == "tensorrt":
+            draft.batch = Batch(_phase_by_attention(draft.items))
 
     warnings = _missing_work(launched, orphans, timeline)
     if not marks and sum(draft.form == "step" for draft in drafts) > 1:
@@ -109,6 +117,11 @@ def _by_marks(launched: list[Launched], marks: list[Mark]) -> list[Draft]:
     for item in launched:
         drafts[bisect_right(starts, item.order_ns)].items.append(item)
     return drafts
+
+
+def _phase_by_attention(items: list[Launched]) -> Phase:
+    names = {item.activity.name for item in items}
+    return phase_of(*(any(map(kernels.search, names)) for kernels in (_PREFILL_ATTENTION, _DECODE_ATTENTION)))
 
 
 def _by_forwards(span: Draft, rules: KernelRules) -> list[Draft]:

@@ -78,3 +78,5 @@ class Assumptions:
     kv_dtype: str | None = None
     context: int | None = None
     kernel_rules: str = ""  # TOML
+    batch: int | None = None
+    phase: Phase | None = None  # of a plan's step

@@ -10,6 +10,7 @@ import msgspec
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.model import Model, Worker
 from ledgerprobe.ledger.overhead import Overhead
+from ledgerprobe.ledger.plan import Plan
 from ledgerprobe.ledger.program import Key, Observation, Program
 from ledgerprobe.ledger.startup import LateCompile, Startup
 from ledgerprobe.ledger.step import Pass, Phase, Step, Tally
@@ -30,6 +31,7 @@ class _Line(msgspec.Struct):
     observation: Observation | None = None
     steps: tuple[Step, ...] = ()
     assumptions: Assumptions | None = None
+    plan: Plan | None = None
     activities: Activities | None = None
     traced_step: TracedStep | None = None
     dram: tuple[DramSample, ...] = ()
@@ -58,6 +60,7 @@ class RankLog:
     passes: dict[tuple[Phase, int, int | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
     recent_decodes: dict[int, deque[Step]] = field(default_factory=dict)  # by batch size
     assumptions: Assumptions = field(default_factory=Assumptions)
+    plan: Plan | None = None
     activities: dict[int, Activity] = field(default_factory=dict)
     traced_steps: list[TracedStep] = field(default_factory=list)
     dram_samples: list[DramSample] = field(default_factory=list)
@@ -85,6 +88,7 @@ class RankLog:
         for step in line.steps:
             self._take_step(step)
         self.assumptions = line.assumptions or self.assumptions
+        self.plan = line.plan or self.plan
         self.dram_samples += line.dram
         if line.activities:
             self.activities.update(enumerate(line.activities.items, line.activities.first_id))
