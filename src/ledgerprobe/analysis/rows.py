@@ -1,5 +1,6 @@
 """Groups a report's entries into rows, by layer, by term or by kernel."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ledgerprobe.analysis.report import Report
@@ -19,6 +20,10 @@ class RowKey(NamedTuple):
 
 
 def rows_of(report: Report, by: str, in_launch_order: bool = False) -> dict[RowKey, Figures]:
+    return group_rows(report.entries, by, in_launch_order)
+
+
+def group_rows(entries: Iterable[Entry], by: str, in_launch_order: bool = False) -> dict[RowKey, Figures]:
     """`in_launch_order` keeps each launch apart, which is for a report of one layer."""
 
     def key(entry: Entry) -> RowKey:
@@ -37,7 +42,7 @@ def rows_of(report: Report, by: str, in_launch_order: bool = False) -> dict[RowK
             within = model_order(at.layer if by == "layer" else 0, at.terms)
         return (at.rank, PHASES.index(at.phase), *within)
 
-    return dict(sorted(group(report.entries, key).items(), key=order))
+    return dict(sorted(group(entries, key).items(), key=order))
 
 
 def model_order(layer: int | None, terms: tuple[str, ...]) -> tuple[object, ...]:

@@ -19,7 +19,7 @@ from ledgerprobe.errors import CheckFailed
     metavar="kernels|bytes=PCT|time=PCT",
     help="Exit with 1 if B's kernels differ, or its bytes or time grew by more than PCT. Repeatable.",
 )
-@click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@click.option("--format", "format_", type=click.Choice(["table", "json", "html"]), default="table", show_default=True)
 def diff(
     run_a: Path, run_b: Path, batch: int | None, context: int | None, fail_on: tuple[str, ...], format_: str
 ) -> None:
@@ -34,6 +34,10 @@ def diff(
     failed = [failure for gate in gates for failure in failures(result, gate)]
     if format_ == "json":
         print_json(diff_json.diff_document(result, failed))
+    elif format_ == "html":
+        from ledgerprobe.outputs.diff_html import diff_page
+
+        click.echo(diff_page(result, failed))
     else:
         diff_table.print_diff(result, text.console())
     if failed:

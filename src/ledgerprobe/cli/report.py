@@ -16,7 +16,9 @@ from ledgerprobe.ledger.step import PHASES
 @click.option("--rank", type=int, metavar="N", help="Only this rank.")
 @click.option("--layer", type=int, metavar="N", help="Only this layer. With --by kernel, its launches in order.")
 @click.option("--per", type=click.Choice(["step", "token"]), help="[default: step in a table, else the whole run]")
-@click.option("--format", "format_", type=click.Choice(["table", "json", "csv"]), default="table", show_default=True)
+@click.option(
+    "--format", "format_", type=click.Choice(["table", "json", "csv", "html"]), default="table", show_default=True
+)
 def report(
     runs: tuple[Path, ...],
     by: str,
@@ -27,18 +29,25 @@ def report(
     format_: str,
 ) -> None:
     """Print the ledger of a run or a recording. Name each node's directory if it spans several."""
+    from ledgerprobe.analysis.findings import advise_on
     from ledgerprobe.analysis.report import build_report
     from ledgerprobe.analysis.rows import rows_of
     from ledgerprobe.cli.opening import open_run
     from ledgerprobe.outputs import report_csv, report_json, report_table, text
+    from ledgerprobe.outputs.findings_table import finding_lines
 
     ledger = build_report(open_run(runs), rank, phase, layer)
+    if format_ == "html":
+        from ledgerprobe.outputs.report_html import report_page
+
+        click.echo(report_page(ledger))
+        return
     rows = rows_of(ledger, by, in_launch_order=layer is not None)
     if format_ == "json":
         print_json(report_json.report_document(ledger, rows, per))
     elif format_ == "csv":
         report_csv.write_csv(ledger, rows, per, sys.stdout)
-        for warning in ledger.warnings:
-            tell(warning)
+        for message in (*finding_lines(advise_on(ledger)), *ledger.warnings):
+            tell(message)
     else:
         report_table.print_report(ledger, rows, by, per or "step", text.console())

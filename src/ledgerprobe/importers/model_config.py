@@ -32,6 +32,25 @@ def read_config(name: str) -> dict[str, Any]:
     return config
 
 
+def model_name(name: str) -> str:
+    """What to call the model whose config is there."""
+    path = Path(name)
+    if not path.exists():
+        return name
+    path = path.absolute()
+    return path.parent.name if path.name == "config.json" else path.name.removesuffix(".json")
+
+
+def is_recording_file(path: Path) -> bool:
+    """Whatever is not plainly a recording is taken for a config, so that a broken config is named as one."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(_LARGEST_BYTES)
+    is_trace = b'"traceEvents"' in head or b'"ph"' in head
+    return is_trace or head.startswith((b"\x1f\x8b", b"SQLite")) or path.suffix in (".csv", ".nsys-rep")
+
+
 def _looks_like_hub_name(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name)) and not name.endswith(".json")
 

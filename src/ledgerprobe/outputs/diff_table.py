@@ -6,6 +6,7 @@ from itertools import groupby
 from rich.console import Console
 
 from ledgerprobe.analysis.diff import Diff, Fusion, RankDiff, RowChange
+from ledgerprobe.analysis.like_for_like import SameStep, Shape
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.analysis.step_time import TimeChange
 from ledgerprobe.analysis.warm_cold import Experiment, startup_ns
@@ -17,7 +18,7 @@ _KERNELS_LISTED = 12
 
 
 def print_diff(diff: Diff, output: Console) -> None:
-    say(output, _headline(diff), "bold")
+    say(output, headline(diff), "bold")
     for rank in diff.ranks:
         say(output)
         _print_summary(rank, output)
@@ -51,7 +52,7 @@ def print_experiment(experiment: Experiment, output: Console) -> None:
     say(output, experiment.verdict, "bold")
 
 
-def _headline(diff: Diff) -> str:
+def headline(diff: Diff) -> str:
     if not diff.same_kernels:
         return "The kernels are not the same."
     if any(rank.rows for rank in diff.ranks):
@@ -74,27 +75,43 @@ def _side(report: RankReport) -> dict[str, str]:
 
 def _print_summary(rank: RankDiff, output: Console) -> None:
     table = new_table([f"rank {rank.rank}", "A", "B"], ["change"])
-    before, after = _side(rank.before), _side(rank.after)
-    for label in before:
-        add_row(table, [label, before[label], after[label], ""])
-    for setting in rank.settings:
-        add_row(table, [setting.name, setting.before or text.UNKNOWN, setting.after or text.UNKNOWN, ""])
+    for cells in side_rows(rank):
+        add_row(table, cells)
     for step in rank.steps:
         table.add_section()
-        phase, batch, context = step.shape
-        add_row(table, [f"{phase}, batch {batch}, context {context or 'unknown'}", "", "", ""], "bold")
-        old, new = total(step.before), total(step.after)
-        for label, cells in zip(("launches", "bytes"), _launches_and_bytes(old, new), strict=True):
+        add_row(table, [describe_shape(step.shape), "", "", ""], "bold")
+        for label, *cells in step_rows(step):
             add_row(table, [f"  {label}", *cells])
-        flops = old.get("flops"), new.get("flops")
-        add_row(table, ["  FLOPs", *map(scaled, flops), _percent(*flops)])
-        for row in step.times:
-            if row.all_layers:
-                add_row(table, [f"  time in {'+'.join(row.terms)}", *_times(row.change)])
-    if rank.time:
+    for cells in time_rows(rank):
         table.add_section()
-        add_row(table, [f"measured decode time, batch {rank.time.batch}", *_times(rank.time)])
+        add_row(table, cells)
     output.print(table)
+
+
+def describe_shape(shape: Shape) -> str:
+    return f"{shape.phase}, batch {shape.batch}, context {shape.context or 'unknown'}"
+
+
+def side_rows(rank: RankDiff) -> Iterator[list[str]]:
+    before, after = _side(rank.before), _side(rank.after)
+    for label in before:
+        yield [label, before[label], after[label], ""]
+    for setting in rank.settings:
+        yield [setting.name, setting.before or text.UNKNOWN, setting.after or text.UNKNOWN, ""]
+
+
+def step_rows(step: SameStep) -> Iterator[list[str]]:
+    old, new = total(step.before), total(step.after)
+    for label, cells in zip(("launches", "bytes"), _launches_and_bytes(old, new), strict=True):
+        yield [label, *cells]
+    flops = old.get("flops"), new.get("flops")
+    yield ["FLOPs", *map(scaled, flops), percent_change(*flops)]
+    yield from ([f"time in {'+'.join(row.terms)}", *_times(row.change)] for row in step.times if row.all_layers)
+
+
+def time_rows(rank: RankDiff) -> Iterator[list[str]]:
+    if rank.time:
+        yield [f"measured decode time, batch {rank.time.batch}", *_times(rank.time)]
 
 
 def _times(change: TimeChange) -> list[str]:
@@ -147,12 +164,12 @@ def _print_rows(phase: str, rows: list[RowChange], output: Console) -> None:
 
 def _launches_and_bytes(old: Figures, new: Figures) -> Iterator[list[str]]:
     launches = old.get("kernels"), new.get("kernels")
-    yield [*map(count, launches), _percent(*launches)]
+    yield [*map(count, launches), percent_change(*launches)]
     sizes = ("~" * ("estimated" in side.basis.values()) + scaled(side.bytes, "B") for side in (old, new))
-    yield [*sizes, _percent(old.bytes, new.bytes)]
+    yield [*sizes, percent_change(old.bytes, new.bytes)]
 
 
-def _percent(old: int | None, new: int | None) -> str:
+def percent_change(old: int | None, new: int | None) -> str:
     if old is None or new is None:
         return text.UNKNOWN
     return "" if old == new or not old else f"{new / old - 1:+.2%}"

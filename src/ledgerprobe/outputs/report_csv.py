@@ -1,6 +1,7 @@
 """A report's rows as CSV."""
 
 import csv
+from string import digits
 from typing import TextIO
 
 from ledgerprobe.analysis.report import Report
@@ -29,5 +30,5 @@ def write_csv(report: Report, rows: dict[RowKey, Figures], per: str | None, file
 
 
 def _as_text(name: str) -> str:
-    """A spreadsheet would run a name that starts like a formula."""
-    return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
+    """A spreadsheet would run a name that starts like a formula, and convert one that starts like a number."""
+    return "'" * name.lstrip().startswith(("=", "+", "-", "@", *digits)) + printable(name)

@@ -4,9 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from ledgerprobe.analysis.cache_state import explain_miss
+from ledgerprobe.analysis.findings import advise_on
 from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import COLUMNS, Figures
+from ledgerprobe.outputs.findings_json import advice_documents
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -31,7 +33,7 @@ def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None
         "phases": [{"rank": rank, "phase": phase, **asdict(sums)} for (rank, phase), sums in report.phases.items()],
         "rows": documents,
         "totals": totals,
-        "findings": [],
+        **advice_documents(advise_on(report)),
         "warnings": report.warnings,
     }
 

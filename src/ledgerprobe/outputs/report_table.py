@@ -6,11 +6,13 @@ from itertools import groupby
 from rich.console import Console
 
 from ledgerprobe.analysis.cache_state import explain_miss
+from ledgerprobe.analysis.findings import advise_on
 from ledgerprobe.analysis.phases import PhaseSums
 from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.outputs import text
+from ledgerprobe.outputs.findings_table import print_advice
 from ledgerprobe.outputs.text import count, duration, layer_label, plural, say, scaled
 
 _HEADINGS = {
@@ -32,6 +34,7 @@ _Rows = list[tuple[RowKey, Figures]]
 
 
 def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str, output: Console) -> None:
+    advice = {own.view.rank: own for own in advise_on(report)}
     for rank in report.ranks:
         _print_rank(rank, output)
         own = [row for row in rows.items() if row[0].rank == rank.log.rank]
@@ -40,9 +43,11 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
             unit = per if divisor(report, in_phase[0][0], per) else None
             say(output)
             say(output, f"{phase}, per {unit}" if unit else f"{phase}, in all", "bold")
-            say(output, _describe_steps(report.phases[rank.log.rank, phase]), "dim")
+            say(output, describe_steps(report.phases[rank.log.rank, phase]), "dim")
             _print_rows(report, in_phase, by, unit, output)
         say(output)
+        if rank in advice:
+            print_advice(advice[rank], output)
         if rank.attributed and rank.attributed.largest_unknown:
             say(output, "Largest kernels with no term, which `import --rules` can name:")
             for kernel in rank.attributed.largest_unknown:
@@ -58,16 +63,20 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
 
 
 def _print_rank(rank: RankReport, output: Console) -> None:
+    say(output, describe_rank(rank), "bold")
+    for label, value in rank_facts(rank):
+        say(output, f"  {label:<14} {value}")
+
+
+def describe_rank(rank: RankReport) -> str:
     worker = rank.log.worker
     engine = " ".join(filter(None, (worker.engine, worker.engine_version)))
     model = worker.source if worker.source and worker.model == "unknown" else worker.model
     known = (f"{model} on {engine}" if engine != "unknown" else model, worker.device, f"rank {rank.log.rank}")
-    say(output, ", ".join(part for part in known if part != "unknown"), "bold")
-    for label, value in _rank_facts(rank):
-        say(output, f"  {label:<14} {value}")
+    return ", ".join(part for part in known if part != "unknown")
 
 
-def _rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
+def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
     if startup := rank.log.startup:
         cache, settings = startup.cache, startup.settings
         yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"
@@ -99,7 +108,7 @@ def _rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
         yield "weights seen", "; ".join(f"{share} in layers {layer_label(at)}" for share, at in by_share.items())
 
 
-def _describe_steps(sums: PhaseSums) -> str:
+def describe_steps(sums: PhaseSums) -> str:
     steps, timed_on_device = sums.steps or 1, sums.busy_ns is not None
     sizes = {"tokens": sums.tokens, "requests": sums.requests, "context": sums.context_tokens}
     times = {"GPU busy": sums.busy_ns, "idle": sums.idle_ns} if timed_on_device else {"host time": sums.wall_ns}
@@ -123,14 +132,14 @@ def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: C
     def measure(figures: Figures) -> int | None:
         return (figures.get("device_ns") or 0) + (figures.get("copy_ns") or 0) if is_timed else figures.bytes
 
-    for layers, block in _fold(rows):
+    for layers, block in fold_layers(rows):
         for index, (at, figures) in enumerate(block):
             first = {
                 "layer": ["" if index else layer_label(layers)],
                 "term": [],
                 "kernel": [text.kernel_name(at.name or "")],
             }[by]
-            cells = _cells(figures, columns, len(layers) * (divisor(report, at, per) or 1))
+            cells = cells_of(figures, columns, len(layers) * (divisor(report, at, per) or 1))
             ratio = [_ratio(figures.get("dram_bytes"), figures.bytes, ".2f")] * compares_dram
             share = _ratio(measure(figures), measure(whole), ".1%")
             text.add_row(table, [*first, "+".join(at.terms), *cells, *ratio, share])
@@ -138,7 +147,7 @@ def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: C
     for unit in (per, {"step": "token", "token": "step"}[per]) if per else (None,):
         if size := divisor(report, rows[0][0], unit):
             label = [""] * (len(labels) - 1) + [f"per {unit}" if unit else "in all"]
-            text.add_row(table, [*label, *_cells(whole, columns, size)], "bold")
+            text.add_row(table, [*label, *cells_of(whole, columns, size)], "bold")
     output.print(table)
 
 
@@ -153,7 +162,7 @@ def _ratio(part: int | None, whole: int | None, style: str) -> str:
     return format(part / whole, style) if part is not None and whole else text.UNKNOWN
 
 
-def _fold(rows: _Rows) -> list[tuple[list[int | None], _Rows]]:
+def fold_layers(rows: _Rows) -> list[tuple[list[int | None], _Rows]]:
     """Layers whose rows are identical, times aside, become one block that holds their sums."""
     blocks: dict[object, list[_Rows]] = {}
     for position, (layer, grouped) in enumerate(groupby(rows, lambda row: row[0].layer)):
@@ -169,7 +178,7 @@ def _fold(rows: _Rows) -> list[tuple[list[int | None], _Rows]]:
     ]
 
 
-def _cells(figures: Figures, columns: list[str], per: int) -> Iterator[str]:
+def cells_of(figures: Figures, columns: list[str], per: int) -> Iterator[str]:
     for column in columns:
         value = figures.get(column)
         if value is None:

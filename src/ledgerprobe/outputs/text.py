@@ -1,5 +1,6 @@
 """Numbers, names and tables for the terminal."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -12,6 +13,7 @@ from rich.text import Text
 UNKNOWN = "-"
 _LONGEST_NAME = 96
 _WIDTH_WHEN_PIPED = 200
+_RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")
 
 
 def console() -> Console:
@@ -23,9 +25,9 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else "?" for character in text)
 
 
-def kernel_name(name: str) -> str:
-    name = name.removeprefix("void ").replace("at::native::", "")
-    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"
+def kernel_name(name: str, longest: int = _LONGEST_NAME) -> str:
+    name = _RETURN_TYPE.sub("", name).replace("at::native::", "").replace("(anonymous namespace)::", "")
+    return name if len(name) <= longest else name[: longest - 1] + "…"
 
 
 def say(output: Console, text: str = "", style: str = "") -> None:
