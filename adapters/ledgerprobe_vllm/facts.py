@@ -83,5 +83,3 @@ def unattributed_features(config: Any) -> Iterator[str]:
         yield "speculative decoding is not attributed: the drafter counts as `other`, and contexts are upper bounds"
     if config.lora_config:
         yield "LoRA is not attributed: adapters' launches may fall in `other`, and their weights in activation bytes"
-    if config.device_config.device_type != "cpu":
-        yield "CUDA-graph replays and Triton kernels are not observed, so this device's ledger lacks them"

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import wraps
+from time import perf_counter_ns
 from typing import Any
 
 from vllm import forward_context
 
 from ledgerprobe import Probe
 from ledgerprobe.ledger.step import Phase
+from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe_vllm.sampling import Options, options_of, variant_of
 
@@ -15,9 +17,10 @@ _UNKNOWN_REQUEST = Options(frozenset({"unknown"}), frozenset(), 0, 0)
 
 
 class StepHooks:
+    """A decode step of the same requests as the last takes the same paths. The inner hooks are lifted for it."""
+
     def __init__(self, worker: Any, probe: Probe, patches: Patches) -> None:
         self._probe = probe
-        self._patches = patches
         self._runner = runner = worker.model_runner
         self._requests: dict[str, Options] = {}
         self._batch_ids: list[str] = []
@@ -27,74 +30,85 @@ class StepHooks:
         self._new_requests: list[Any] = []
         self._forwards = self._heads = 0
         self._sampling_started = False
+        config = worker.vllm_config
+        # With these, a step's padding or graph depends on more than its requests.
+        self._ever_repeats = not (config.lora_config or config.parallel_config.data_parallel_size > 1)
+        self._is_plain = False  # the step did nothing that the next one of its requests will not
+        self._repeating: tuple[int, list[int]] | None = None  # its start, and its requests' cached tokens
 
+        self.inner = Patches()
+        self._hooks = outer = Hooks(probe, patches)
         patches.wrap(worker, "execute_model", self._execute_hook)
-        self._hook(worker, "sample_tokens", before=self._before_sampling, after=self._end, on_error=self._drop)
-        self._hook(worker, "execute_dummy_batch", before=self._begin_dummy, after=self._end, on_error=self._drop)
-        self._hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
-        self._hook(forward_context, "override_forward_context", before=self._before_forward)
-        self._hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
+        patches.wrap(worker, "sample_tokens", self._sample_hook)
+        outer.add(worker, "execute_dummy_batch", before=self._begin_dummy, after=self._end, on_error=self._drop)
+        hook = Hooks(probe, self.inner).add
+        hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
+        hook(forward_context, "override_forward_context", before=self._before_forward)
+        hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
         # The V1 model runner has none of these, and prepares a batch as one segment.
-        self._hook(getattr(runner, "req_states", None), "add_request", before=self._before_admission)
-        self._hook(runner, "update_requests", before=self._before_update)
-        self._hook(runner, "prepare_inputs", before=self._before_inputs)
-        self._hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
-
-    def _hook(
-        self,
-        owner: Any,
-        name: str,
-        before: Callable[..., None] | None = None,
-        after: Callable[[], None] | None = None,
-        on_error: Callable[[], None] | None = None,
-    ) -> None:
-        probe = self._probe
-
-        def wrapper_for(original: Callable[..., Any]) -> Callable[..., Any]:
-            @wraps(original)
-            def hooked(*args: Any, **kwargs: Any) -> Any:
-                try:
-                    if before and probe.active:
-                        before(*args, **kwargs)
-                except Exception as error:
-                    probe.turn_off(error)
-                try:
-                    result = original(*args, **kwargs)
-                except BaseException:
-                    if on_error:
-                        on_error()
-                    raise
-                try:
-                    if after:
-                        after()
-                except Exception as error:
-                    probe.turn_off(error)
-                return result
-
-            return hooked
-
-        if owner is not None:
-            self._patches.wrap(owner, name, wrapper_for)
+        hook(getattr(runner, "req_states", None), "add_request", before=self._before_admission)
+        hook(runner, "update_requests", before=self._before_update)
+        hook(runner, "prepare_inputs", before=self._before_inputs)
+        hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
 
     def _execute_hook(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
-        probe = self._probe
+        probe, run, budget, inner = self._probe, self._hooks.run, self._probe.budget, self.inner
 
         @wraps(execute_model)
         def hooked(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+            start_ns, repeating = perf_counter_ns(), None
             try:
-                if probe.active:
-                    self._begin(scheduler_output)
+                if start_ns < probe.repeats_until_ns and self._is_plain:
+                    running = scheduler_output.scheduled_cached_reqs
+                    if (
+                        running.req_ids == self._batch_ids
+                        and scheduler_output.total_num_scheduled_tokens == len(self._batch_ids)
+                        and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
+                    ):
+                        repeating = (start_ns, running.num_computed_tokens)
+                        if inner.placed:
+                            inner.lift()
+                        budget.hooks_ns += perf_counter_ns() - start_ns
             except Exception as error:
                 probe.turn_off(error)
+            self._repeating = repeating
+            if repeating is None and probe.active:
+                run(self._begin, scheduler_output)
             try:
                 output = execute_model(scheduler_output, *args, **kwargs)
             except BaseException:
-                self._drop()
+                run(self._drop)
                 raise
-            if output is None:  # `sample_tokens` finishes the step
-                probe.pause()
-            else:
-                self._end()
+            if output is not None:  # or else `sample_tokens` finishes the step
+                run(self._end)
+            elif repeating is None:
+                run(probe.pause)
+            return output
+
+        return hooked
+
+    def _sample_hook(self, sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
+        probe, run, budget = self._probe, self._hooks.run, self._probe.budget
+
+        @wraps(sample_tokens)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            repeating = self._repeating
+            if repeating is None and probe.active:
+                run(self._before_sampling)
+            try:
+                output = sample_tokens(*args, **kwargs)
+            except BaseException:
+                run(self._drop)
+                raise
+            if repeating is None:
+                run(self._end)
+                return output
+            end_ns, self._repeating = perf_counter_ns(), None
+            try:
+                probe.repeat_step(repeating[0], end_ns, repeating[1])
+            except Exception as error:
+                probe.turn_off(error)
+            budget.hooks_ns += perf_counter_ns() - end_ns
             return output
 
         return hooked
@@ -102,8 +116,10 @@ class StepHooks:
     def _begin(self, scheduled: Any) -> None:
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
+        self._is_plain = False
         if not scheduled.total_num_scheduled_tokens:
             return
+        self.inner.restore()
         running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
         ids = running.req_ids
         if not new and scheduled.total_num_scheduled_tokens == len(ids) and 0 not in running.num_output_tokens:
@@ -112,7 +128,10 @@ class StepHooks:
         else:
             ids = ids + [request.req_id for request in new]
             self._begin_uneven_step(scheduled, ids)
-        if new or ids != self._batch_ids:
+        if not new and ids == self._batch_ids:
+            self._is_plain = self._ever_repeats and scheduled.total_num_scheduled_tokens == len(ids)
+            self._is_plain &= not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero)
+        else:
             self._batch_ids = list(ids)
             self._sampling = variant_of([self._requests.get(request_id, _UNKNOWN_REQUEST) for request_id in ids])
         self._scheduled = scheduled
@@ -137,6 +156,7 @@ class StepHooks:
 
     def _begin_dummy(self) -> None:
         """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
+        self.inner.restore()
         self._phase = "unknown"
         self._forwards = 0
         self._probe.begin_step("unknown", None, [0])
@@ -154,6 +174,7 @@ class StepHooks:
         zeroed = len(scheduled.new_block_ids_to_zero or ())
         copied = len(getattr(scheduled, "kv_cache_block_copies", None) or ())
         if zeroed or copied:
+            self._is_plain = False
             self._probe.segment("input_prep", ("blocks", bool(zeroed), bool(copied)), (zeroed, copied))
         elif scheduled.scheduled_new_reqs:
             self._probe.segment("input_prep", "admitted")
@@ -188,9 +209,10 @@ class StepHooks:
     def _before_full_graph(self, batch: Any, *_args: Any, **_kwargs: Any) -> None:
         if not self._sampling_started:
             self._probe.pad_to(batch.num_tokens)
-            self._probe.segment("forward", (self._phase, "FULL"))
+            loras = getattr(batch, "num_active_loras", 0)
+            self._probe.segment("forward", (self._phase, "FULL", f"loras={loras}" if loras else ""))
 
-    def _before_sampling(self, *_args: Any, **_kwargs: Any) -> None:
+    def _before_sampling(self) -> None:
         self._sampling_started = True
         if self._heads or not getattr(self._runner, "is_last_pp_rank", True):
             self._probe.segment("sampler", self._sampling)
@@ -208,9 +230,12 @@ class StepHooks:
         self._probe.segment("sampler", None if irregular else self._sampling)
 
     def _end(self) -> None:
-        self._scheduled = None
-        self._probe.end_step()
+        repeating, self._repeating, self._scheduled = self._repeating, None, None
+        if repeating:
+            self._probe.repeat_step(repeating[0], perf_counter_ns(), repeating[1])
+        else:
+            self._probe.end_step()
 
     def _drop(self) -> None:
-        self._scheduled = None
+        self._repeating, self._scheduled, self._is_plain = None, None, False
         self._probe.drop_step()

@@ -1,9 +1,9 @@
 """Follows a worker through its life: start-up, weight changes and shutdown."""
 
-import os
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from typing import Any
 
@@ -11,10 +11,10 @@ import vllm
 
 from ledgerprobe import Probe
 from ledgerprobe.ledger.startup import Startup
-from ledgerprobe.probe import settings
 from ledgerprobe.probe.patches import Patches
+from ledgerprobe.probe.ranges import numbered_layers
 from ledgerprobe.probe.secrets import scrub
-from ledgerprobe_vllm import facts
+from ledgerprobe_vllm import facts, libraries
 from ledgerprobe_vllm.compile_cache import CacheWatch
 from ledgerprobe_vllm.steps import StepHooks
 
@@ -29,6 +29,7 @@ class WorkerHooks:
         self._created_ns = time.perf_counter_ns()
         self._weights_ns: int | None = None
         self._probe: Probe | None = None
+        self._steps: StepHooks | None = None
         self._failure: Exception | None = None
         self._patches = Patches()
         self._cache_watch: CacheWatch | None = None
@@ -79,12 +80,9 @@ class WorkerHooks:
         worker = self._worker
         try:
             rank, world_size = facts.rank_and_world_size(worker)
-            self._probe = Probe(
+            self._probe = Probe.from_environment(
                 worker.get_model(),
-                os.environ[settings.RUN],
                 caches=facts.cache_layers(worker.vllm_config),
-                observe=os.environ.get(settings.OBSERVE) or settings.OBSERVE_MODES[0],
-                recheck_seconds=float(os.environ.get(settings.RECHECK_SECONDS) or settings.DEFAULT_RECHECK_SECONDS),
                 name=scrub(str(worker.model_config.model)),
                 engine="vllm",
                 engine_version=vllm.__version__,
@@ -98,7 +96,11 @@ class WorkerHooks:
         if self._failure:
             raise self._failure
         self._probe.starting_up = True
-        StepHooks(worker, self._probe, self._patches)
+        self._steps = StepHooks(worker, self._probe, self._patches)
+        self._probe.library_calls += libraries.CALLS
+        self._patches.wrap(worker.model_runner, "capture_model", self._probe.watch_captures())
+        if self._probe.timing and getattr(worker.vllm_config.profiler_config, "profiler", None):
+            self._probe.timing.held_by = "vLLM's own profiler (--profiler-config)"
         for message in facts.unattributed_features(worker.vllm_config):
             self._probe.warn(message)
 
@@ -109,6 +111,7 @@ class WorkerHooks:
             return
         self._probe.end_step()
         self._probe.starting_up = False
+        self._probe.mark_layers(self._layers_in_python)
         if watch:
             startup = Startup(
                 wall_ns=time.perf_counter_ns() - self._created_ns,
@@ -116,8 +119,17 @@ class WorkerHooks:
                 cache=evidence,
                 kv_cache_tokens=facts.kv_cache_tokens(self._worker),
                 settings=facts.engine_settings(self._worker.vllm_config),
+                capture_ns=self._probe.capture_ns,
             )
             self._probe.record("startup", startup)
+
+    def _layers_in_python(self) -> Iterable[tuple[int, Any]]:
+        """Of a compiled model, only attention is called from Python."""
+        compilation = self._worker.vllm_config.compilation_config
+        if compilation.mode.name == "NONE":
+            return numbered_layers(self._worker.get_model())
+        layers = ((re.search(r"\.(\d+)\.", name), layer) for name, layer in compilation.static_forward_context.items())
+        return [(int(number[1]), layer.impl) for number, layer in layers if number and hasattr(layer, "impl")]
 
     def _map_model_again(self, _elapsed_ns: int) -> None:
         if self._probe:
@@ -125,6 +137,8 @@ class WorkerHooks:
 
     def _close(self) -> None:
         self._patches.undo()
+        if self._steps:
+            self._steps.inner.undo()
         if self._cache_watch:
             self._cache_watch.stop()
         if self._probe:

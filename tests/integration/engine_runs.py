@@ -37,12 +37,12 @@ def run_wrapped(directory, engines, *, wrapper=(BIN / "ledgerprobe", "run"), pyt
 class Forks:
     """In a fork of a process that has only imported vLLM. The environment variable turns the probe on."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, python=BIN / "python"):
         replies, to_us = os.pipe()
         self._replies, self._log = os.fdopen(replies), directory / "imports.log"
         with self._log.open("wb") as log:
             self._parent = subprocess.Popen(
-                [BIN / "python", SCRIPT, "--jobs", str(to_us)],
+                [python, SCRIPT, "--jobs", str(to_us)],
                 env=clean_environment({**ON_CPU, **_own_caches(directory)}),
                 stdin=subprocess.PIPE,
                 stdout=log,

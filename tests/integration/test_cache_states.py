@@ -60,7 +60,7 @@ def test_the_evidence_is_recorded(starts):
     assert cold["factors"]["config.model.max_model_len"] == "256"
     assert cache_of(starts["load-failed"])["evidence"]["load_failures"]
     rank = report(starts["warm"].run)["ranks"][0]
-    assert rank["kv_cache_tokens"] == 2**27 // (4 * 2 * 128 * 2)
+    assert f"KV cache size: {rank['kv_cache_tokens']:,} tokens" in starts["warm"].output  # vLLM's own figure
     assert rank["settings"]["cudagraph_mode"] == "NONE"
 
 

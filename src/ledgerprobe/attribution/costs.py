@@ -94,7 +94,7 @@ class PlacedProgram:
         model, terms = self._model, place.terms
         uses = [operand.access for operand in launch.operands if model.is_cache(operand)]
         # An operator that we cannot see into takes no cache operand, but names its module.
-        opaque = launch.module is not None and not launch.scope
+        opaque = launch.module is not None and (not launch.scope or launch.kind in ("node", "library"))
         if (uses or opaque) and (cache := model.cache_of(launch)):
             if "attention" in terms:
                 per_pair = 2 * cache.heads * (cache.key_size + cache.value_size)

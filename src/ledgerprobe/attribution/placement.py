@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ledgerprobe.attribution import rules
 from ledgerprobe.attribution.flow import Flow
+from ledgerprobe.attribution.kernel_rules import KernelRules
 from ledgerprobe.attribution.model_index import ModelIndex
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.program import Extent, Launch, Segment
@@ -15,6 +16,7 @@ _SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sam
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
+_KERNELS = KernelRules()
 
 
 class Place(NamedTuple):
@@ -23,7 +25,7 @@ class Place(NamedTuple):
 
 
 def place_outside_forward(launch: Launch, segment: Segment) -> Place:
-    is_collective = launch.kind != "compiled" and "collective" in rules.operator_terms(launch.name)
+    is_collective = "collective" in _named_terms(launch)
     return Place(None, ("collective" if is_collective else _SEGMENT_TERMS[segment],))
 
 
@@ -44,10 +46,16 @@ def place_forward(
     return [Place(layer, in_term_order(own or {"other"})) for layer, own in zip(layers, terms, strict=True)]
 
 
+def _named_terms(launch: Launch) -> Terms:
+    if launch.kind == "node":
+        return _KERNELS.family(launch.name).terms
+    return frozenset() if launch.kind in ("compiled", "graph") else rules.operator_terms(launch.name)
+
+
 def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int, model: ModelIndex) -> Terms:
     """What a launch's name, scope, weights and use of the cache say."""
     roles = frozenset().union(*map(rules.tensor_terms, flow.weights[index]))
-    named = frozenset() if launch.kind == "compiled" else rules.operator_terms(launch.name)
+    named = _named_terms(launch)
     in_scope = frozenset().union(*map(rules.operator_terms, launch.scope))
     if "gemm" in named:
         return frozenset({"lm_head"}) if "embedding" in roles else roles or (in_scope & _ATTENTION) or named
@@ -133,6 +141,10 @@ def _layers_by_weights(
     for index in set(range(len(launches))) - known.keys():
         layer = _latest(known[other] for other in earlier[index])
         layers[index] = _only(known[other] for other in later[index]) if layer is None else layer
+    for index in range(1, len(launches)):
+        # With no operands a node is outside the data flow, but it was captured after the launch before it.
+        if launches[index].kind == "node" and index not in known:
+            layers[index] = layers[index - 1]
     return layers
 
 

@@ -1,20 +1,45 @@
 """Programs times counts: the ledger of one rank, or of one of its steps."""
 
-import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 from ledgerprobe.attribution.costs import Cost, Experts, PlacedProgram, Rates
 from ledgerprobe.attribution.flops import experts_touched
+from ledgerprobe.attribution.launch_counts import Counts, counts_of, launch_name
+from ledgerprobe.attribution.launch_times import TimedPass, with_estimated_time, with_measured_time
 from ledgerprobe.attribution.model_index import ModelIndex
+from ledgerprobe.attribution.prediction import Fit, samples_for
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
-from ledgerprobe.ledger.fit import Span, sample_weights
-from ledgerprobe.ledger.program import Key, Observation
+from ledgerprobe.ledger.program import Key, Kind, Observation, Segment
 from ledgerprobe.ledger.step import Phase, Step, Tally
 from ledgerprobe.store.reader import RankLog
 
-_SPARE_SAMPLES = 6  # beyond those that fix a fit, the latest few check it
+_PLANS_KEPT = 4096
+_Label = tuple[int | None, tuple[str, ...], str, int]  # layer, terms, name and position
+
+
+class Alike(NamedTuple):
+    """Launches of one program that cost the same, as those of identical layers do."""
+
+    terms: tuple[str, ...]
+    layers: tuple[int | None, ...]
+    indices: tuple[int, ...]
+
+
+class _Traits(NamedTuple):
+    costs: tuple[Cost, ...]  # in each sample
+    rates: Rates
+    counts: Counts
+    kind: Kind
+    terms: tuple[str, ...]
+
+
+class _Plan(NamedTuple):
+    samples: list[Observation]
+    labels: tuple[_Label, ...]
+    groups: list[tuple[_Traits, Alike]]
 
 
 class RankLedger:
@@ -25,158 +50,195 @@ class RankLedger:
         self._model = log.model
         self.model = ModelIndex(log.model)
         self._placed: dict[tuple[int, str], PlacedProgram] = {}
+        self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._timed: tuple[object, dict[tuple[Phase, int], list[TimedPass]]] = ([], {})
 
     def entries(self) -> list[Entry]:
-        return [
-            entry
-            for (phase, key, observation), tally in self.log.passes.items()
-            for entry in self.entries_of(phase, self.log.keys[key], tally, observation)
-        ]
+        """Passes of one phase that ran the same program share their entries."""
+        merged: dict[tuple[Phase, Segment, tuple[_Label, ...]], list[list[Figures]]] = defaultdict(list)
+        for (phase, key_id, observation), tally in self.log.passes.items():
+            key = self.log.keys[key_id]
+            labels, groups = self._work_out(phase, key, tally, observation)
+            merged[phase, key.segment, labels].append(_for_each_launch(groups))
+        entries = []
+        for (phase, segment, labels), passes in merged.items():
+            sums: dict[tuple[int, ...], Figures] = {}
+            for label, parts in zip(labels, zip(*passes, strict=True), strict=True):
+                if (identity := tuple(map(id, parts))) not in sums:
+                    sums[identity] = Figures()
+                    for part in parts:
+                        sums[identity].add(part)
+                entries.append(Entry(self.log.rank, phase, segment, *label, sums[identity].times(1)))
+        return entries
 
     def step_entries(self, step: Step) -> list[Entry]:
         entries: list[Entry] = []
-        for segment in step.full_passes():
-            if key := self.log.keys.get(segment.key):
-                tally = Tally()
-                tally.add(step, segment.size)
-                entries += self.entries_of(step.phase, key, tally, self.log.observation_of(segment))
+        for key, size, observation in self.log.passes_of(step):
+            tally = Tally()
+            tally.add(step, size)
+            entries += self.entries_of(step.phase, self.log.keys[key], tally, observation)
         return entries
 
     def entries_of(self, phase: Phase, key: Key, tally: Tally, observation: int | None = None) -> Iterator[Entry]:
         """What the passes in `tally` launched: as observed, or else as the key's observations predict."""
-        if observation is None:
-            samples, sure_of_program = self._samples(key, tally)
-        else:
-            samples, sure_of_program = [self.log.observations[observation]], True
-        if not samples:
-            unknown = Figures(partial={"kernels", "host_launches", *BYTE_COLUMNS, "flops"})
-            yield Entry(self.log.rank, phase, key.segment, None, ("other",), f"unobserved {key.segment}", 0, unknown)
-            return
+        labels, groups = self._work_out(phase, key, tally, observation)
+        for label, figures in zip(labels, _for_each_launch(groups), strict=True):
+            yield Entry(self.log.rank, phase, key.segment, *label, figures.times(1))
 
-        program = self.placed(samples[0])
-        fit = _Fit(samples, tally)
-        # Seen at one token count alone, a forward is best taken to grow in proportion.
-        seen_tokens = {sample.tokens for sample in samples}
-        growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
-        grows = key.segment == "forward" and len(seen_tokens) == 1 and growth != 1
-        for index, costs in enumerate(zip(*map(program.costs, samples), strict=True)):
-            cost, exact = fit.predict(costs)
-            if grows:
-                flops = cost.flops and round(cost.flops * growth)
-                cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
-            figures = _figures(cost, exact, sure_of_program, program.rates[index], tally, key)
-            layer, terms = program.places[index]
-            name, position = program.launches[index].name, program.positions[index]
-            yield Entry(self.log.rank, phase, key.segment, layer, terms, name, position, figures)
+    def alike_of(
+        self, phase: Phase, key: Key, tally: Tally, observation: int | None = None
+    ) -> list[tuple[Figures, Alike]]:
+        """The same, in time that does not grow with the layers: the figures of one launch of each set."""
+        return self._work_out(phase, key, tally, observation)[1]
 
     def placed(self, observation: Observation) -> PlacedProgram:
-        if self._model is not self.log.model:
-            self._model, self.model, self._placed = self.log.model, ModelIndex(self.log.model), {}
+        self._follow_model()
         identity = (observation.program, segment := self.log.keys[observation.key].segment)
         if identity not in self._placed:
             program = self.log.programs[observation.program]
             self._placed[identity] = PlacedProgram(program, segment, observation, self.model)
         return self._placed[identity]
 
-    def _samples(self, key: Key, tally: Tally) -> tuple[list[Observation], bool]:
-        """Observations of one program to fit on, and whether the key is known always to run that program."""
-        keys = self.log.keys
-        alike = [
-            observation
-            for observation in self.log.observations.values()
-            if keys[observation.key].segment == key.segment and len(observation.size) == len(tally.size)
-        ]
-        own = [observation for observation in alike if observation.key == key.id]
-        similar = [o for o in alike if keys[o.key].one_token == key.one_token] or alike
-        stand_ins = own or [o for o in similar if keys[o.key].variant == key.variant] or similar
-        if not stand_ins:
-            return [], False
-        programs = Counter(observation.program for observation in stand_ins)
-        program = programs.most_common(1)[0][0]
-        samples = [observation for observation in stand_ins if observation.program == program]
-        if key.segment != "sampler" and not _span_of(samples).covers(tally.size, tally.count):
-            samples += [o for o in alike if o.program == program and o not in samples]
-        span = Span()
-        fixing = [sample for sample in samples if span.add(sample.size)]
-        spare = {(o.size, o.extents): o for o in samples if o not in fixing}
-        return fixing + list(spare.values())[-_SPARE_SAMPLES:], bool(own) and len(programs) == 1
+    def _follow_model(self) -> None:
+        if self._model is not self.log.model:
+            self._model, self.model, self._placed, self._plans = self.log.model, ModelIndex(self.log.model), {}, {}
+
+    def _work_out(
+        self, phase: Phase, key: Key, tally: Tally, observation: int | None
+    ) -> tuple[tuple[_Label, ...], list[tuple[Figures, Alike]]]:
+        if observation is None:
+            samples, sure_of_program = samples_for(self.log, key, tally)
+        else:
+            samples, sure_of_program = [self.log.observations[observation]], True
+        if not samples:
+            unknown = Figures(partial={"kernels", "host_launches", *BYTE_COLUMNS, "flops"})
+            return ((None, ("other",), f"unobserved {key.segment}", 0),), [(unknown, Alike(("other",), (None,), (0,)))]
+        plan = self._plan(samples)
+        groups = _predict(plan, sure_of_program, key, tally)
+        timed = self._timed_passes().get((phase, samples[0].program))
+        if not timed:
+            return plan.labels, groups
+
+        own = [sample for sample in timed if sample.observation == observation]
+        nearest = [sample for sample in timed if sample.key == key.id] or timed
+        launches, labels, singles = self.placed(samples[0]).launches, [], []
+        for index, ((layer, terms, _, position), figures) in enumerate(
+            zip(plan.labels, _for_each_launch(groups), strict=True)
+        ):
+            if len(own) == tally.count:
+                figures = with_measured_time(figures, [sample.times[index] for sample in own])
+            else:
+                figures = with_estimated_time(figures, index, phase, tally, nearest)
+            singles.append((figures, Alike(terms, (layer,), (index,))))
+            time = (own or nearest)[-1].times[index]
+            name = launch_name(launches[index], samples[0].nodes_of(index), time.kernels if time else None)
+            labels.append((layer, terms, name, position))
+        return tuple(labels), singles
+
+    def _plan(self, samples: list[Observation]) -> _Plan:
+        self._follow_model()
+        identity = tuple(sample.id for sample in samples)
+        if identity not in self._plans:
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            first, program = samples[0], self.placed(samples[0])
+            counts = counts_of(program.launches, first, self.log.worker.device == "cpu")
+            labels, members = [], defaultdict(list)
+            for index, costs in enumerate(zip(*map(program.costs, samples), strict=True)):
+                launch, (layer, terms) = program.launches[index], program.places[index]
+                labels.append(
+                    (layer, terms, launch_name(launch, first.nodes_of(index), None), program.positions[index])
+                )
+                members[costs, program.rates[index], counts[index], launch.kind, terms].append(index)
+            groups = [
+                (_Traits(*traits), Alike(traits[-1], tuple(labels[index][0] for index in indices), tuple(indices)))
+                for traits, indices in members.items()
+            ]
+            self._plans[identity] = _Plan(samples, tuple(labels), groups)
+        return self._plans[identity]
+
+    def _timed_passes(self) -> dict[tuple[Phase, int], list[TimedPass]]:
+        """By phase and program."""
+        state = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
+        if state != self._timed[0]:
+            passes: dict[tuple[Phase, int], list[TimedPass]] = defaultdict(list)
+            for timed in self.log.timed_steps:
+                for key, size, number in self.log.passes_of(step := timed.step):
+                    if number is not None and number in timed.times:
+                        observation, tally = self.log.observations[number], Tally()
+                        tally.add(step, size)
+                        figures = _for_each_launch(_predict(self._plan([observation]), True, self.log.keys[key], tally))
+                        sample = TimedPass(key, number, step.padded_tokens, figures, timed.times[number])
+                        passes[step.phase, observation.program].append(sample)
+            self._timed = (state, passes)
+        return self._timed[1]
 
 
-def _span_of(samples: Sequence[Observation]) -> Span:
-    span = Span()
-    for sample in samples:
-        span.add(sample.size)
-    return span
+def _for_each_launch(groups: Sequence[tuple[Figures, Alike]]) -> list[Figures]:
+    by_index = {index: figures for figures, alike in groups for index in alike.indices}
+    return [by_index[index] for index in range(len(by_index))]
 
 
-class _Fit:
-    """Whole-number weights over one denominator, as fractions are slow across thousands of launches."""
-
-    def __init__(self, samples: Sequence[Observation], tally: Tally) -> None:
-        sizes = [sample.size for sample in samples]
-        self._covered = _span_of(samples).covers(tally.size, tally.count)
-        self._target = _scaled(sample_weights(sizes, tally.size, tally.count))
-        self._checks = [_scaled(sample_weights(sizes, size, 1)) for size in sizes]
-        self._known: dict[tuple[int, ...], tuple[int, bool]] = {}
-
-    def predict(self, costs: Sequence[Cost]) -> tuple[Cost, list[bool]]:
-        """The summed cost, and for each byte column whether it is exact."""
-        *byte_columns, flops = zip(*costs, strict=True)
-        (weight, activation, kv), exact = zip(*map(self._column, byte_columns), strict=True)
-        return Cost(weight, activation, kv, None if None in flops else self._column(flops)[0]), list(exact)
-
-    def _column(self, values: tuple[int, ...]) -> tuple[int, bool]:
-        if values not in self._known:
-            weights, denominator = self._target
-            total = Fraction(sum(w * v for w, v in zip(weights, values, strict=True)), denominator)
-            affine = all(
-                sum(w * v for w, v in zip(check, values, strict=True)) == value * scale
-                for (check, scale), value in zip(self._checks, values, strict=True)
-            )
-            self._known[values] = (max(round(total), 0), affine and (self._covered or not any(values)))
-        return self._known[values]
+def _predict(plan: _Plan, sure_of_program: bool, key: Key, tally: Tally) -> list[tuple[Figures, Alike]]:
+    fit = Fit(plan.samples, tally)
+    # Seen at one token count alone, a forward is best taken to grow in proportion.
+    seen_tokens = {sample.tokens for sample in plan.samples}
+    growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
+    grows = key.segment == "forward" and len(seen_tokens) == 1 and growth != 1
+    groups = []
+    for traits, alike in plan.groups:
+        cost, exact = fit.predict(traits.costs, traits.counts.in_graph and not grows)
+        if grows:
+            flops = cost.flops and round(cost.flops * growth)
+            cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
+        figures = _count(traits.counts, sure_of_program, tally)
+        _add_costs(figures, cost, [is_exact and sure_of_program for is_exact in exact], traits, tally, key)
+        groups.append((figures, alike))
+    return groups
 
 
-def _scaled(weights: list[Fraction]) -> tuple[list[int], int]:
-    denominator = math.lcm(*(weight.denominator for weight in weights))
-    return [int(weight * denominator) for weight in weights], denominator
+def _count(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
+    figures = Figures({"host_launches": tally.count * counts.host_launches})
+    if counts.kernels is not None and counts.copies is not None:
+        kernels = tally.count * counts.kernels
+        figures.values |= {"kernels": kernels, "graph_kernels": kernels * counts.in_graph}
+        figures.values["copies"] = tally.count * counts.copies
+        figures.basis["kernels"] = counts.basis if sure_of_program else "estimated"
+    if counts.kernels is None or counts.hides_kernels:
+        figures.partial |= {"kernels", "graph_kernels"}
+    return figures
 
 
-def _figures(cost: Cost, exact: list[bool], sure_of_program: bool, rates: Rates, tally: Tally, key: Key) -> Figures:
+def _add_costs(figures: Figures, cost: Cost, exact: list[bool], traits: _Traits, tally: Tally, key: Key) -> None:
+    rates = traits.rates
     kv_bytes = (
         cost.kv_bytes
         + rates.bytes_per_context_token * tally.context_tokens[rates.window]
         + rates.bytes_per_token * tally.tokens
         + rates.bytes_per_request * tally.requests
     )
-    figures = Figures(
-        values={
-            "kernels": tally.count,
-            "graph_kernels": 0,
-            "host_launches": tally.count,
-            "copies": 0,
-            "weight_bytes": cost.weight_bytes,
-            "activation_bytes": cost.activation_bytes,
-            "kv_bytes": kv_bytes,
-        },
-        basis={
-            "kernels": "operators" if sure_of_program else "estimated",
-            **{
-                c: "operands" if e and sure_of_program else "estimated"
-                for c, e in zip(BYTE_COLUMNS, exact, strict=True)
-            },
-        },
-    )
+    pair_flops = rates.flops_per_pair * tally.context_pairs[rates.window]
+    if traits.kind in ("node", "graph"):  # no operands, though a scope may tell of the cache
+        figures.partial |= {*BYTE_COLUMNS, "flops"}
+        if rates.covers_cache:
+            figures.partial -= {"kv_bytes", "flops"}
+            figures.values |= {"kv_bytes": kv_bytes, "flops": pair_flops}
+            figures.basis["kv_bytes"] = "operands" if exact[2] else "estimated"
+        return
+    figures.values |= {"weight_bytes": cost.weight_bytes, "activation_bytes": cost.activation_bytes}
+    figures.values["kv_bytes"] = kv_bytes
+    figures.basis |= {c: "operands" if e else "estimated" for c, e in zip(BYTE_COLUMNS, exact, strict=True)}
+    if traits.kind == "triton":  # a hand-written kernel may use a small part of the tables that it is handed
+        figures.basis["activation_bytes"] = "estimated"
     if cost.flops is not None:
         real = cost.flops * tally.tokens // tally.padded_tokens if key.segment == "forward" else cost.flops
-        figures.values["flops"] = real + rates.flops_per_pair * tally.context_pairs[rates.window]
+        figures.values["flops"] = real + pair_flops
     if rates.experts:
         fewest, likely, most = _expert_bytes(rates.experts, tally)
         figures.values["weight_bytes"] += likely
         figures.weight_spread = (likely - fewest, most - likely)
         if fewest != most:
             figures.basis["weight_bytes"] = "estimated"
-    return figures
 
 
 def _expert_bytes(experts: Experts, tally: Tally) -> list[int]:

@@ -38,7 +38,7 @@ def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> lis
     try:
         return _Import(run, options).read(paths)
     except BaseException as error:
-        for path in (run / MANIFEST, *run.glob(STREAM_PATTERN)):
+        for path in list(run.iterdir()):
             path.unlink()
         if not existed:
             run.rmdir()
@@ -65,8 +65,8 @@ class _Import:
         self._plans = plans.by_rank(self._options.model_name, self._options.gpu)
         self._check_options()
         for earlier in earlier_runs:
-            for stream in earlier.glob(STREAM_PATTERN):
-                shutil.copy(stream, self._run)
+            for file in earlier.glob("*-*"):
+                shutil.copy(file, self._run)
         inputs = Inputs(self._write)
         inputs.read(others, taken=taken)
         if not self._written:

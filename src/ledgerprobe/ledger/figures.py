@@ -49,6 +49,8 @@ class Figures:
         return None if value == 0 and column in self.partial else value
 
     def times(self, factor: float) -> "Figures":
+        if factor == 1:
+            return Figures(dict(self.values), dict(self.basis), set(self.partial), self.weight_spread)
         values = {column: round(value * factor) for column, value in self.values.items()}
         below, above = self.weight_spread
         return Figures(values, dict(self.basis), set(self.partial), (round(below * factor), round(above * factor)))

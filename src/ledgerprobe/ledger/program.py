@@ -6,6 +6,10 @@ from typing import Literal, NamedTuple
 
 Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
 Access = Literal["read", "write", "mutate"]
+# `compiled` is Inductor's, and `triton` written by hand. A `library` call goes past the dispatcher. A `node` is in a
+# graph, but was launched by nothing that we saw. A `graph` is a replay of one whose capture we did not see.
+Kind = Literal["operator", "compiled", "triton", "library", "node", "graph"]
+COMBO = " (combo)"  # ends the name of a kernel that holds independent pieces of work, which is not fusion
 
 
 class Operand(NamedTuple):
@@ -20,11 +24,29 @@ class Operand(NamedTuple):
 
 class Launch(NamedTuple):
     name: str
-    kind: Literal["operator", "compiled"]
+    kind: Kind
     operands: tuple[Operand, ...]
     scope: tuple[str, ...] = ()  # the wrapper operators around it, outermost first
     module: str | None = None  # the module that one of those wrappers was called for
-    code: str | None = None  # a digest of a compiled kernel's source
+    code: str | None = None  # a digest of a kernel's source and launch configuration
+    graph: int | None = None  # which of its segment's replays runs it
+
+
+class Node(NamedTuple):
+    """Device work in a CUDA graph, as the driver lists it. A `nested` node holds a graph of its own."""
+
+    kind: Literal["kernel", "memcpy", "memset", "nested"]
+    name: str
+    grid: tuple[int, ...] | None = None
+    block: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class CapturedGraph:
+    launches: int
+    kernels: int | None  # None if its nodes could not be listed
+    digest: str  # of its launches, and its kernels' names, grids and blocks
+    during_startup: bool
 
 
 class Extent(NamedTuple):
@@ -48,6 +70,8 @@ class Key:
     # PyTorch skips some copies when a dimension is 1, so these are paths of their own.
     one_token: bool
     one_request: bool
+    replays: int = 0
+    padded_tokens: int | None = None  # fixed by the graphs, so its passes are sized by real tokens and requests
 
 
 @dataclass(frozen=True)
@@ -63,6 +87,12 @@ class Observation:
     extents: tuple[Extent, ...]
     operands: tuple[int, ...]  # an index into `extents` for each operand of each launch, in order
     during_startup: bool = False
+    nodes: tuple[Node, ...] = ()
+    launch_nodes: tuple[tuple[int, ...] | None, ...] = ()  # each launch's indices into `nodes`, where those are known
+
+    def nodes_of(self, launch: int) -> list[Node] | None:
+        indices = self.launch_nodes[launch] if self.launch_nodes else None
+        return None if indices is None else [self.nodes[index] for index in indices]
 
     def extents_by_launch(self, program: Program) -> Iterator[tuple[Extent, ...]]:
         start = 0

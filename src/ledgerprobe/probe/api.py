@@ -1,29 +1,33 @@
 """The probe: `Probe.step` for a plain PyTorch model, and the finer calls that adapters make."""
 
+import math
 import os
 import socket
 import sys
 import time
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, get_args
+from time import perf_counter_ns
+from typing import Any
 
 import torch
 
 from ledgerprobe.ledger.model import CacheLayer, Model, Worker
-from ledgerprobe.ledger.program import Key, Launch, Observation, Program, Segment
+from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NO_WINDOW, Pass, Phase, measure_context
-from ledgerprobe.probe import settings
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context
+from ledgerprobe.probe import ranges, settings
+from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.compiles import CompileWatch
-from ledgerprobe.probe.observer import Observer
-from ledgerprobe.probe.recording import Recording
-from ledgerprobe.probe.schedule import KeyCoverage, RecheckTimer
+from ledgerprobe.probe.kernel_timing import KernelTiming
+from ledgerprobe.probe.passes import Passes
+from ledgerprobe.probe.recording import Meter, Recording
+from ledgerprobe.probe.schedule import RecheckTimer
+from ledgerprobe.probe.step_timer import StepTimer
 from ledgerprobe.probe.tensors import TensorMap
 from ledgerprobe.store.writer import StreamWriter
-
-_SEGMENTS = frozenset(get_args(Segment))
 
 
 class Probe:
@@ -40,6 +44,7 @@ class Probe:
         caches: Iterable[CacheLayer] = (),
         observe: str = "when-new",
         recheck_seconds: float = settings.DEFAULT_RECHECK_SECONDS,
+        kernel_timing: bool = False,
         name: str | None = None,
         engine: str = "pytorch",
         engine_version: str | None = None,
@@ -50,34 +55,58 @@ class Probe:
             raise ValueError(f"observe must be one of {', '.join(settings.OBSERVE_MODES)}, not {observe!r}")
         self.active = True
         self.starting_up = False  # while set, passes are not steps, and only the forward is observed
-        self._every_step = observe == "every-step"
-        self._origin_ns = time.perf_counter_ns()
+        self.capture_ns: int | None = None
+        self.budget = Budget()
+        self.repeats_until_ns = 0.0  # until then, a decode step like the last needs only `repeat_step`
+        self._origin_ns = perf_counter_ns()
         self._recheck = RecheckTimer(recheck_seconds, self._origin_ns)
-        self._device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        self._keys: dict[Hashable, KeyCoverage] = {}
-        self._key_ids = self._observation_ids = 0
-        self._programs: dict[tuple[Launch, ...], int] = {}
-        self._observer: Observer | None = None
-        self._observing: tuple[Recording, KeyCoverage, tuple[int, ...] | None] | None = None
-        self._passes: list[int | Pass] | None = None  # None between steps
+        self._device = device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        self._in_step = False
+        self._phase: Phase = "unknown"
+        self._model: Model | None = None
+        self._caches = tuple(caches)
+        self._windows = sorted({cache.window for cache in self._caches if cache.window})
+        self._timer = StepTimer(device) if device.type == "cuda" else None
+        self._ranges: ranges.Ranges | None = None
 
-        self._writer = StreamWriter(Path(run), rank, self.turn_off)
         worker = Worker(
             engine=engine,
             engine_version=engine_version or (torch.__version__ if engine == "pytorch" else None),
             model=name or type(model).__name__,
-            device=torch.cuda.get_device_name(self._device) if self._device.type == "cuda" else self._device.type,
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             rank=rank,
             world_size=world_size,
             host=socket.gethostname(),
             started_ns=time.time_ns(),
             observe=observe,
         )
+        self._writer = StreamWriter(Path(run), rank, self.turn_off, self._gauges)
         self._writer.add("worker", worker)
-        self._compiles = CompileWatch(self._on_compile_start, self._on_compile_end)
-        self._caches = tuple(caches)
-        self._windows = sorted({cache.window for cache in self._caches if cache.window})
+        self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
+        self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
+        self._replayed = self._passes.graphs.replayed
+        self.library_calls = self._passes.observer.direct_calls.library_calls
+        self._compiles = CompileWatch(self._passes.disturb, self._on_compile_end)
         self.map_model(model)
+        if ranges.is_listened_to():
+            try:
+                self._ranges = ranges.Ranges()
+                if engine == "pytorch":
+                    self.mark_layers(lambda: ranges.numbered_layers(model))
+            except ImportError:
+                self.warn("there are no NVTX ranges, as the engine's environment lacks the package nvtx")
+
+    @classmethod
+    def from_environment(cls, model: torch.nn.Module, **options: Any) -> "Probe":
+        """With the run and the settings that the launcher, or the user, put in the environment."""
+        return cls(
+            model,
+            os.environ[settings.RUN],
+            observe=os.environ.get(settings.OBSERVE) or settings.OBSERVE_MODES[0],
+            recheck_seconds=float(os.environ.get(settings.RECHECK_SECONDS) or settings.DEFAULT_RECHECK_SECONDS),
+            kernel_timing=os.environ.get(settings.KERNEL_TIMING, "") not in ("", "0"),
+            **options,
+        )
 
     def __enter__(self) -> "Probe":
         return self
@@ -90,6 +119,7 @@ class Probe:
         self, tokens: Sequence[int], cached: Sequence[int] | None = None, variant: Hashable = ""
     ) -> Iterator[None]:
         """One step, in which request i adds `tokens[i]` tokens to `cached[i]` earlier ones."""
+        started_ns = perf_counter_ns()
         try:
             cached = [0] * len(tokens) if cached is None else cached
             decodes = sum(added == 1 and before > 0 for added, before in zip(tokens, cached, strict=True))
@@ -99,45 +129,33 @@ class Probe:
             self.segment("forward", (phase, variant), (sum(tokens), len(tokens), sum(cached)))
         except Exception as error:
             self.turn_off(error)
+        self.budget.hooks_ns += perf_counter_ns() - started_ns
         try:
             yield
         except BaseException:
             self.drop_step()
             raise
+        started_ns = perf_counter_ns()
         self.end_step()
+        self.budget.hooks_ns += perf_counter_ns() - started_ns
 
     def segment(self, name: Segment, variant: Hashable = "", size: tuple[int, ...] | None = None) -> None:
         """What follows is this segment. Equal variants must launch alike; None is observed every time.
 
         Operand sizes must be affine in `size`, by default the step's padded tokens and requests.
         """
-        if self._passes is None:
-            return
-        try:
-            if self._observing:
-                self._finish_observation()
-            if not self.active:
-                return
-            at = self._size if size is None else size
-            identity = (name, variant, at[0] == 1, self._requests == 1, len(at))
-            coverage = self._keys.get(identity) or self._add_key(identity)
-            known = coverage.settled or at in coverage.known_sizes or not coverage.needs_observing(at)
-            if (self._observe_all or variant is None or not known) and (name == "forward" or not self.starting_up):
-                recording = Recording(self._tensors, self._device.type)
-                self._compiles.listen()
-                self._observer = self._observer or Observer(self._module_names)
-                self._observer.record_into(recording)
-                self._observing = (recording, coverage, size)
-            else:
-                self._passes.append(coverage.id if size is None else Pass(coverage.id, size))
-        except Exception as error:
-            self.turn_off(error)
+        if self._in_step and self.active:
+            self._safely(self._passes.begin_segment, name, variant, size)
 
     def close(self) -> None:
         self.drop_step()
-        self.active = False
-        self._compiles.stop()
-        self._writer.close()
+        if self._timer and self.active and not self._passes.graphs.is_capturing:
+            with suppress(Exception):  # CUDA may have been shut down
+                self._timer.read_finished()
+        self.active, self.repeats_until_ns = False, 0
+        for part in (self._compiles, self._passes.graphs, self._ranges, self._writer):
+            if part:
+                self._safely(part.close)
 
     # The rest is for adapters.
 
@@ -145,84 +163,94 @@ class Probe:
         """Note where the model's tensors are. Needed again whenever they move."""
         try:
             self._tensors = TensorMap(model)
-            self._module_names = {name for name, _ in model.named_modules()} | {cache.module for cache in self._caches}
-            self._keys.clear()
-            self._writer.add("model", Model(self._tensors.tensors, self._caches))
+            names = {name for name, _ in model.named_modules()} | {cache.module for cache in self._caches}
+            self._passes.observer.module_names = names
+            if (described := Model(self._tensors.tensors, self._caches)) != self._model:
+                self._model, self.repeats_until_ns = described, 0
+                self._passes.keys.forget()
+                self._writer.add("model", described)
         except Exception as error:
             self.turn_off(error)
+
+    def mark_layers(self, layers: Callable[[], Iterable[tuple[int, Any]]]) -> None:
+        """For NVTX: numbered objects whose `forward` is called from Python, and never traced by torch.compile."""
+        if marks := self._ranges:
+            self._safely(lambda: marks.mark_layers(layers()))
+
+    @contextmanager
+    def watch_captures(self) -> Iterator[None]:
+        """Around the engine's capture of its graphs. They are seen without it, but more slowly and untimed."""
+        started_ns, passes = perf_counter_ns(), self._passes
+        captures = passes.graphs.captures
+        try:
+            with passes.observer.direct_calls.held():
+                yield
+        finally:
+            if passes.observer.thread is None:
+                self._safely(passes.observer.stop)
+            if passes.graphs.captures > captures:
+                self.capture_ns = (self.capture_ns or 0) + perf_counter_ns() - started_ns
+                passes.keys.forget_graphs()
 
     def begin_step(self, phase: Phase, tokens: Sequence[int] | None, cached: Sequence[int]) -> None:
         """`tokens` is None when every request adds one token, which spares the common step a loop."""
-        if self._passes is not None:
+        if self._in_step:
             self.end_step()
-        if not self.active:
-            return
-        try:
-            now = self._start_ns = time.perf_counter_ns()
-            requests = self._requests = len(cached)
-            if tokens is None:
-                self._tokens = requests
-                context = sum(cached) + requests
-                self._contexts: list[Any] = [(NO_WINDOW, context, context)]
-                for window in self._windows:
-                    context = sum([before if before < window else window - 1 for before in cached]) + requests
-                    self._contexts.append((window, context, context))
-            else:
-                self._tokens = sum(tokens)
-                self._contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
-            self._phase = phase
-            self._size = (self._tokens, requests)
-            self._observe_all = self._every_step and not self.starting_up
-            if now >= self._recheck.due_ns and not self.starting_up:
-                self._observe_all = True
-                self._recheck.restart(now)
-            self._passes = [] if self._tokens else None
-        except Exception as error:
-            self.turn_off(error)
+        self.repeats_until_ns = 0
+        if self.active and (len(cached) if tokens is None else any(tokens)):
+            self._safely(self._begin_step, phase, tokens, cached)
 
     def pad_to(self, tokens: int) -> None:
         """The engine runs this step on `tokens` rows."""
-        if self._passes is not None and tokens > self._size[0]:
-            self._end_segment()
-            # Segments so far ran on the real tokens.
-            self._passes = [Pass(entry, self._size) if isinstance(entry, int) else entry for entry in self._passes]
-            self._size = (tokens, self._requests)
+        if self._in_step and self.active and tokens > self._passes.padded_tokens:
+            self._safely(self._passes.pad_to, tokens)
 
     def pause(self) -> None:
         """End the current segment, from outside the engine's step code."""
-        if self._observer:
-            self._end_segment()
-            observer, self._observer = self._observer, None
-            try:
-                observer.stop()
-            except Exception as error:
-                self.turn_off(error)
+        if self.active:
+            self._safely(self._passes.end_segment)
+        if self._passes.observer.thread is not None:
+            self._safely(self._passes.observer.stop)
 
     def resume(self) -> None:
         """The segment goes on after a call into the engine has returned."""
-        if self._observer:
-            self._observer.resume()
-
-    def _end_segment(self) -> None:
-        if self._observing:
-            try:
-                self._finish_observation()
-            except Exception as error:
-                self.turn_off(error)
+        if self._passes.observer.thread is not None:
+            self._safely(self._passes.observer.start)
 
     def end_step(self) -> None:
         self.pause()
-        passes, self._passes = self._passes, None
-        if passes is not None and self.active and not self.starting_up:
-            start, wall = self._start_ns - self._origin_ns, time.perf_counter_ns() - self._start_ns
-            self._writer.add_step((start, wall, self._phase, self._tokens, *self._size, self._contexts, passes))
+        was_open, self._in_step = self._in_step, False
+        self._safely(self._end_step, was_open and self.active and not self.starting_up)
 
     def drop_step(self) -> None:
         """Forget a step that the engine did not finish."""
-        if self._observing:
-            self._observing[0].disturbed = True
+        self._passes.disturb()
         self.pause()
-        self._passes = None
+        self._in_step = False
+        self._safely(self._end_step, False)
+
+    def repeat_step(self, start_ns: int, end_ns: int, cached: Sequence[int]) -> None:
+        """Count a decode step, just finished, that took the last one's paths. No other call is made for it."""
+        wall_ns, budget, (tokens, padded, requests, passes) = end_ns - start_ns, self.budget, self._last
+        if self._replayed != self._last_replayed:
+            passes, self.repeats_until_ns = self._passes.as_estimates(passes), 0
+        self._replayed.clear()
+        contexts = self._decode_contexts(cached)
+        self._writer.add_step(
+            (start_ns - self._origin_ns, wall_ns, "decode", tokens, padded, requests, contexts, passes)
+        )
+        budget.steps += 1
+        budget.step_ns += wall_ns
+
+    def new_recording(self, meter: Meter | None) -> Recording:
+        self._compiles.listen()
+        return Recording(self._tensors, self._device.type == "cpu", meter)
+
+    def on_capture(self, replaces_graph: bool) -> None:
+        self._passes.disturb()
+        self.repeats_until_ns = 0
+        if replaces_graph:
+            self._passes.keys.forget_graphs()
 
     def record(self, kind: str, record: object) -> None:
         self._writer.add(kind, record)
@@ -235,54 +263,76 @@ class Probe:
     def turn_off(self, error: Exception) -> None:
         """An open observation stays until the engine's next call to us: a mode is left on its own thread."""
         if self.active:
-            self.active = False
+            self.active, self.repeats_until_ns = False, 0
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             self.warn(f"the probe turned itself off, so later steps are missing; the engine is unaffected ({cause})")
 
-    def _add_key(self, identity: tuple[Segment, Hashable, bool, bool, int]) -> KeyCoverage:
-        name, variant, one_token, one_request, _ = identity
-        if name not in _SEGMENTS:
-            raise ValueError(f"a segment is one of {', '.join(sorted(_SEGMENTS))}, not {name!r}")
-        parts = variant if isinstance(variant, tuple) else (variant,)
-        label = "irregular" if variant is None else " ".join(filter(None, map(str, parts)))
-        coverage = self._keys[identity] = KeyCoverage(self._key_ids)
-        self._key_ids += 1
-        self._writer.add("key", Key(coverage.id, name, label, one_token, one_request))
-        return coverage
+    def _safely(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            self.turn_off(error)
 
-    def _finish_observation(self) -> None:
-        assert self._observer and self._observing and self._passes is not None
-        (recording, coverage, own_size), self._observing = self._observing, None
-        self._observer.recording = None
-        if self._observer.error:
-            raise self._observer.error
-        size = self._size if own_size is None else own_size
-        if recording.disturbed:
-            self._passes.append(Pass(coverage.id, size))
-            return
-        launches = tuple(recording.launches)
-        if launches not in self._programs:
-            self._programs[launches] = len(self._programs)
-            self._writer.add("program", Program(self._programs[launches], launches))
-        observation = Observation(
-            id=self._observation_ids,
-            key=coverage.id,
-            program=self._programs[launches],
-            size=size,
-            tokens=self._size[0],
-            requests=self._requests,
-            extents=tuple(recording.extents),
-            operands=tuple(recording.operands),
-            during_startup=self.starting_up,
-        )
-        self._observation_ids += 1
-        self._writer.add("observation", observation)
-        coverage.observed_at(size)
-        self._passes.append(Pass(coverage.id, size, observation.id))
+    def _decode_contexts(self, cached: Sequence[int]) -> list[Any]:
+        context = sum(cached) + len(cached)
+        contexts = [(NO_WINDOW, context, context)]
+        for window in self._windows:
+            context = sum([before if before < window else window - 1 for before in cached]) + len(cached)
+            contexts.append((window, context, context))
+        return contexts
 
-    def _on_compile_start(self) -> None:
-        if self._observing:
-            self._observing[0].disturbed = True
+    def _begin_step(self, phase: Phase, tokens: Sequence[int] | None, cached: Sequence[int]) -> None:
+        now_ns, serving, timing = perf_counter_ns(), not self.starting_up, self.timing
+        if serving and not self.budget.steps:
+            self.budget.restart()  # what start-up cost is part of start-up's time
+        if tokens is None:
+            self._contexts = self._decode_contexts(cached)
+        else:
+            self._contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
+        if rechecks := serving and now_ns >= self._recheck.due_ns:
+            self._recheck.restart(now_ns)
+        # A path's first pass is slower than its later ones.
+        if timing and serving and now_ns >= timing.due_ns and self.budget.steps and self._phase == phase:
+            timing.open()
+            self.budget.charge_kernel_timing(perf_counter_ns() - now_ns)
+            now_ns = perf_counter_ns()
+        self._phase, self._start_ns, self._in_step = phase, now_ns, True
+        total = len(cached) if tokens is None else sum(tokens)
+        self._passes.begin_step(total, len(cached), rechecks, timing if timing and timing.is_open else None)
+        if self._timer and serving:
+            self._timer.begin_step()
+        if self._ranges and serving:
+            self._ranges.begin_step(phase, total, len(cached), self._contexts[0])
+
+    def _end_step(self, counts: bool) -> None:
+        passes, step = self._passes, None
+        if counts:
+            wall_ns = perf_counter_ns() - self._start_ns
+            self._last = (passes.tokens, passes.padded_tokens, passes.requests, tuple(passes.noted))
+            start_ns, sizes = self._start_ns - self._origin_ns, self._last[:3]
+            self._writer.add_step(step := (start_ns, wall_ns, self._phase, *sizes, self._contexts, self._last[3]))
+            self.budget.steps += 1
+            self.budget.step_ns += wall_ns
+            if self._timer and not passes.graphs.is_capturing:
+                self._timer.end_step(self._phase, wall_ns, passes.any_observed)
+        if self._ranges:
+            self._ranges.end_step()
+        if self.timing and self.timing.is_open:
+            started_ns = perf_counter_ns()
+            if timed := self.timing.close(step and Step._make(step)):
+                self._writer.add_timed_step(timed)
+            self.budget.charge_kernel_timing(perf_counter_ns() - started_ns)
+        if counts and self._phase == "decode" and passes.all_known and not self._ranges:
+            self._last_replayed = deque(passes.replayed)
+            due = (self._recheck, self._timer, self.timing)
+            self.repeats_until_ns = min(part.due_ns if part else math.inf for part in due)
+
+    def _gauges(self) -> dict[str, object]:
+        """On the writer's thread."""
+        writer = self._writer
+        dropped = max(self.budget.steps - writer.steps_taken - len(writer.steps), 0)
+        step_times = {"step_times": list(self._timer.sums.copy().values())} if self._timer else {}
+        return {"overhead": self.budget.overhead(writer.spent_ns, dropped), **step_times}
 
     def _on_compile_end(self, late: LateCompile) -> None:
         if self.active and not self.starting_up:

@@ -24,7 +24,7 @@ class CompileWatch:
             callback_handler.register_start_callback(self._start)
             callback_handler.register_end_callback(self._end)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         with suppress(ValueError):
             callback_handler.remove_start_callback(self._start)
             callback_handler.remove_end_callback(self._end)

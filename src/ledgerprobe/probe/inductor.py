@@ -3,14 +3,14 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from ledgerprobe.ledger.program import Access
-from ledgerprobe.probe.operators import Use
+from ledgerprobe.probe.operators import Described, Use
 from ledgerprobe.probe.tensors import has_memory
 
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''(.*?)'''\)", re.MULTILINE | re.DOTALL)
@@ -22,12 +22,13 @@ class Kernel(NamedTuple):
     code: str
     parameters: tuple[tuple[str, Access, bool], ...]
 
-    def uses(self, args: Sequence[Any]) -> list[Use]:
-        return [
+    def launch(self, args: Sequence[Any], _kwargs: Mapping[str, Any], _result: Any) -> Described:
+        uses = [
             Use(name, value, access, indirect)
             for (name, access, indirect), value in zip(self.parameters, args, strict=True)
             if has_memory(value)
         ]
+        return self.name, "compiled", self.code, uses
 
 
 def compiled_modules() -> list[ModuleType]:

@@ -1,18 +1,17 @@
-"""Watches a segment run: dispatched operators, the insides of wrapper operators, and compiled kernels."""
+"""Watches a segment run: dispatched operators, the insides of wrapper operators, and calls past the dispatcher."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from types import ModuleType
+from threading import get_ident
+from time import perf_counter_ns
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ledgerprobe.ledger.program import Launch
-from ledgerprobe.probe import inductor
-from ledgerprobe.probe.operators import Operator, Use, describe, tensors_in, uses_of
-from ledgerprobe.probe.patches import Patches
-from ledgerprobe.probe.recording import Recording
+from ledgerprobe.probe.direct_calls import DirectCalls
+from ledgerprobe.probe.operators import Describe, Operator, describe, tensors_in
+from ledgerprobe.probe.recording import GraphProgram, Recording, Scope
 
 
 class Observer(TorchDispatchMode):
@@ -24,42 +23,36 @@ class Observer(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, module_names: Collection[str]) -> None:
+    def __init__(self) -> None:
         super().__init__()
         self.recording: Recording | None = None  # None lets calls pass
         self.error: Exception | None = None
-        self._module_names = module_names
-        self._scope: tuple[str, ...] = ()
-        self._module: str | None = None
-        self._patches = Patches()
-        self._watched: set[ModuleType] = set()
-        self._started = False
-        self._launches = 0
+        self.module_names: Collection[str] = ()
+        self.scope = Scope()
+        self.thread: int | None = None  # None while stopped
+        self.depth = 0  # of the watched calls that are under way
+        self.direct_calls = DirectCalls(self._watch_direct_call)
+        self._inside_launch = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         # Without this, a torch.compile function called under the mode runs eagerly from then on.
         return True
 
-    def record_into(self, recording: Recording) -> None:
-        modules = set(inductor.compiled_modules()) - self._watched
-        self._watched |= modules
-        for module, kernel in inductor.kernels_of(modules):
-            self._patches.wrap(module, kernel.name, partial(self._watch_kernel, kernel))
-        self.resume()
-        self.recording = recording
-
-    def resume(self) -> None:
+    def start(self) -> None:
         """Also needed after leaving an `inference_mode` inside which the observer was started."""
-        if self._started:
+        self.direct_calls.patch()
+        if self.thread is not None:
             self.__exit__(None, None, None)
         self.__enter__()
-        self._started = True
+        self.thread = get_ident()
 
     def stop(self) -> None:
-        self._patches.undo()
-        if self._started:
+        self.recording, self.scope = None, Scope()
+        if self.thread is not None:
+            self.thread = None
             self.__exit__(None, None, None)
+        self.direct_calls.unpatch()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -70,62 +63,102 @@ class Observer(TorchDispatchMode):
             return func(*args, **kwargs)
         if operator.is_wrapper and (keys := self._try(_backend_keys, args, kwargs)) is not None:
             return self._run_wrapper(operator, partial(func.redispatch, keys), args, kwargs)
-        result = func(*args, **kwargs)
-        self._safely(self._add_operator, operator, args, kwargs, result)
+        return self._run_launch(operator.launch, func, args, kwargs)
+
+    def replay(self, graph: GraphProgram, replay: Callable[[], Any]) -> Any:
+        recording = self._live_recording()
+        result, reading = self._measure(recording, replay, (), {})
+        if recording and recording is self.recording:
+            self._try(recording.add_replay, graph, reading)
         return result
+
+    def _watch_direct_call(
+        self, describe_call: Describe, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        if self.thread != get_ident():
+            return call(*args, **kwargs)
+        return self._run_launch(describe_call, call, args, kwargs)
+
+    def _run_launch(
+        self, describe_call: Describe, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Any:
+        recording, outer = self._live_recording(), self._inside_launch
+        self._inside_launch = True  # an autotuner, for one, clones operands and launches trials
+        self.depth += 1
+        try:
+            result, reading = self._measure(recording, call, args, kwargs)
+        finally:
+            self._inside_launch = outer
+            self.depth -= 1
+        if recording and recording is self.recording:
+            self._try(self._add, recording, describe_call, (args, kwargs, result), reading)
+        return result
+
+    def _measure(
+        self, recording: Recording | None, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Any, Any]:
+        if recording is None:
+            return call(*args, **kwargs), None
+        meter = recording.meter
+        begun = self._try(meter.begin) if meter else None
+        engine_ns, started_ns = recording.engine_ns, perf_counter_ns()
+        try:
+            result = call(*args, **kwargs)
+        finally:
+            elapsed_ns = perf_counter_ns() - started_ns
+            reading = self._try(meter.end, begun) if meter else elapsed_ns
+        recording.engine_ns = engine_ns + elapsed_ns
+        return result, reading
 
     def _run_wrapper(
         self, operator: Operator, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        outer_scope, outer_module = self._scope, self._module
-        launches_before = self._launches
-        self._scope = (*outer_scope, operator.name)
-        self._module = self._safely(self._module_among, (*args, *kwargs.values())) or outer_module
+        recording, outer = self._live_recording(), self.scope
+        launches = len(recording.launches) if recording else 0
+        self._try(self._note_scope_change)
+        module = self._try(self._module_among, (*args, *kwargs.values()))
+        self.scope = Scope((*outer.wrappers, operator.name), module or outer.module)
+        meter = recording.meter if recording else None
+        begun, started_ns = self._try(meter.begin) if meter else None, perf_counter_ns()
+        self.depth += 1
         try:
-            # A compiled function inside the body keeps its guards only under both of these.
-            with torch.overrides.enable_reentrant_dispatch(), self:
-                result = body(*args, **kwargs)
-            self._scope = outer_scope
-            if self._launches == launches_before:
-                self._safely(self._add_opaque_wrapper, operator, args, kwargs, result)
+            try:
+                # A compiled function inside the body keeps its guards only under both of these.
+                with torch.overrides.enable_reentrant_dispatch(), self:
+                    result = body(*args, **kwargs)
+            finally:
+                reading = self._try(meter.end, begun) if meter else perf_counter_ns() - started_ns
+            # A wrapper that wrote something with no launch in sight called a kernel that we cannot see.
+            if recording and recording is self.recording and len(recording.launches) == launches:
+                inner, self.scope = self.scope, self.scope._replace(wrappers=outer.wrappers)
+                if self._try(self._add, recording, operator.opaque_launch, (args, kwargs, result), reading):
+                    return result
+                self.scope = inner
+            self._try(self._note_scope_change)
             return result
         finally:
-            self._scope, self._module = outer_scope, outer_module
+            self.scope = outer
+            self.depth -= 1
 
-    def _watch_kernel(self, kernel: inductor.Kernel, original: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any) -> Any:
-            self._safely(self._add_kernel, kernel, args)
-            return original(*args)
+    def _add(self, recording: Recording, describe_call: Describe, call: tuple[Any, Any, Any], reading: Any) -> bool:
+        if recording.disturbed:
+            return False
+        name, kind, code, uses = describe_call(*call)
+        return bool(uses) and recording.add(name, kind, code, self.scope, uses, reading)
 
-        return watched
-
-    def _add_kernel(self, kernel: inductor.Kernel, args: Sequence[Any]) -> None:
-        launch = Launch(kernel.name, "compiled", (), self._scope, self._module, kernel.code)
-        self._add(launch, kernel.uses(args))
-
-    def _add_operator(self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-        launch = Launch(operator.name, "operator", (), self._scope, self._module)
-        self._add(launch, uses_of(operator, args, kwargs, result))
-
-    def _add_opaque_wrapper(
-        self, operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
-    ) -> None:
-        """A wrapper that wrote something with no launch in sight called a kernel that we cannot see."""
-        if any(use.access != "read" and use.tensor.numel() for use in uses_of(operator, args, kwargs, result)):
-            self._add_operator(operator, args, kwargs, result)
+    def _note_scope_change(self) -> None:
+        """So that a graph's unclaimed nodes can be given the scope in which they were made."""
+        if (recording := self._live_recording()) and (meter := recording.meter):
+            recording.scope_changes.append((len(recording.launches), meter.end(meter.begin()), self.scope))
 
     def _module_among(self, values: Sequence[Any]) -> str | None:
         # Only a module's own name is kept: any other string might be the user's data.
         names = (getattr(value, "value", value) for value in values)
-        return next((name for name in names if isinstance(name, str) and name in self._module_names), None)
+        return next((name for name in names if isinstance(name, str) and name in self.module_names), None)
 
-    def _add(self, launch: Launch, uses: list[Use]) -> None:
-        assert self.recording
-        self._launches += self.recording.add(launch, uses)
-
-    def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
-        """For the work of recording, which is skipped while there is nothing to record into."""
-        return self._try(action, *args) if self.recording and not self.recording.disturbed else None
+    def _live_recording(self) -> Recording | None:
+        recording = self.recording
+        return None if recording is None or recording.disturbed or self._inside_launch else recording
 
     def _try(self, action: Callable[..., Any], *args: Any) -> Any:
         try:

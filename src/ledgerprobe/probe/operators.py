@@ -1,18 +1,26 @@
 """Reads a dispatched operator's schema: whether it does work, and what it reads and writes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from ledgerprobe.ledger.program import Access
+from ledgerprobe.ledger.program import Access, Kind
 from ledgerprobe.probe.tensors import has_memory
 
 _ALLOCATIONS = frozenset(
     f"aten::{name}"
     for name in ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided", "resize_")
 )
+# Others are told from their results; these are the commonest, and never copy.
+_VIEWS = frozenset(
+    f"aten::{name}"
+    for name in (
+        "view", "t", "transpose", "permute", "slice", "select", "split", "split_with_sizes", "chunk", "unbind",
+        "expand", "unsqueeze", "squeeze", "as_strided", "alias", "detach",
+    )
+)  # fmt: skip
 
 
 class Use(NamedTuple):
@@ -22,11 +30,29 @@ class Use(NamedTuple):
     indirect: bool = False
 
 
+Described = tuple[str, Kind, str | None, list[Use]]  # name, kind, code and operands; none if the call did no work
+Describe = Callable[[Sequence[Any], Mapping[str, Any], Any], Described]  # from a call's arguments and result
+
+
 class Operator(NamedTuple):
     name: str
-    arguments: tuple[tuple[str, Access], ...]
+    arguments: tuple[tuple[int, str, Access], ...]  # those that can hold tensors, with their positions
     never_launches: bool
     is_wrapper: bool
+
+    def launch(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Described:
+        given = [
+            Use(name, tensor, access)
+            for index, name, access in self.arguments
+            for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
+        ]
+        uses = with_results(given, result)
+        works = len(uses) > len(given) or self.name == "c10d::send" or any(use.access != "read" for use in given)
+        return self.name, "operator", None, uses if works else []
+
+    def opaque_launch(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Described:
+        name, kind, code, uses = self.launch(args, kwargs, result)
+        return name, kind, code, uses if any(use.access != "read" and use.tensor.numel() for use in uses) else []
 
 
 @cache
@@ -34,8 +60,10 @@ def describe(overload: Any) -> Operator:
     schema = overload._schema
     return Operator(
         schema.name,
-        tuple((argument.name, _access(schema.name, argument)) for argument in schema.arguments),
-        never_launches=schema.name in _ALLOCATIONS or torch.Tag.inplace_view in overload.tags,
+        tuple(
+            (at, a.name, _access(schema.name, a)) for at, a in enumerate(schema.arguments) if "Tensor" in str(a.type)
+        ),
+        never_launches=schema.name in _ALLOCATIONS | _VIEWS or torch.Tag.inplace_view in overload.tags,
         is_wrapper=_is_wrapper(overload),
     )
 
@@ -58,24 +86,14 @@ def _is_wrapper(overload: Any) -> bool:
     return any(body in torch.library._impls for body in bodies)
 
 
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif has_memory(value):
-        yield value
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value] if has_memory(value) else []
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
 
 
-def uses_of(operator: Operator, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> list[Use]:
-    """The operands of a call that did work, or nothing for a view or a query."""
-    uses = [
-        Use(name, tensor, access)
-        for index, (name, access) in enumerate(operator.arguments)
-        for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
-    ]
+def with_results(uses: list[Use], result: Any) -> list[Use]:
+    """Adds the results that are not views of an operand."""
     # A no-op `to` and a copying `reshape` look alike in their schemas; only the storage tells them apart.
-    given = {use.tensor.untyped_storage()._cdata for use in uses}
-    made = [tensor for tensor in tensors_in(result) if tensor.untyped_storage()._cdata not in given]
-    if made or operator.name == "c10d::send" or any(use.access != "read" for use in uses):
-        return uses + [Use("result", tensor, "write") for tensor in made]
-    return []
+    given = [use.tensor.untyped_storage()._cdata for use in uses]
+    return uses + [Use("result", t, "write") for t in tensors_in(result) if t.untyped_storage()._cdata not in given]

@@ -8,7 +8,8 @@ _INHERITED = object()
 
 class Patches:
     def __init__(self) -> None:
-        self._undo: list[tuple[Any, str, Any, Any]] = []
+        self.placed: list[tuple[Any, str, Any, Any]] = []
+        self._lifted: list[tuple[Any, str, Any, Any]] = []
 
     def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> bool:
         """Replace `owner.name` with `wrapper_for(owner.name)`. Returns False if there is no such attribute."""
@@ -18,15 +19,28 @@ class Patches:
         own = vars(owner).get(name, _INHERITED)
         wrapper = wrapper_for(original)
         setattr(owner, name, wrapper)
-        self._undo.append((owner, name, own, wrapper))
+        self.placed.append((owner, name, own, wrapper))
         return True
 
-    def undo(self) -> None:
-        while self._undo:
-            owner, name, own, wrapper = self._undo.pop()
+    def lift(self) -> None:
+        """Undo, until `restore`."""
+        while self.placed:
+            owner, name, own, wrapper = patch = self.placed.pop()
             if vars(owner).get(name) is not wrapper:
                 continue  # someone has wrapped our wrapper, and theirs must stay
+            self._lifted.append(patch)
             if own is _INHERITED:
                 delattr(owner, name)
             else:
                 setattr(owner, name, own)
+
+    def restore(self) -> None:
+        while self._lifted:
+            owner, name, own, wrapper = patch = self._lifted.pop()
+            if vars(owner).get(name, _INHERITED) is own:  # or else someone has put a method of theirs there
+                setattr(owner, name, wrapper)
+                self.placed.append(patch)
+
+    def undo(self) -> None:
+        self.lift()
+        self._lifted.clear()

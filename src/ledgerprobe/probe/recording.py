@@ -1,63 +1,144 @@
-"""Collects the launches of one observed segment."""
+"""Collects the launches of one observed segment, or of one graph while it is captured."""
 
 import math
+from functools import cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ledgerprobe.ledger.program import Extent, Launch, Operand
+from ledgerprobe.ledger.program import Extent, Kind, Launch, Node, Operand
 from ledgerprobe.probe.operators import Use
 from ledgerprobe.probe.tensors import TensorMap, address_range
 
+Span = tuple[int, int]
+
+
+class Scope(NamedTuple):
+    wrappers: tuple[str, ...] = ()
+    module: str | None = None
+
+
+class Meter(Protocol):
+    """Takes a reading around each launch."""
+
+    def begin(self) -> Any: ...
+
+    def end(self, begun: Any) -> Any: ...
+
+
+class GraphProgram(NamedTuple):
+    launches: tuple[Launch, ...]
+    extents: tuple[Extent, ...]
+    operands: tuple[int, ...]
+    spans: Any  # each buffer's start and end, in one flat array
+    nodes: tuple[tuple[Node, ...], ...] | None  # for each launch
+
 
 class Recording:
-    def __init__(self, tensors: TensorMap, device_type: str) -> None:
+    def __init__(self, tensors: TensorMap, on_cpu: bool, meter: Meter | None = None) -> None:
         self.launches: list[Launch] = []
         self.extents: dict[Extent, int] = {}
         self.operands: list[int] = []
-        self.disturbed = False  # something compiled, so the calls seen are not the program's
+        self.spans: list[Span] = []  # of each buffer
+        self.nodes: dict[int, tuple[Node, ...]] = {}  # by launch
+        self.meter = meter
+        self.readings: list[Any] = []  # for each launch
+        self.scope_changes: list[tuple[int, Any, Scope]] = []  # launches so far, a reading, the scope until then
+        self.engine_ns = 0  # inside the calls that were watched
+        self.replays = 0
+        self.disturbed = False  # something compiled or was captured, so the calls seen are not the program's
         self._tensors = tensors
-        self._device_type = device_type
+        self._on_cpu = on_cpu
         # A weak reference frees the memory as usual, but keeps the storage's identity from being reused.
         self._buffers: dict[int, tuple[int, StorageWeakRef]] = {}
+        # A graph's tensors are gone by its replay, and the engine hands on new ones at their addresses.
+        self._at_address: dict[int, int] = {}
+        self._in_graphs: dict[int, int] = {}
+        self._last_graph: list[int] = []
 
-    def add(self, launch: Launch, uses: list[Use]) -> bool:
-        """Add `launch`, with these uses as its operands, unless it is host work beside an accelerator."""
-        uses = [use for use in uses if use.tensor.device.type == self._device_type]
+    def add(self, name: str, kind: Kind, code: str | None, scope: Scope, uses: list[Use], reading: Any) -> bool:
+        """Add a launch with these uses as its operands, unless it is host work beside an accelerator."""
+        uses = [use for use in uses if use.tensor.is_cpu == self._on_cpu]
         if not uses:
             return False
-        operands = tuple(self._operand(use) for use in uses)
-        for index, use in enumerate(uses):
-            repeated = any(
-                _covers(uses[at].tensor, use.tensor, earlier=at < index)
-                for at, other in enumerate(operands)
-                if at != index and other.buffer == operands[index].buffer and other.access == use.access
+        buffers = [self._buffer_of(use.tensor) for use in uses]
+        shares_buffers = len(set(buffers)) < len(buffers)
+        operands, extents, name_at = [], self.extents, self._tensors.name_at
+        for index, (argument, tensor, access, indirect) in enumerate(uses):
+            repeated = shares_buffers and any(
+                _covers(other.tensor, tensor, earlier=at < index)
+                for at, other in enumerate(uses)
+                if at != index and buffers[at] == buffers[index] and other.access == access
             )
-            extent = Extent(tuple(use.tensor.shape), 0 if repeated else _distinct_elements(use.tensor))
-            self.operands.append(self.extents.setdefault(extent, len(self.extents)))
-        self.launches.append(launch._replace(operands=operands))
+            extent = Extent(tuple(tensor.shape), 0 if repeated else _distinct_elements(tensor))
+            self.operands.append(extents.setdefault(extent, len(extents)))
+            dtype, item_bytes = _describe(tensor.dtype)
+            operands.append(
+                Operand(argument, dtype, item_bytes, access, buffers[index], name_at(tensor.data_ptr()), indirect)
+            )
+        self.launches.append(Launch(name, kind, tuple(operands), scope.wrappers, scope.module, code))
+        self.readings.append(reading)
         return True
 
-    def _operand(self, use: Use) -> Operand:
-        tensor = use.tensor
+    def add_replay(self, graph: GraphProgram, reading: Any) -> None:
+        buffers = self._join_buffers(graph)
+        for index, launch in enumerate(graph.launches):
+            if graph.nodes is not None:
+                self.nodes[len(self.launches)] = graph.nodes[index]
+            operands = tuple([Operand(*o[:4], buffers[o.buffer], *o[5:]) for o in launch.operands])
+            self.launches.append(launch._replace(operands=operands, graph=self.replays))
+            self.readings.append(reading)
+        extents = [self.extents.setdefault(extent, len(self.extents)) for extent in graph.extents]
+        self.operands += [extents[index] for index in graph.operands]
+        self.replays += 1
+
+    def _buffer_of(self, tensor: torch.Tensor) -> int:
         storage = tensor.untyped_storage()
-        if storage._cdata not in self._buffers:
-            self._buffers[storage._cdata] = (len(self._buffers), StorageWeakRef(storage))
-        return Operand(
-            use.argument,
-            str(tensor.dtype).removeprefix("torch."),
-            tensor.element_size(),
-            use.access,
-            self._buffers[storage._cdata][0],
-            self._tensors.name_at(tensor.data_ptr()),
-            use.indirect,
-        )
+        if self._in_graphs and (buffer := self._held_by_graphs(storage.data_ptr())) is not None:
+            self._at_address[storage.data_ptr()] = buffer
+            return buffer
+        known = self._buffers.get(storage._cdata)
+        if known is None:
+            start = storage.data_ptr()
+            known = (self._new_buffer((start, start + storage.nbytes())), StorageWeakRef(storage))
+            self._buffers[storage._cdata] = known
+        return known[0]
+
+    def _new_buffer(self, span: Span) -> int:
+        self._at_address[span[0]] = len(self.spans)
+        self.spans.append(span)
+        return len(self.spans) - 1
+
+    def _held_by_graphs(self, address: int) -> int | None:
+        if address in self._in_graphs:
+            return self._in_graphs[address]
+        return next((b for b in reversed(self._last_graph) if self.spans[b][0] <= address < self.spans[b][1]), None)
+
+    def _join_buffers(self, graph: GraphProgram) -> list[int]:
+        """Our number for each of the graph's buffers: an earlier one at that address, unless the graph fills it."""
+        spans = list(zip(graph.spans[::2], graph.spans[1::2], strict=True))
+        first_access = {o.buffer: o.access for launch in reversed(graph.launches) for o in reversed(launch.operands)}
+        earlier = [
+            None if first_access.get(at) == "write" else self._at_address.get(start, self._held_by_graphs(start))
+            for at, (start, _) in enumerate(spans)
+        ]
+        buffers = [self._new_buffer(span) if old is None else old for span, old in zip(spans, earlier, strict=True)]
+        self._in_graphs.update((start, buffer) for (start, _), buffer in zip(spans, buffers, strict=True))
+        self._last_graph = buffers
+        return buffers
+
+
+@cache
+def _describe(dtype: torch.dtype) -> tuple[str, int]:
+    return str(dtype).removeprefix("torch."), dtype.itemsize
 
 
 def _distinct_elements(tensor: torch.Tensor) -> int:
-    if not tensor.numel():
-        return 0
-    return math.prod(length for length, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    elements, strides = int(tensor.numel()), tensor.stride()
+    if not elements or 0 not in strides:
+        return elements
+    return math.prod(length for length, stride in zip(tensor.shape, strides, strict=True) if stride)
 
 
 def _covers(outer: torch.Tensor, inner: torch.Tensor, earlier: bool) -> bool:

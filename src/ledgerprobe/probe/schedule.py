@@ -10,10 +10,11 @@ _REMEMBERED_SIZES = 1024
 class KeyCoverage:
     """What has been seen of one key. It is observed until its sizes follow from a fit that has been checked."""
 
-    __slots__ = ("_checked_new_size", "_observations", "_seen", "_span", "id", "known_sizes", "settled")
+    __slots__ = ("_checked_new_size", "_observations", "_seen", "_span", "id", "is_graphed", "known_sizes", "settled")
 
-    def __init__(self, key_id: int) -> None:
+    def __init__(self, key_id: int, is_graphed: bool = False) -> None:
         self.id = key_id
+        self.is_graphed = is_graphed
         self.settled = False  # any size follows from the fit
         self.known_sizes: set[tuple[int, ...]] = set()
         self._span = Span()
@@ -21,15 +22,17 @@ class KeyCoverage:
         self._observations = 0
         self._checked_new_size = False
 
-    def needs_observing(self, size: tuple[int, ...]) -> bool:
+    def knows(self, size: tuple[int, ...]) -> bool:
+        if self.settled or size in self.known_sizes:
+            return True
         # A second look shows operands that follow the data, and one at a predicted size shows curvature.
         if self._observations < 2 or not self._span.covers(size):
-            return True
+            return False
         if not self._checked_new_size and size not in self._seen:
-            return True
+            return False
         if len(self.known_sizes) < _REMEMBERED_SIZES:
             self.known_sizes.add(size)
-        return False
+        return True
 
     def observed_at(self, size: tuple[int, ...]) -> None:
         self._observations += 1
@@ -39,7 +42,7 @@ class KeyCoverage:
             self._checked_new_size = True
         if len(self._seen) < _REMEMBERED_SIZES:
             self._seen.add(size)
-        self.settled = self._span.complete and self._checked_new_size
+        self.settled |= self._span.complete and self._checked_new_size
 
 
 class RecheckTimer:

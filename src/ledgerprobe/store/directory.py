@@ -1,10 +1,11 @@
 """The layout of a run directory, and its manifest."""
 
+import errno
 import json
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ledgerprobe import __version__
@@ -50,6 +51,37 @@ def check_run(path: Path) -> None:
         raise InputError(f"{manifest}: damaged, or not a ledgerprobe manifest") from None
     if version != FORMAT:
         raise InputError(f"{path}: has run format {version!r} and this ledgerprobe reads {FORMAT}; upgrade it")
+
+
+def steps_path(stream: Path, number: int) -> Path:
+    return stream.with_name(f"{_sibling(stream, 'steps')}{number}.jsonl")
+
+
+def steps_files(stream: Path, names: Iterable[str]) -> list[tuple[int, Path]]:
+    """Those among a directory's `names` that are this rank's, in order and with their numbers."""
+    prefix = _sibling(stream, "steps")
+    numbers = ((name[len(prefix) :].removesuffix(".jsonl"), name) for name in names if name.startswith(prefix))
+    return sorted((int(number), stream.with_name(name)) for number, name in numbers if number.isdecimal())
+
+
+def trace_path(stream: Path, number: int) -> Path:
+    return stream.with_name(f"{_sibling(stream, 'trace')}{number}.json")
+
+
+def stop_marker(stream: Path, error_number: int | None) -> Path:
+    return stream.with_name(_sibling(stream, "stopped") + errno.errorcode.get(error_number or 0, "EIO"))
+
+
+def why_stopped(stream: Path, names: Iterable[str]) -> str | None:
+    prefix = _sibling(stream, "stopped")
+    codes = (getattr(errno, name[len(prefix) :], None) for name in names if name.startswith(prefix))
+    causes = (os.strerror(code) for code in codes if isinstance(code, int))
+    return next((f"the probe could write no more, so later steps are missing ({cause})" for cause in causes), None)
+
+
+def _sibling(stream: Path, kind: str) -> str:
+    """For rank-0-1a2b.jsonl, the start of names such as steps-0-1a2b-7.jsonl."""
+    return f"{kind}{stream.stem.removeprefix('rank')}-"
 
 
 def _claim(path: Path) -> bool:

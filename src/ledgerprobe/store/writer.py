@@ -1,16 +1,24 @@
-"""Appends one rank's records to its file, from a thread of its own."""
+"""Appends one rank's records to its files, from a thread of its own."""
 
 import atexit
-import json
+import errno
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
+from typing import Any
 
-from ledgerprobe.store.directory import join_run, owner_only
+from ledgerprobe.ledger.timing import TimedStep
+from ledgerprobe.store.directory import join_run, owner_only, stop_marker
+from ledgerprobe.store.step_files import StepFiles, lines, write_all
 
-FLUSH_SECONDS = 0.25
+FLUSH_SECONDS = 0.5
+_GAUGE_SECONDS = 2.0
+_STEPS_QUEUED = 50_000  # bounds memory while a disk hangs
 
 
 def stream_path(run: Path, rank: int) -> Path:
@@ -21,47 +29,61 @@ def append_records(stream: Path, records: Iterable[tuple[str, object]]) -> None:
     """For importers, which have no engine to keep waiting."""
     with open(stream, "ab", opener=owner_only) as file:
         file.write(b"\n" * bool(file.tell()))  # in case the last line was torn
-        file.writelines(_line({kind: record}) for kind, record in records)
-
-
-def _line(record: object) -> bytes:
-    return json.dumps(record, separators=(",", ":"), default=vars).encode() + b"\n"
+        file.writelines(lines([{kind: record}]) for kind, record in records)
 
 
 class StreamWriter:
-    """`add` and `add_step` only append in memory. A failed write goes to `on_error`, once."""
+    """`add` and `add_step` only append in memory. A failed write goes to `on_error`, once.
 
-    def __init__(self, run: Path, rank: int, on_error: Callable[[Exception], None]) -> None:
+    `gauges` gives records that replace their earlier selves, and is asked every few seconds.
+    """
+
+    def __init__(
+        self,
+        run: Path,
+        rank: int,
+        on_error: Callable[[Exception], None],
+        gauges: Callable[[], dict[str, object]] = dict,
+    ) -> None:
         join_run(run)
-        self.path = stream_path(run, rank)
-        self._file = open(self.path, "xb", buffering=0, opener=owner_only)  # noqa: SIM115
+        self.path = stream_path(run.absolute(), rank)
+        self.record_bytes = 0  # of all but steps, which are capped
+        self.spent_ns = 0
+        self.steps_taken = 0
+        self.steps: deque[tuple[Any, ...]] = deque(maxlen=_STEPS_QUEUED)
+        self.add_step = self.steps.append
+        self._file = FileIO(self.path, "x", opener=owner_only)
+        self._step_files = StepFiles(self.path)
         self._on_error = on_error
+        self._gauges = gauges
+        self._gauges_due = 0.0
         self._pid = os.getpid()
-        self._pending: deque[object] = deque()
+        self._records: deque[object] = deque()
+        self._timed: deque[TimedStep] = deque()
+        self.add_timed_step = self._timed.append
         self._lock = threading.RLock()
         self._closing = threading.Event()
-        self.add_step: Callable[[tuple[object, ...]], None] = self._pending.append
         threading.Thread(target=self._flush_until_closed, name="ledgerprobe-writer", daemon=True).start()
         atexit.register(self.close)
 
     def add(self, kind: str, record: object) -> None:
-        self._pending.append({kind: record})
+        self._records.append({kind: record})
 
     def flush(self) -> None:
         if os.getpid() != self._pid:  # a forked child holds a copy of the parent's records
-            self._pending.clear()
             return
         with self._lock:
+            started_ns = time.thread_time_ns()
+            # Steps are taken first and written last, as they refer to the other records.
+            timed, steps, records = _drain(self._timed), _drain(self.steps), _drain(self._records)
+            self.steps_taken += len(steps)
             if self._file.closed:
-                self._pending.clear()
                 return
             try:
-                unwritten = memoryview(self._take_lines())
-                while unwritten:
-                    unwritten = unwritten[self._file.write(unwritten) :]
+                self._write(records, steps, timed)
             except Exception as error:
-                self._file.close()
-                self._on_error(error)
+                self._stop(error)
+            self.spent_ns += time.thread_time_ns() - started_ns
 
     def close(self) -> None:
         if os.getpid() != self._pid or self._closing.is_set():
@@ -72,18 +94,40 @@ class StreamWriter:
             self.flush()
             self.add("closed", True)
             self.flush()
-            self._file.close()
+            self._close_files()
+
+    def _write(self, records: list[object], steps: list[tuple[Any, ...]], timed: list[TimedStep]) -> None:
+        if records:
+            write_all(self._file, data := lines(records))
+            self.record_bytes += len(data)
+        closing = self._closing.is_set()
+        if not (steps or timed or (closing and self.steps_taken)):
+            return
+        gauges: dict[str, object] = {}
+        if closing or self._step_files.is_full or time.monotonic() >= self._gauges_due:
+            gauges, self._gauges_due = self._gauges(), time.monotonic() + _GAUGE_SECONDS
+            if not os.fstat(self._file.fileno()).st_nlink:  # writes would succeed, and fill the disk unseen
+                raise FileNotFoundError(errno.ENOENT, "the run was deleted", str(self.path.parent))
+        self._step_files.write(steps, timed, [{kind: record} for kind, record in gauges.items()])
+
+    def _stop(self, error: Exception) -> None:
+        self._on_error(error)
+        try:
+            write_all(self._file, b"\n" + lines(_drain(self._records)))
+        except Exception:
+            with suppress(OSError):  # an empty file needs no block, so a full disk still takes one
+                stop_marker(self.path, getattr(error, "errno", None)).touch(0o600)
+        self._close_files()
+
+    def _close_files(self) -> None:
+        for file in (self._file, self._step_files):
+            with suppress(OSError):
+                file.close()
 
     def _flush_until_closed(self) -> None:
         while not self._closing.wait(FLUSH_SECONDS):
             self.flush()
 
-    def _take_lines(self) -> bytes:
-        records: list[object] = []
-        steps: list[object] = []
-        for _ in range(len(self._pending)):
-            item = self._pending.popleft()
-            (steps if isinstance(item, tuple) else records).append(item)
-        if steps:  # last, as they refer to the other records
-            records.append({"steps": steps})
-        return b"".join(map(_line, records))
+
+def _drain(queue: deque[Any]) -> list[Any]:
+    return [queue.popleft() for _ in range(len(queue))]

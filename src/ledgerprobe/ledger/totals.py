@@ -1,0 +1,76 @@
+"""Exact sums over all of a rank's steps, which outlive the steps themselves."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ledgerprobe.ledger.step import Context, Pass, Phase, Step, Tally
+
+
+class StoredTally(NamedTuple):
+    phase: Phase
+    key: int | None  # None for whole steps
+    observation: int | None
+    sums: tuple[int, int, int, int, int]  # count, tokens, padded tokens, requests, wall time
+    size: tuple[int, ...]
+    counters: tuple[dict[int, int], dict[int, int], dict[int, int]]  # context tokens, pairs, steps by tokens
+
+    def tally(self) -> Tally:
+        context_tokens, pairs, by_tokens = map(Counter, self.counters)
+        return Tally(*self.sums, self.size, context_tokens, pairs, by_tokens)
+
+
+@dataclass(frozen=True)
+class Rollup:
+    """All steps so far."""
+
+    tallies: tuple[StoredTally, ...]
+    observed_steps: dict[Phase, int]
+    latest_ns: int
+    samples: tuple[Step, ...] = ()  # some of those steps, whole
+
+
+@dataclass(kw_only=True)
+class Totals:
+    phases: dict[Phase, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    observed_steps: dict[Phase, int] = field(default_factory=lambda: defaultdict(int))
+    passes: dict[tuple[Phase, int, int | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
+    latest_ns: int = 0  # the end of the last step
+
+    def add_steps(self, steps: Sequence[tuple[Any, ...]]) -> None:
+        """Takes rows in the order of `Step`'s fields, and in the order of time."""
+        for count, summed, passes in [(n, step, self.passes_of(step)) for n, step in _sum_alike(steps)]:
+            self.phases[summed.phase].add(summed, None, count)
+            self.observed_steps[summed.phase] += count * summed.observed
+            for key, size, observation in passes:
+                self.passes[summed.phase, key, observation].add(summed, size, count)
+        if steps:
+            self.latest_ns = max(self.latest_ns, steps[-1][0] + steps[-1][1])
+
+    def passes_of(self, step: Step) -> list[Pass]:
+        return step.full_passes()
+
+    def roll_up(self, samples: Iterable[Step]) -> Rollup:
+        tallies = [_stored(phase, None, None, tally) for phase, tally in self.phases.items()]
+        tallies += [_stored(*identity, tally) for identity, tally in self.passes.items()]
+        return Rollup(tuple(tallies), dict(self.observed_steps), self.latest_ns, tuple(samples))
+
+
+def _sum_alike(steps: Sequence[tuple[Any, ...]]) -> Iterable[tuple[int, Step]]:
+    """Steps that differ only in time and context become one that holds their sums."""
+    groups: dict[object, list[tuple[Any, ...]]] = defaultdict(list)
+    for step in steps:
+        groups[step[2], step[3], step[4], step[5], step[7]].append(step)
+    for alike in groups.values():
+        _, walls, _, _, _, _, contexts, _ = zip(*alike, strict=True)
+        by_window = (tuple(zip(*column, strict=True)) for column in zip(*contexts, strict=True))
+        summed = tuple(Context(windows[0], sum(tokens), sum(pairs)) for windows, tokens, pairs in by_window)
+        start, _, phase, tokens, padded, requests, _, passes = alike[0]
+        yield len(alike), Step(start, sum(walls), phase, tokens, padded, requests, summed, passes)
+
+
+def _stored(phase: Phase, key: int | None, observation: int | None, tally: Tally) -> StoredTally:
+    sums = (tally.count, tally.tokens, tally.padded_tokens, tally.requests, tally.wall_ns)
+    counters = (tally.context_tokens, tally.context_pairs, tally.by_tokens)
+    return StoredTally(phase, key, observation, sums, tally.size, counters)

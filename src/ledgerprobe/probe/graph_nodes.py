@@ -1,0 +1,91 @@
+"""Lists the nodes of a graph under capture, through the CUDA driver. Every call here only reads."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from ledgerprobe.ledger.program import Node
+
+Frontier = tuple[int, ...]  # the nodes that the stream's next one will depend on
+
+_KINDS: dict[str, Any] = {
+    "KERNEL": "kernel", "MEMCPY": "memcpy", "MEMCPY_BATCH": "memcpy", "MEMSET": "memset", "GRAPH": "nested",
+    "CONDITIONAL": "nested",
+}  # fmt: skip
+
+
+class Topology(NamedTuple):
+    nodes: dict[int, Node | None]  # None for one that does no work, such as an event
+    parents: dict[int, list[int]]
+
+
+class DriverError(Exception):
+    pass
+
+
+class NodeLister:
+    """A meter whose readings are the stream's frontier before and after a launch."""
+
+    def __init__(self, device: int) -> None:
+        from cuda.bindings import driver
+
+        self._driver = driver
+        self._device = device
+        self._stream = torch._C._cuda_getCurrentRawStream
+        # In CUDA 12 the plain calls refuse the edges of programmatic launches. CUDA 13 gives these the plain names.
+        self._capture_info = getattr(driver, "cuStreamGetCaptureInfo_v3", driver.cuStreamGetCaptureInfo)
+        self._edges = getattr(driver, "cuGraphGetEdges_v2", driver.cuGraphGetEdges)
+        self._names: dict[int, str] = {}
+        self._nodes: dict[Node, Node] = {}
+
+    def begin(self) -> Frontier:
+        status, _, _, _, nodes, _, count = self._capture_info(self._stream(self._device))
+        return () if status or not count else tuple(map(int, nodes[:count]))
+
+    def end(self, begun: Frontier) -> tuple[Frontier, Frontier]:
+        return begun, self.begin()
+
+    def topology(self) -> Topology:
+        driver = self._driver
+        state, _, graph, *_ = _checked(self._capture_info(self._stream(self._device)))
+        if state != driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
+            raise DriverError("the stream is not capturing")
+        _, count = _checked(driver.cuGraphGetNodes(graph))
+        handles = _checked(driver.cuGraphGetNodes(graph, count))[0] if count else []
+        parents: dict[int, list[int]] = defaultdict(list)
+        if edges := _checked(self._edges(graph))[-1]:
+            sources, targets, *_ = _checked(self._edges(graph, edges))
+            for source, target in zip(sources, targets, strict=True):
+                parents[int(target)].append(int(source))
+        return Topology({int(handle): self._node(handle) for handle in handles}, parents)
+
+    def _node(self, handle: Any) -> Node | None:
+        (node_type,) = _checked(self._driver.cuGraphNodeGetType(handle))
+        type_name = node_type.name.removeprefix("CU_GRAPH_NODE_TYPE_")
+        if type_name != "KERNEL":
+            return Node(_KINDS[type_name], type_name.lower()) if type_name in _KINDS else None
+        status, p = self._driver.cuGraphKernelNodeGetParams(handle)
+        if status:
+            return Node("kernel", "unnamed kernel")
+        grid, block = (p.gridDimX, p.gridDimY, p.gridDimZ), (p.blockDimX, p.blockDimY, p.blockDimZ)
+        node = Node("kernel", self._name(p), grid, block)
+        return self._nodes.setdefault(node, node)
+
+    def _name(self, parameters: Any) -> str:
+        function = int(parameters.func)
+        handle = function or int(parameters.kern)
+        if handle not in self._names:
+            try:
+                driver = self._driver
+                result = driver.cuFuncGetName(parameters.func) if function else driver.cuKernelGetName(parameters.kern)
+                self._names[handle] = _checked(result)[0].decode()
+            except (DriverError, RuntimeError):  # drivers before 12.3 have neither call
+                self._names[handle] = "unnamed kernel"
+        return self._names[handle]
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise DriverError(getattr(result[0], "name", result[0]))
+    return result[1:]

@@ -1,0 +1,57 @@
+"""Entry points of kernel libraries that are called past the dispatcher. They have no schema, so names must do."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+from ledgerprobe.ledger.program import Access
+from ledgerprobe.probe.operators import Describe, Described, Use, tensors_in, with_results
+
+_WRITTEN = re.compile(r"(out|output|o|d|lse)(_tensor)?$")
+
+# "module:attribute", and the launch's name. An adapter adds the places to which its engine imports them by name.
+CALLS: list[tuple[str, str]] = [
+    ("flashinfer.decode:BatchDecodeWithPagedKVCacheWrapper.run", "flashinfer::paged_decode_attention"),
+    ("flashinfer.decode:trtllm_batch_decode_with_kv_cache", "flashinfer::trtllm_decode_attention"),
+    ("flashinfer.decode:xqa_batch_decode_with_kv_cache", "flashinfer::xqa_decode_attention"),
+    ("flashinfer.prefill:BatchPrefillWithPagedKVCacheWrapper.run", "flashinfer::paged_prefill_attention"),
+    ("flashinfer.prefill:BatchPrefillWithRaggedKVCacheWrapper.run", "flashinfer::ragged_prefill_attention"),
+    ("flashinfer.prefill:trtllm_batch_context_with_kv_cache", "flashinfer::trtllm_prefill_attention"),
+    ("flashinfer.prefill:trtllm_ragged_attention_deepseek", "flashinfer::trtllm_ragged_attention"),
+    *(
+        (f"flashinfer.sampling:{name}", f"flashinfer::{name}")
+        for name in ("top_k_sampling_from_probs", "top_p_sampling_from_probs", "top_k_top_p_sampling_from_logits")
+    ),
+]
+
+
+def describer(name: str, function: Callable[..., Any]) -> Describe:
+    return partial(_launch, name, function)
+
+
+def _launch(
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
+) -> Described:
+    parameters = _parameters(function)
+    named = [(parameters[at] if at < len(parameters) else f"arg{at}", value) for at, value in enumerate(args)]
+    uses = [Use(key, t, _access(name, key)) for key, value in (*named, *kwargs.items()) for t in tensors_in(value)]
+    uses = with_results(uses, result)
+    # A native function's parameters have no names. Products take their output after their two inputs.
+    if not parameters and len(args) > 2 and all(use.access == "read" for use in uses):
+        uses = [use._replace(access="write") if use.argument == "arg2" else use for use in uses]
+    return name, "library", None, uses
+
+
+def _access(name: str, parameter: str) -> Access:
+    return "write" if _WRITTEN.match(parameter) or name.endswith("::recv") else "read"
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> tuple[str, ...]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return ()
+    return tuple(parameter.name for parameter in parameters if parameter.kind < parameter.VAR_POSITIONAL)

@@ -1,0 +1,184 @@
+"""All that one rank has recorded, checked record by record."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import msgspec
+
+from ledgerprobe.ledger.model import Model, Worker
+from ledgerprobe.ledger.overhead import Overhead
+from ledgerprobe.ledger.plan import Plan
+from ledgerprobe.ledger.program import CapturedGraph, Key, Observation, Program
+from ledgerprobe.ledger.startup import LateCompile, Startup
+from ledgerprobe.ledger.step import Pass, Step, Tally
+from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, StepTimes, TimedStep
+from ledgerprobe.ledger.totals import Rollup, Totals
+from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
+
+_RECENT_STEPS_KEPT = 200
+
+
+class Line(msgspec.Struct):
+    worker: Worker | None = None
+    model: Model | None = None
+    startup: Startup | None = None
+    compile: LateCompile | None = None
+    graph: CapturedGraph | None = None
+    key: Key | None = None
+    program: Program | None = None
+    observation: Observation | None = None
+    steps: tuple[Step, ...] = ()
+    rollup: Rollup | None = None
+    timed_step: TimedStep | None = None
+    overhead: Overhead | None = None
+    step_times: tuple[StepTimes, ...] = ()
+    assumptions: Assumptions | None = None
+    plan: Plan | None = None
+    activities: Activities | None = None
+    traced_step: TracedStep | None = None
+    dram: tuple[DramSample, ...] = ()
+    warning: str | None = None
+    closed: bool = False
+
+
+@dataclass
+class RankLog(Totals):
+    worker: Worker
+    rank: int  # the worker's, unless an earlier engine in the run has that number
+    directory: Path = field(default_factory=Path)
+    model: Model = field(default_factory=Model)
+    startup: Startup | None = None
+    overhead: Overhead | None = None
+    late_compiles: list[LateCompile] = field(default_factory=list)
+    graphs: list[CapturedGraph] = field(default_factory=list)
+    keys: dict[int, Key] = field(default_factory=dict)
+    programs: dict[int, Program] = field(default_factory=dict)
+    observations: dict[int, Observation] = field(default_factory=dict)
+    recent_decodes: dict[int, deque[Step]] = field(default_factory=dict)  # by batch size
+    timed_steps: deque[TimedStep] = field(default_factory=lambda: deque(maxlen=TIMED_STEPS_KEPT))
+    step_times: tuple[StepTimes, ...] = ()
+    assumptions: Assumptions = field(default_factory=Assumptions)
+    plan: Plan | None = None
+    activities: dict[int, Activity] = field(default_factory=dict)
+    traced_steps: list[TracedStep] = field(default_factory=list)
+    dram_samples: list[DramSample] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    damaged_records: int = 0
+    closed: bool = False
+    _size_lengths: dict[int, int] = field(default_factory=dict)
+
+    def take(self, line: Line) -> None:
+        """Raises ValueError or KeyError for a record that contradicts the earlier ones."""
+        self.model = line.model or self.model
+        self.startup = line.startup or self.startup
+        self.overhead = line.overhead or self.overhead
+        self.step_times = line.step_times or self.step_times
+        self.closed |= line.closed
+        if line.compile:
+            self.late_compiles.append(line.compile)
+        if line.warning:
+            self.warnings.append(line.warning)
+        if line.graph:
+            self.graphs.append(line.graph)
+        if line.key:
+            self.keys.setdefault(line.key.id, line.key)
+        if line.program:
+            self.programs.setdefault(line.program.id, line.program)
+        if line.observation:
+            self._take_observation(line.observation)
+        if line.rollup:
+            self._take_rollup(line.rollup)
+        if line.steps:
+            self._take_steps(line.steps)
+        if line.timed_step:
+            self._take_timed_step(line.timed_step)
+        self.assumptions = line.assumptions or self.assumptions
+        self.plan = line.plan or self.plan
+        self.dram_samples += line.dram
+        if line.activities:
+            self.activities.update(enumerate(line.activities.items, line.activities.first_id))
+        if line.traced_step:
+            self._take_traced_step(line.traced_step)
+
+    def passes_of(self, step: Step) -> list[Pass]:
+        """Less those whose key was lost. One whose observation was lost counts as unobserved."""
+        if not 0 < step.tokens <= step.padded_tokens or step.requests < 1:
+            raise ValueError("impossible step")
+        passes = [entry for entry in step.full_passes() if entry.key in self.keys]
+        for entry in passes:
+            self._check_size(entry.key, (0, 0) if entry.size is None else entry.size)
+        return [Pass(entry.key, entry.size, self.observation_of(entry)) for entry in passes]
+
+    def observation_of(self, entry: Pass) -> int | None:
+        observation = self.observations.get(-1 if entry.observation is None else entry.observation)
+        return entry.observation if observation and observation.key == entry.key else None
+
+    def of_timed_steps(self) -> "RankLog":
+        """As if the rank had run no others."""
+        log = replace(self, **vars(Totals()))
+        log.add_steps([timed.step for timed in self.timed_steps])
+        return log
+
+    def _take_traced_step(self, step: TracedStep) -> None:
+        lengths = {len(column) for column in (step.activities, step.times_ns, step.counts, step.dram_bytes) if column}
+        if (
+            len(lengths) > 1
+            or len(step.times_ns) != len(step.activities)
+            or not self.activities.keys() >= {*step.activities}
+        ):
+            raise ValueError("columns do not match the activities")
+        self.traced_steps.append(step)
+
+    def _take_observation(self, observation: Observation) -> None:
+        launches = self.programs[observation.program].launches
+        nodes = [index for indices in observation.launch_nodes for index in indices or ()]
+        if (
+            sum(len(launch.operands) for launch in launches) != len(observation.operands)
+            or len(observation.launch_nodes) not in (0, len(launches))
+            or not set(observation.operands) <= set(range(len(observation.extents)))
+            or not set(nodes) <= set(range(len(observation.nodes)))
+        ):
+            raise ValueError("operands do not match the program")
+        self._check_size(observation.key, observation.size)
+        self.observations.setdefault(observation.id, observation)
+
+    def _take_steps(self, steps: tuple[Step, ...]) -> None:
+        self.add_steps(steps)
+        recent = self.recent_decodes
+        for step in steps:
+            if step.phase == "decode":
+                if step.requests not in recent:
+                    recent[step.requests] = deque(maxlen=_RECENT_STEPS_KEPT)
+                recent[step.requests].append(step)
+
+    def _take_rollup(self, rollup: Rollup) -> None:
+        """It replaces what was summed so far, which makes good any steps that were damaged or missed."""
+        totals = Totals(observed_steps=defaultdict(int, rollup.observed_steps), latest_ns=rollup.latest_ns)
+        for stored in rollup.tallies:
+            if min(stored.sums[:4]) < 1:
+                raise ValueError("impossible tally")
+            if stored.key is None:
+                totals.phases[stored.phase] = stored.tally()
+            elif stored.key in self.keys:
+                self._check_size(stored.key, stored.size)
+                observation = self.observation_of(Pass(stored.key, None, stored.observation))
+                totals.passes.setdefault((stored.phase, stored.key, observation), Tally()).merge(stored.tally())
+        if not {phase for phase, _, _ in totals.passes} <= totals.phases.keys():
+            raise ValueError("passes of no step")
+        for step in rollup.samples:
+            self.passes_of(step)
+        vars(self).update(vars(totals))
+        self.timed_steps.clear()  # those that are kept follow it
+
+    def _take_timed_step(self, timed: TimedStep) -> None:
+        self.passes_of(timed.step)
+        lengths = [(at, len(items)) for table in (timed.times, timed.marks or {}) for at, items in table.items()]
+        for observation, length in lengths:
+            if length != len(self.programs[self.observations[observation].program].launches):
+                raise ValueError("times do not match the program")
+        self.timed_steps.append(timed)
+
+    def _check_size(self, key: int, size: tuple[int, ...]) -> None:
+        if self._size_lengths.setdefault(self.keys[key].id, len(size)) != len(size):
+            raise ValueError("sizes of one key differ in length")

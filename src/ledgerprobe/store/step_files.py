@@ -1,0 +1,80 @@
+"""Keeps a rank's steps within a size cap. Each file opens with the totals of all steps before it."""
+
+import json
+from collections import deque
+from collections.abc import Iterable
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from ledgerprobe.ledger.step import Step
+from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, TimedStep
+from ledgerprobe.ledger.totals import Totals
+from ledgerprobe.store.directory import owner_only, steps_path
+
+STEP_BYTES_PER_FILE = 2_000_000
+_FILES_KEPT = 2
+_SAMPLES_KEPT = 1000
+_FIRST_SAMPLE_INTERVAL_NS = 10 * 10**9
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False).encode
+
+
+def lines(records: Iterable[object]) -> bytes:
+    return "".join([_encode(record) + "\n" for record in records]).encode()
+
+
+def write_all(file: FileIO, data: bytes) -> None:
+    unwritten = memoryview(data)
+    while unwritten:
+        unwritten = unwritten[file.write(unwritten) :]
+
+
+class StepFiles:
+    def __init__(self, stream: Path) -> None:
+        self._stream = stream
+        self._totals = Totals()
+        self._samples: list[Step] = []
+        self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
+        self._sample_due_ns: dict[str, int] = {}
+        self._timed: deque[TimedStep] = deque()
+        self._number = self._step_bytes = 0
+        self._file = FileIO(steps_path(stream, 0), "x", opener=owner_only)
+
+    @property
+    def is_full(self) -> bool:
+        return self._step_bytes >= STEP_BYTES_PER_FILE
+
+    def write(self, steps: list[tuple[Any, ...]], timed: list[TimedStep], others: Iterable[object]) -> None:
+        if self.is_full:
+            self._start_next_file()
+        data = lines([*([{"steps": steps}] if steps else ()), *({"timed_step": step} for step in timed), *others])
+        write_all(self._file, data)
+        self._step_bytes += len(data)
+        self._totals.add_steps(steps)
+        self._sample(steps)
+        self._timed += timed
+        while len(self._timed) > TIMED_STEPS_KEPT:
+            if trace := self._timed.popleft().trace:
+                self._stream.with_name(trace).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _sample(self, steps: list[tuple[Any, ...]]) -> None:
+        for phase, step in {step[2]: step for step in reversed(steps)}.items():
+            if step[0] >= self._sample_due_ns.get(phase, 0):
+                self._sample_due_ns[phase] = step[0] + self._interval_ns
+                self._samples.append(Step(*step))
+        if len(self._samples) > _SAMPLES_KEPT:
+            by_phase = sorted(self._samples, key=lambda step: (step.phase, step.start_ns))
+            self._samples, self._interval_ns = by_phase[::2], 2 * self._interval_ns
+
+    def _start_next_file(self) -> None:
+        following = FileIO(steps_path(self._stream, self._number + 1), "x", opener=owner_only)
+        self._file.close()
+        self._file, self._number, self._step_bytes = following, self._number + 1, 0
+        rollup = self._totals.roll_up(sorted(self._samples, key=lambda step: step.start_ns))
+        write_all(self._file, lines([{"rollup": rollup}, *({"timed_step": step} for step in self._timed)]))
+        # Only now are the older files' steps safe without them.
+        steps_path(self._stream, self._number - _FILES_KEPT).unlink(missing_ok=True)
