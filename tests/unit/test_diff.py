@@ -18,8 +18,8 @@ def with_extra_copies():
     return model
 
 
-def edit_records(run, edit):
-    (path,) = run.glob("rank-*.jsonl")
+def edit_records(run, edit, pattern="rank-*.jsonl"):
+    (path,) = run.glob(pattern)
     records = edit([json.loads(line) for line in path.read_text().splitlines()])
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return run
@@ -32,7 +32,7 @@ def with_step_times(run, milliseconds):
             step[1] = milliseconds[index % len(milliseconds)] * 10**6
         return records
 
-    return edit_records(record(run, [3], decode_batches=[2] * 22), edit)
+    return edit_records(record(run, [3], decode_batches=[2] * 22), edit, "steps-*.jsonl")
 
 
 def test_different_traffic_is_no_difference(tmp_path):

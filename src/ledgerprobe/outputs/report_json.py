@@ -9,6 +9,7 @@ from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import COLUMNS, Figures
 from ledgerprobe.outputs.findings_json import advice_documents
+from ledgerprobe.outputs.report_skew import skew_documents
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -34,6 +35,7 @@ def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None
         "rows": documents,
         "totals": totals,
         **advice_documents(advise_on(report)),
+        "skew": skew_documents(report),
         "warnings": report.warnings,
     }
 

@@ -13,6 +13,7 @@ from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.outputs import text
 from ledgerprobe.outputs.findings_table import print_advice
+from ledgerprobe.outputs.report_skew import print_skew
 from ledgerprobe.outputs.text import count, duration, layer_label, plural, say, scaled
 
 _HEADINGS = {
@@ -53,6 +54,7 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
             for kernel in rank.attributed.largest_unknown:
                 say(output, f"  {duration(kernel.device_ns):>8}  {text.kernel_name(kernel.name)}")
             say(output)
+    print_skew(report, output)
     if rows:
         bases = {figures.basis.get("kernels") for figures in rows.values()}
         counted = "operators and compiled kernels" if "operators" in bases else "device kernels"

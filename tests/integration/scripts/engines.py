@@ -46,6 +46,11 @@ def batch(llm):
     return generate(llm, [5, 33, 9], 12) + generate(llm, [11, 12], 12)
 
 
+def wide(llm):
+    """Six prompts of 200 tokens at once, then 3 decode steps."""
+    return generate(llm, [200] * 6, 4)
+
+
 def scored(llm):
     """Each request's tokens, and the log-probability of all but the first."""
     prompts = [{"prompt_token_ids": [3 + (13 * i + n) % 1000 for i in range(n)]} for n in (70, 5, 31)]
