@@ -10,7 +10,7 @@ from ledgerprobe.attribution.plan_ledger import PlanLedger
 from ledgerprobe.attribution.rank_ledger import RankLedger
 from ledgerprobe.attribution.sequence import segment_of
 from ledgerprobe.attribution.trace_ledger import TraceLedger
-from ledgerprobe.ledger.startup import Startup
+from ledgerprobe.store.reader import RankLog
 
 
 class KernelUse(NamedTuple):
@@ -62,12 +62,15 @@ def _planned_kernel_set(plan: PlanLedger) -> Counter[KernelUse]:
     )
 
 
-def fingerprint(kernels: Counter[KernelUse], startup: Startup | None) -> str | None:
+def fingerprint(kernels: Counter[KernelUse], log: RankLog) -> str | None:
     # Terms stay out, so that better attribution rules leave a run's fingerprint alone.
     launches: Counter[str] = Counter()
     for kernel, count in kernels.items():
         launches[json.dumps([kernel.name, kernel.code, kernel.dtypes])] += count
-    compiled = startup.cache.kernels if startup and startup.cache else ()
-    if not (launches or compiled):
+    compiled = log.startup.cache.kernels if log.startup and log.startup.cache else ()
+    graphs = sorted({graph.digest for graph in log.graphs if graph.during_startup})
+    if graphs and not any(observation.during_startup for observation in log.observations.values()):
+        launches.clear()  # they are of served steps, which follow the traffic
+    if not (launches or compiled or graphs):
         return None
-    return hashlib.sha256(json.dumps([sorted(launches.items()), compiled]).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([sorted(launches.items()), compiled, graphs]).encode()).hexdigest()[:16]

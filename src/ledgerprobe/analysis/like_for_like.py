@@ -130,9 +130,15 @@ def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -
         key for key in log.keys.values() if (key.segment, key.variant, key.one_token, key.one_request) == wanted
     )
     key = next(matching, Key(-1, *wanted))
+    # A graph serves every batch up to its own size, and the engine takes the smallest that fits.
+    graphed = [k for k in log.keys.values() if k.padded_tokens and (k.segment, k.variant) == (segment, variant)]
+    if fitting := [k for k in graphed if (k.padded_tokens or 0) >= tokens]:
+        key = min(fitting, key=lambda k: (k.padded_tokens, (k.one_token, k.one_request) != wanted[2:]))
+    elif graphed:
+        key = Key(-1, *wanted, padded_tokens=tokens)
     # A plain PyTorch model's forward is also fitted on its cached tokens.
     lengths = (len(o.size) for o in log.observations.values() if log.keys[o.key].segment == segment == "forward")
     tally = Tally()
     size = (tokens, batch, (context - added) * batch)[: next(lengths, 2)]
-    tally.add(Step(0, 0, phase, tokens, tokens, batch, contexts, ()), size)
+    tally.add(Step(0, 0, phase, tokens, key.padded_tokens or tokens, batch, contexts, ()), size)
     return list(ledger.entries_of(phase, key, tally))

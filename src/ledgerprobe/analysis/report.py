@@ -50,7 +50,7 @@ class RankReport:
 
     @cached_property
     def fingerprint(self) -> str | None:
-        return fingerprint(self.kernels, self.log.startup)
+        return fingerprint(self.kernels, self.log)
 
     @cached_property
     def weights(self) -> list[LayerWeights]:
@@ -71,6 +71,11 @@ class RankReport:
             yield "the engine is still running or was killed, so its last moments may be missing"
         if log.damaged_records:
             yield f"damaged records were skipped ({log.damaged_records}), so steps may be missing"
+        if log.overhead and log.overhead.dropped_steps:
+            yield f"{log.overhead.dropped_steps:,} steps are missing, as the disk took nothing for a while"
+        if log.overhead and log.overhead.skipped_observations:
+            skipped = log.overhead.skipped_observations
+            yield f"to keep its cost down the probe left {skipped:,} new passes unobserved, and they are estimated"
         if log.startup and log.startup.cache and log.startup.cache.failed_saves:
             yield "the engine failed to save its compiled model, so the next start will compile again"
         if log.late_compiles:

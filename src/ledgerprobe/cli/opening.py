@@ -11,7 +11,7 @@ from ledgerprobe.store.reader import Run, read_run
 
 def open_run(paths: Sequence[Path]) -> Run:
     if not all(path.is_file() or _is_engine_directory(path) for path in paths):
-        return read_run(paths)
+        return _with_kernel_times(read_run(paths))
     from ledgerprobe.importers.importing import Options, import_recordings
     from ledgerprobe.ledger.trace import Assumptions
 
@@ -20,6 +20,14 @@ def open_run(paths: Sequence[Path]) -> Run:
             tell(note)
         run = read_run([Path(scratch)])
     run.directories = list(paths)
+    return run
+
+
+def _with_kernel_times(run: Run) -> Run:
+    if any(timed.trace for log in run.ranks for timed in log.timed_steps):
+        from ledgerprobe.importers.windows import read_windows
+
+        read_windows(run)
     return run
 
 

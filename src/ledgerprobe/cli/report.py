@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from ledgerprobe.cli.common import PATH, print_json, tell
+from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.step import PHASES
 
 
@@ -16,6 +17,7 @@ from ledgerprobe.ledger.step import PHASES
 @click.option("--rank", type=int, metavar="N", help="Only this rank.")
 @click.option("--layer", type=int, metavar="N", help="Only this layer. With --by kernel, its launches in order.")
 @click.option("--per", type=click.Choice(["step", "token"]), help="[default: step in a table, else the whole run]")
+@click.option("--timed", is_flag=True, help="Only the steps that --kernel-timing timed, so that no time is estimated.")
 @click.option(
     "--format", "format_", type=click.Choice(["table", "json", "csv", "html"]), default="table", show_default=True
 )
@@ -26,6 +28,7 @@ def report(
     rank: int | None,
     layer: int | None,
     per: str | None,
+    timed: bool,
     format_: str,
 ) -> None:
     """Print the ledger of a run or a recording. Name each node's directory if it spans several."""
@@ -36,7 +39,13 @@ def report(
     from ledgerprobe.outputs import report_csv, report_json, report_table, text
     from ledgerprobe.outputs.findings_table import finding_lines
 
-    ledger = build_report(open_run(runs), rank, phase, layer)
+    run = open_run(runs)
+    if timed:
+        if not any(log.timed_steps for log in run.ranks):
+            raise InputError(f"{runs[0]}: has no timed step; record with `ledgerprobe run --kernel-timing`")
+        for log in run.ranks:
+            log.keep_timed_steps()
+    ledger = build_report(run, rank, phase, layer)
     if format_ == "html":
         from ledgerprobe.outputs.report_html import report_page
 

@@ -12,7 +12,7 @@ _BOOT_VARIABLE = "LEDGERPROBE_BOOT"  # read by probe/boot/sitecustomize.py
 _BOOT_DIRECTORY = Path(settings.__file__).with_name("boot")
 
 
-def probed_environment(run: Path, observe: str | None) -> dict[str, str]:
+def probed_environment(run: Path, observe: str | None, kernel_timing: bool = False) -> dict[str, str]:
     adapters = {entry.name: entry.value for entry in entry_points(group="ledgerprobe.adapters")}
     packages = {"ledgerprobe", *(adapter.partition(":")[0].partition(".")[0] for adapter in adapters.values())}
     boot = {"adapters": adapters, "packages": {name: home for name in packages if (home := _home_of(name))}}
@@ -22,6 +22,7 @@ def probed_environment(run: Path, observe: str | None) -> dict[str, str]:
         _BOOT_VARIABLE: json.dumps(boot),
         settings.RUN: str(run.resolve()),
         **({settings.OBSERVE: observe} if observe else {}),
+        **({settings.KERNEL_TIMING: "1"} if kernel_timing else {}),
     }
 
 

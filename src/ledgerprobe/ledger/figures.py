@@ -60,6 +60,12 @@ class Figures:
         known = [value for value in map(self.get, BYTE_COLUMNS) if value is not None]
         return sum(known) if known else None
 
+    @property
+    def bytes_per_second(self) -> int | None:
+        """Unknown if some of the bytes have no time, since it would then be too high."""
+        time = (self.get("device_ns") or 0) + (self.get("copy_ns") or 0)
+        return self.bytes * 10**9 // time if self.bytes and time and "device_ns" not in self.partial else None
+
 
 class Entry(NamedTuple):
     """One launch of one program, summed over the steps of a phase. Every view of the ledger groups these."""

@@ -9,6 +9,7 @@ from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import COLUMNS, Figures
 from ledgerprobe.outputs.findings_json import advice_documents
+from ledgerprobe.outputs.report_launches import launch_documents, probe_document
 from ledgerprobe.outputs.report_skew import skew_documents
 
 SCHEMA = 1
@@ -35,6 +36,7 @@ def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None
         "rows": documents,
         "totals": totals,
         **advice_documents(advise_on(report)),
+        "launches": launch_documents(report),
         "skew": skew_documents(report),
         "warnings": report.warnings,
     }
@@ -64,6 +66,7 @@ def figures_document(figures: Figures, per: int | None = 1) -> Json:
     return {
         **{column: divided(figures.get(column)) for column in COLUMNS},
         "weight_bytes_range": [divided(weights - below), divided(weights + above)] if below or above else None,
+        "bytes_per_second": figures.bytes_per_second,
         "basis": dict(figures.basis),
         "partial": sorted(figures.partial),
     }
@@ -86,6 +89,7 @@ def rank_document(rank: RankReport) -> Json:
         "settings": startup.settings if startup else {},
         "compiles_while_serving": [asdict(late) for late in log.late_compiles],
         "weights_seen": [{**asdict(layer), "share": layer.share} for layer in rank.weights],
+        **probe_document(rank),
     }
 
 

@@ -13,6 +13,7 @@ from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.outputs import text
 from ledgerprobe.outputs.findings_table import print_advice
+from ledgerprobe.outputs.report_launches import describe_launches, probe_facts
 from ledgerprobe.outputs.report_skew import print_skew
 from ledgerprobe.outputs.text import count, duration, layer_label, plural, say, scaled
 
@@ -25,7 +26,7 @@ _HEADINGS = {
     "kv_bytes": "engine's\nKV",
     "dram_bytes": "measured\nDRAM",
     "flops": "model's\nFLOPs",
-    "device_ns": "measured\ntime",
+    "device_ns": "device\ntime",
     "copy_ns": "in\ncopies",
 }
 _ALWAYS = ("kernels", *BYTE_COLUMNS, "dram_bytes")
@@ -45,6 +46,8 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
             say(output)
             say(output, f"{phase}, per {unit}" if unit else f"{phase}, in all", "bold")
             say(output, describe_steps(report.phases[rank.log.rank, phase]), "dim")
+            for line in describe_launches(rank, phase):
+                say(output, line, "dim")
             _print_rows(report, in_phase, by, unit, output)
         say(output)
         if rank in advice:
@@ -58,7 +61,13 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
     if rows:
         bases = {figures.basis.get("kernels") for figures in rows.values()}
         counted = "operators and compiled kernels" if "operators" in bases else "device kernels"
-        say(output, f"Launches count {counted}. Bytes are derived from operands unless marked.", "dim")
+        if "operators" in bases and any(figures.get("graph_kernels") for figures in rows.values()):
+            counted = "kernels in graphs whose nodes were listed, and elsewhere operators and compiled kernels"
+        say(
+            output,
+            f"Launches count {counted}. Unless marked, bytes are derived from operands and times measured.",
+            "dim",
+        )
         say(output, "Folded layers show one layer.  ~ estimated  * from the config  + partial  - unknown", "dim")
     for warning in report.warnings:
         say(output, f"warning: {warning}", "yellow")
@@ -97,6 +106,7 @@ def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
         fusions = [name.removeprefix("fusion.") for name, on in settings.items() if "fusion." in name and on == "True"]
         graphs = settings.get("cudagraph_mode", "unknown").lower()
         yield "settings", f"CUDA graphs: {graphs}; fusion passes: {', '.join(fusions) or 'none'}"
+    yield from probe_facts(rank)
     yield "fingerprint", rank.fingerprint or text.UNKNOWN
     if rank.traces.layers_found:
         yield "layers found", str(rank.traces.layers_found)
@@ -128,7 +138,12 @@ def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: C
     if whole.get("host_launches") == whole.get("kernels"):
         columns = [column for column in columns if column != "host_launches"]
     compares_dram = "dram_bytes" in columns and whole.bytes is not None
-    extras = ["DRAM over\noperands"] * compares_dram + ["share of\n" + ("time" if is_timed else "bytes")]
+    has_rates = any(figures.bytes_per_second for _, figures in rows)
+    extras = (
+        ["DRAM over\noperands"] * compares_dram
+        + ["bytes\na second"] * has_rates
+        + ["share of\n" + ("time" if is_timed else "bytes")]
+    )
     table = text.new_table(labels, [*(_HEADINGS[column] for column in columns), *extras])
 
     def measure(figures: Figures) -> int | None:
@@ -143,6 +158,7 @@ def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: C
             }[by]
             cells = cells_of(figures, columns, len(layers) * (divisor(report, at, per) or 1))
             ratio = [_ratio(figures.get("dram_bytes"), figures.bytes, ".2f")] * compares_dram
+            ratio += [scaled(figures.bytes_per_second, "B")] * has_rates
             share = _ratio(measure(figures), measure(whole), ".1%")
             text.add_row(table, [*first, "+".join(at.terms), *cells, *ratio, share])
         table.add_section()

@@ -1,7 +1,7 @@
 """All that one rank has recorded, checked record by record."""
 
 from collections import defaultdict, deque
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -114,11 +114,10 @@ class RankLog(Totals):
         observation = self.observations.get(-1 if entry.observation is None else entry.observation)
         return entry.observation if observation and observation.key == entry.key else None
 
-    def of_timed_steps(self) -> "RankLog":
+    def keep_timed_steps(self) -> None:
         """As if the rank had run no others."""
-        log = replace(self, **vars(Totals()))
-        log.add_steps([timed.step for timed in self.timed_steps])
-        return log
+        vars(self).update(vars(Totals()), overhead=None, step_times=())
+        self.add_steps([timed.step for timed in self.timed_steps])
 
     def _take_traced_step(self, step: TracedStep) -> None:
         lengths = {len(column) for column in (step.activities, step.times_ns, step.counts, step.dram_bytes) if column}
