@@ -36,9 +36,9 @@ def judge_bound(view: PhaseView) -> Bound:
     floors = floors_ns(view.entries, view.gpu)
     if view.sums.busy_ns and view.sums.idle_ns is not None:
         return _measured(view, view.sums.busy_ns, view.sums.idle_ns, floors)
-    for times in view.rank.log.step_times:
-        if times.phase == view.phase and times.gaps and times.steps:
-            idle, working = times.idle_ns / times.gaps, times.device_ns / times.steps
+    for sample in view.rank.log.step_times:
+        if sample.phase == view.phase and sample.gaps and sample.steps:
+            idle, working = sample.idle_ns / sample.gaps, sample.device_ns / sample.steps
             if idle >= _IDLE_FROM * (idle + working) > 0:
                 return Bound(
                     "host", "measured", f"the GPU waits between steps for {idle / (idle + working):.0%} of the time"

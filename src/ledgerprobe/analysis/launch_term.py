@@ -1,4 +1,4 @@
-"""What a phase's launches cost the host: how much ran in CUDA graphs, what padding that took, and why the rest did not."""
+"""A phase's launches: how many ran in CUDA graphs, what padding that took, and why the rest did not."""
 
 from collections import Counter
 from collections.abc import Iterator

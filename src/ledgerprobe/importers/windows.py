@@ -40,12 +40,13 @@ def _read(log: RankLog, timed: TimedStep, path: Path) -> str | None:
     for number, own in marks.items():
         observation = log.observations[number]
         replays = {mark: _by_configuration(by_mark[mark]) for mark in set(own)}
-        timed.times[number] = times = []
+        times: list[LaunchTime | None] = []
         for index, (launch, mark) in enumerate(zip(log.programs[observation.program].launches, own, strict=True)):
             if launch.graph is None:
                 times.append(_time_of(by_mark[mark]))
             else:
                 times.append(_time_of_nodes(observation.nodes_of(index), replays[mark]))
+        timed.times[number] = times
     whole, unseen = (sum(event.duration_ns for event in events) for events in (timeline.events, by_mark[None]))
     if unseen > _UNSEEN_SHARE_TO_WARN * whole:
         longest = max(by_mark[None], key=lambda event: event.duration_ns).activity.name[:80]

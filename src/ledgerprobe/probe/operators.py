@@ -95,5 +95,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def with_results(uses: list[Use], result: Any) -> list[Use]:
     """Adds the results that are not views of an operand."""
     # A no-op `to` and a copying `reshape` look alike in their schemas; only the storage tells them apart.
-    given = [use.tensor.untyped_storage()._cdata for use in uses]
-    return uses + [Use("result", t, "write") for t in tensors_in(result) if t.untyped_storage()._cdata not in given]
+    made = tensors_in(result)
+    for use in uses:
+        if made:
+            storage, address = use.tensor.untyped_storage()._cdata, use.tensor.data_ptr()
+            # An engine's weak reference is a new storage at the same address.
+            made = [t for t in made if t.untyped_storage()._cdata != storage and not 0 < t.data_ptr() == address]
+    return uses + [Use("result", tensor, "write") for tensor in made]
