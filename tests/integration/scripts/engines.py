@@ -4,6 +4,7 @@ engines.py OUTPUT_JSON '[{"model": ..., "workload": "single", "env": {...}, othe
 engines.py --jobs REPLY_FD
 """
 
+import asyncio
 import gc
 import importlib
 import json
@@ -14,9 +15,11 @@ import sys
 import time
 
 import torch
-from vllm import LLM, SamplingParams
+from vllm import LLM, AsyncEngineArgs, SamplingParams, __version__
 from vllm.compilation.counter import compilation_counter
+from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
+from vllm.v1.engine.async_llm import AsyncLLM
 
 # vLLM would import each architecture in a new process first, which takes longer than a tiny model's whole run.
 registry._run_in_subprocess = lambda function: function()
@@ -26,15 +29,29 @@ PRELOADED = (
     "vllm.compilation.backends",
     "vllm.model_executor.models.qwen3",
     "vllm.v1.engine.core",
-    "vllm.v1.worker.cpu.standalone_model_runner",
+    "vllm.v1.worker.cpu.standalone_model_runner" if __version__ >= "0.35" else "vllm.v1.worker.cpu_model_runner",
     "vllm.v1.worker.cpu_worker",
 )
+DEFAULTS = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "max_model_len": 256,
+    "max_num_seqs": 8,
+    "kv_cache_memory_bytes": 2**27,
+}
 
 
-def generate(llm, lengths, new_tokens):
-    prompts = [{"prompt_token_ids": [3 + (7 * i + n) % 1000 for i in range(n)]} for n in lengths]
-    params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
-    return [list(result.outputs[0].token_ids) for result in llm.generate(prompts, params, use_tqdm=False)]
+def prompt(length):
+    return {"prompt_token_ids": [3 + (7 * i + length) % 1000 for i in range(length)]}
+
+
+def greedy(new_tokens):
+    return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
+
+
+def generate(llm, lengths, new_tokens, **options):
+    results = llm.generate(list(map(prompt, lengths)), greedy(new_tokens), use_tqdm=False, **options)
+    return [list(result.outputs[0].token_ids) for result in results]
 
 
 def single(llm):
@@ -49,6 +66,32 @@ def batch(llm):
 def wide(llm):
     """Six prompts of 200 tokens at once, then 3 decode steps."""
     return generate(llm, [200] * 6, 4)
+
+
+def single_then_wait(llm):
+    """For workers that will be killed: long enough for their records to be written."""
+    tokens = single(llm)
+    time.sleep(1)
+    return tokens
+
+
+def repetitive(llm):
+    """Every token that it may give is in its prompt, so a lookup always finds a draft."""
+    params = SamplingParams(temperature=0, max_tokens=9, allowed_token_ids=[5, 6], detokenize=False)
+    return list(llm.generate({"prompt_token_ids": [5, 6] * 10}, params, use_tqdm=False)[0].outputs[0].token_ids)
+
+
+def single_with_adapter(llm):
+    return generate(llm, [20], 9, lora_request=LoRARequest("adapter", 1, os.environ["ADAPTER"]))
+
+
+async def serve_replicas(new_tokens, arguments):
+    """Replica n serves one request, of `new_tokens[n]` tokens."""
+    engine = AsyncLLM.from_engine_args(AsyncEngineArgs(**arguments, data_parallel_size=len(new_tokens)))
+    for replica, count in enumerate(new_tokens):
+        async for _ in engine.generate(prompt(20), greedy(count), str(replica), data_parallel_rank=replica):
+            pass
+    engine.shutdown()
 
 
 def scored(llm):
@@ -138,8 +181,7 @@ def break_the_probe_midway(llm):
 
 
 def die_midway(llm):
-    single(llm)
-    time.sleep(1)
+    single_then_wait(llm)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -159,14 +201,15 @@ def compiles():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def run(workload="single", env=None, compiled_in_attention=False, **arguments):
+def run(workload="single", env=None, compiled_in_attention=False, replicas=None, **arguments):
     os.environ.update(env or {})
+    if replicas:
+        return asyncio.run(serve_replicas(replicas, {**DEFAULTS, **arguments}))
     if compiled_in_attention:
         put_compiled_function_in_attention()
     counter_before = compilation_counter.clone()
-    defaults = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 256, "max_num_seqs": 8}
     compiles_before = compiles()
-    llm = LLM(**{**defaults, "kv_cache_memory_bytes": 2**27, **arguments})
+    llm = LLM(**{**DEFAULTS, **arguments})
     result = {
         "output": globals()[workload](llm),
         "artifacts_loaded": compilation_counter.num_aot_artifacts_loaded - counter_before.num_aot_artifacts_loaded,
