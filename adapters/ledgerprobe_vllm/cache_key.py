@@ -11,6 +11,7 @@ from ledgerprobe.probe.secrets import flatten
 
 _ENTRIES_COMPARED = 50
 _COMPILER_PARTS = ("system", "torch_build", "inductor", "functorch")
+_DIGESTS = {"config_hash": "settings", "compiler_hash": "compiler", "code_hash": "sources"}
 
 
 def _named(env: Any, config: Any, compiler: Any, sources: Any) -> dict[str, str]:
@@ -41,6 +42,9 @@ def edited_sources(results: dict[str, list[Any]]) -> list[str]:
 def _factors_of_entry(entry: Path) -> dict[str, str] | None:
     try:
         stored = json.loads(min(entry.glob("rank_*/*/cache_key_factors.json")).read_bytes())
+        if "config" not in stored:  # 0.32
+            digests = {f"digest.{name}": stored[field][:12] for field, name in _DIGESTS.items()}
+            return {**flatten("env", stored["env"]), **digests}
         sources = stored.get("code", {}).get("files")
         return _named(stored["env"], stored.get("config"), stored.get("compiler", {}).get("inductor"), sources)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -54,9 +58,11 @@ def nearest_entry(own: Path) -> tuple[str | None, list[FactorChange]]:
         others = sorted((path for path in own.parent.iterdir() if path != own), key=lambda path: -path.stat().st_mtime)
     except OSError:
         others = []
+    if factors is None:  # with no factors to go by, the newest
+        return next((entry.name for entry in others if any(entry.glob("rank_*/model"))), None), []
     candidates = [
         (entry.name, changed_factors(theirs, factors))
         for entry in others[:_ENTRIES_COMPARED]
-        if factors and (theirs := _factors_of_entry(entry))
+        if (theirs := _factors_of_entry(entry))
     ]
     return min(candidates, key=lambda candidate: len(candidate[1])) if candidates else (None, [])

@@ -17,7 +17,7 @@ from ledgerprobe.ledger.startup import CacheEvidence
 from ledgerprobe.probe import inductor
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe.probe.secrets import scrub
-from ledgerprobe_vllm import cache_key
+from ledgerprobe_vllm import cache_key, cache_key_0_32
 
 
 def _counts() -> Counter[str]:
@@ -44,6 +44,8 @@ class CacheWatch:
         for module in (backends, caching, compiler_interface):
             for function in ("compute_env_and_config_hashes", "get_inductor_factors", "get_code_factors"):
                 self._patches.wrap(module, function, partial(self._result_hook, function))
+        if not hasattr(caching, "compute_env_and_config_hashes"):
+            cache_key_0_32.gather_factors(config, self._results, self._patches)
 
     def stop(self) -> None:
         self._patches.undo()
@@ -75,8 +77,10 @@ class CacheWatch:
             evidence.key = self._artifact.parents[1].name
         elif compilation.cache_dir:
             evidence.key = Path(compilation.cache_dir).name
-        if evidence.enabled and compilation.cache_dir and evidence.graphs_compiled and not evidence.load_failures:
-            evidence.nearest_key, evidence.nearest_changes = cache_key.nearest_entry(Path(compilation.cache_dir))
+        # Only the piecewise backend has a directory of its own. Other modes leave nothing but the artifact.
+        entry = Path(compilation.cache_dir) if compilation.cache_dir else self._artifact and self._artifact.parents[1]
+        if evidence.enabled and entry and evidence.graphs_compiled and not evidence.load_failures:
+            evidence.nearest_key, evidence.nearest_changes = cache_key.nearest_entry(entry)
         return evidence
 
     def _result_hook(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
+import torch
+
 from ledgerprobe import CacheLayer
 from ledgerprobe.probe.secrets import flatten
 
@@ -11,7 +13,7 @@ _SETTINGS = {
     "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager"),
     "cache_config": ("cache_dtype", "block_size", "enable_prefix_caching"),
     "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "async_scheduling"),
-    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+    "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
     "compilation_config": ("cudagraph_mode", "custom_ops", "compile_sizes", "use_inductor_graph_partition"),
 }
 
@@ -21,7 +23,25 @@ def rank_and_world_size(worker: Any) -> tuple[int, int]:
     parallel = worker.parallel_config
     replica = parallel.data_parallel_index
     rank = replica * parallel.world_size + worker.rank % parallel.world_size
-    return rank, parallel.world_size * max(parallel.data_parallel_size, replica + 1)
+    return rank, parallel.world_size * _replicas(parallel)
+
+
+def _replicas(parallel: Any) -> int:
+    # Each replica of a dense model is told that it is alone. Only this limit remembers how many were started.
+    started = 1 if parallel.enable_elastic_ep else getattr(parallel, "elastic_ep_max_dp_size", None) or 1
+    return int(max(parallel.data_parallel_size, started, parallel.data_parallel_index + 1))
+
+
+def model_with_drafter(worker: Any) -> torch.nn.Module:
+    """Unless a draft model's tensors are mapped too, its weights and its whole cache pass for activations."""
+    model = worker.get_model()
+    drafter = worker.get_draft_model() if worker.vllm_config.speculative_config else None
+    if drafter is None:
+        return model
+    both = torch.nn.Module()
+    both._parameters, both._buffers = model._parameters, model._buffers
+    both._modules = {**model._modules, "drafter": drafter}
+    return both
 
 
 def cache_layers(config: Any) -> Iterator[CacheLayer]:
@@ -35,6 +55,9 @@ def cache_layers(config: Any) -> Iterator[CacheLayer]:
         page_bytes = getattr(spec, "real_page_size_bytes", spec.page_size_bytes)
         if not hasattr(spec, "num_kv_heads"):
             yield CacheLayer(name, bytes_per_request=page_bytes)
+            continue
+        if name.startswith("draft_model."):  # its layers are numbered as the model's are, and its FLOPs are not theirs
+            yield CacheLayer(name, bytes_per_token=page_bytes // spec.block_size)
             continue
         yield CacheLayer(
             name,
@@ -67,6 +90,7 @@ def kv_cache_tokens(worker: Any) -> int | None:
 def engine_settings(config: Any) -> dict[str, str]:
     compilation = config.compilation_config
     values = {name: getattr(getattr(config, part), name, None) for part, names in _SETTINGS.items() for name in names}
+    values["data_parallel_size"] = _replicas(config.parallel_config)
     values["compile_mode"] = compilation.mode
     for name, value in vars(compilation.pass_config).items():
         if isinstance(value, bool):
@@ -80,6 +104,6 @@ def engine_settings(config: Any) -> dict[str, str]:
 
 def unattributed_features(config: Any) -> Iterator[str]:
     if config.speculative_config:
-        yield "speculative decoding is not attributed: the drafter counts as `other`, and contexts are upper bounds"
+        yield "speculative decoding is not fully attributed: a drafter counts as `other`, and contexts are upper bounds"
     if config.lora_config:
-        yield "LoRA is not attributed: adapters' launches may fall in `other`, and their weights in activation bytes"
+        yield "LoRA is not attributed: adapters' launches count, but they and their neighbours may have wrong terms"
