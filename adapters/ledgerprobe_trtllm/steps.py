@@ -1,0 +1,171 @@
+"""Marks where the executor's steps and their segments begin. Sizes come from its scheduled requests, on the host."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from ledgerprobe import Probe
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.probe.hooks import Hooks
+from ledgerprobe.probe.patches import Patches
+
+_PACKAGE = "tensorrt_llm._torch.pyexecutor"
+
+
+class StepHooks:
+    """Hooks go on classes, as one on an executor would keep it and its cache alive. They serve one model engine."""
+
+    def __init__(self, executor_class: type, model_engine: Any, probe: Probe) -> None:
+        self._probe = probe
+        self._engine = weakref.ref(model_engine)
+        self._patches = Patches()
+        self._capture = ExitStack()
+        self._phase: Phase = "unknown"
+        self._batch_ids: list[int] = []
+        self._sampling = ""
+        self._in_step = self._in_forward = self._in_capture = self._has_served = self._is_closing = False
+
+        add = Hooks(probe, self._patches).add
+        runner = getattr(sys.modules.get(f"{_PACKAGE}.cuda_graph_runner"), "CUDAGraphRunner", None)
+        caller = getattr(sys.modules.get(f"{_PACKAGE}.engine.model_call"), "ModelCaller", None)
+        steps = add(executor_class, "_forward_step", self._begin, self._after_forward, self._drop)
+        samples = add(executor_class, "_sample_async", self._before_sampling, self._end, self._drop)
+        calls = add(caller, "__call__", self._before_model)
+        calls |= add(type(model_engine), "model_forward", self._before_model)
+        replays = add(runner, "replay", self._before_replay)
+        add(runner, "capture", self._before_capture, self._after_capture, self._after_capture)
+        add(type(model_engine), "forward", on_error=self._drop)  # the executor catches it, and fails the requests
+        add(executor_class, "shutdown", self._before_shutdown, self._after_shutdown)
+
+        # Only a pipeline's last stage samples.
+        self._samples, self._marks_forward = samples and _answer(model_engine.mapping, "is_last_pp_rank"), calls
+        missing = {
+            "PyExecutor._forward_step": (steps, "no step is recorded"),
+            "PyExecutor._sample_async": (samples, "the sampler is missing"),
+            "ModelCaller.__call__ or model_forward": (calls, "input preparation counts in the forward pass"),
+            "CUDAGraphRunner.replay": (replays or not calls, "a replayed forward pass counts as input preparation"),
+        }
+        for name, (found, effect) in missing.items():
+            if not found:
+                probe.warn(f"this TensorRT-LLM has no {name}, so {effect}; the engine is unaffected")
+
+    def _begin(self, executor: Any, *args: Any, **kwargs: Any) -> None:
+        if executor.model_engine is not self._engine() or getattr(executor, "is_warmup", False):
+            return
+        scheduled = args[0] if args else kwargs["scheduled_requests"]
+        overlaps = (args[1] if len(args) > 1 else kwargs.get("new_tensors_device")) is not None
+        prompts, running = scheduled.context_requests, scheduled.generation_requests
+        # With data-parallel attention, an idle rank runs a made-up request to keep in step with the others.
+        if not all(getattr(request, "is_dummy", False) for request in (*prompts, *running)):
+            self._phase = "mixed" if prompts and running else "prefill" if prompts else "decode"
+        else:
+            self._phase = "unknown"
+        tokens = [request.context_chunk_size for request in prompts]
+        cached = [request.context_current_position for request in prompts]
+        on_device = 0
+        for request in running:
+            # Under the overlap scheduler the last token is still on the device, and not yet in the request.
+            is_pending = overlaps and request.py_batch_idx is not None
+            beams = getattr(request, "py_beam_width", 1)
+            on_device += is_pending
+            tokens += [1 + len(getattr(request, "py_draft_tokens", None) or ())] * beams
+            cached += [request.max_beam_num_tokens - (not is_pending)] * beams
+        if (ids := [request.py_request_id for request in (*prompts, *running)]) != self._batch_ids:
+            self._batch_ids, self._sampling = ids, _sampling_of([*prompts, *running])
+
+        self._probe.begin_step(self._phase, None if not prompts and sum(tokens) == len(tokens) else tokens, cached)
+        self._in_step = self._has_served = True
+        self._in_forward = False
+        sources = ("overlapped" if on_device else "", "partly" if 0 < on_device < len(running) else "")
+        if self._marks_forward:
+            self._probe.segment("input_prep", (self._phase, *sources))
+        else:
+            self._probe.segment("forward", (self._phase, *sources))
+
+    def _before_model(self, _caller: Any, *_args: Any, **inputs: Any) -> None:
+        self._begin_forward(inputs, "")
+
+    def _before_replay(self, _runner: Any, *args: Any, **kwargs: Any) -> None:
+        inputs = next((value for value in (*args, *kwargs.values()) if isinstance(value, dict)), {})
+        if self._marks_forward:
+            self._begin_forward(inputs, "FULL")
+
+    def _begin_forward(self, inputs: dict[str, Any], graphs: str) -> None:
+        """The head is part of it, since a graph holds both."""
+        if self._in_step and not (self._in_forward or self._in_capture):
+            self._in_forward = True
+            if (ids := inputs.get("input_ids")) is not None:
+                self._probe.pad_to(ids.shape[-1])
+            self._probe.segment("forward", (self._phase, graphs))
+
+    def _before_capture(self, *_args: Any, **_kwargs: Any) -> None:
+        """Up to 1.2 this can happen during a step, and its trial passes are not that step's forward."""
+        self._in_capture = True
+        if self._probe.starting_up:
+            self._capture.enter_context(self._probe.watch_captures())
+
+    def _after_capture(self) -> None:
+        self._in_capture = False
+        self._capture.close()
+
+    def _after_forward(self) -> None:
+        if self._in_step:
+            (self._probe.pause if self._samples else self._end)()
+
+    def _before_sampling(self, *_args: Any, **_kwargs: Any) -> None:
+        if self._in_step:
+            self._probe.segment("sampler", self._sampling)
+
+    def _end(self) -> None:
+        self._leave(self._probe.end_step)
+
+    def _drop(self) -> None:
+        self._leave(self._probe.drop_step)
+
+    def _leave(self, how: Callable[[], None]) -> None:
+        if self._in_step:
+            self._in_step = False
+            how()
+
+    def _before_shutdown(self, executor: Any, *_args: Any, **_kwargs: Any) -> None:
+        self._is_closing = getattr(executor, "model_engine", None) is self._engine()
+
+    def _after_shutdown(self) -> None:
+        # The executor that only measured memory is shut down too.
+        if self._is_closing and self._has_served:
+            self._patches.undo()
+            self._probe.close()
+
+
+def _answer(holder: Any, name: str) -> bool:
+    value = getattr(holder, name, True)
+    return bool(value() if callable(value) else value)
+
+
+def _sampling_of(requests: list[Any]) -> str:
+    """The options that choose the sampler's path, for example "random top_k"."""
+    parts = set()
+    for request in requests:
+        config = getattr(request, "sampling_config", None)
+        temperature, top_k, top_p, repetition, frequency, presence = (
+            _first(getattr(config, name, None))
+            for name in ("temperature", "top_k", "top_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+        )
+        is_random = temperature != 0 and top_k != 1 and bool(temperature or top_k or top_p)
+        options = {
+            "random" if is_random else "greedy": True,
+            "top_k": is_random and top_k,
+            "top_p": is_random and top_p and top_p < 1,
+            "penalties": repetition not in (None, 1) or frequency or presence,
+            "logprobs": getattr(request, "py_return_log_probs", False),
+            "beams": getattr(request, "py_beam_width", 1) > 1,
+        }
+        parts |= {name for name, used in options.items() if used}
+    return " ".join(sorted(parts))
+
+
+def _first(value: Any) -> Any:
+    """The runtime keeps each option as a list of one."""
+    return next(iter(value), None) if isinstance(value, list) else value
