@@ -46,7 +46,7 @@ class RankReport:
 
     @property
     def cache(self) -> CacheVerdict:
-        return judge_cache(self.log.startup)
+        return judge_cache(self.log.startup, self.log.plan)
 
     @cached_property
     def fingerprint(self) -> str | None:
@@ -92,9 +92,7 @@ class RankReport:
             yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
 
     def _warnings_of_recording(self) -> Iterator[str]:
-        model, found = self.traces.model, self.traces.layers_found
-        if model and found != len(model.layers):
-            yield f"the config has {len(model.layers)} layers and the steps have {found or 'none'}, so it was not used"
+        yield from self.traces.warnings()
         yield from impossible_bandwidths(self.entries, self.log.worker.device)
 
 

@@ -85,7 +85,7 @@ class PlacedProgram:
         result = []
         for index, (launch, place) in enumerate(zip(self.launches, self.places, strict=True)):
             rates = self._rates(launch, self._extents[index], place)
-            identity = (self._model.cache_of(launch), rates)
+            identity = (self._model.cache_of(launch) or place.layer, rates)
             result.append(Rates() if rates.covers_cache and identity in charged else rates)
             charged.add(identity)
         return result
@@ -95,10 +95,15 @@ class PlacedProgram:
         uses = [operand.access for operand in launch.operands if model.is_cache(operand)]
         # An operator that we cannot see into takes no cache operand, but names its module.
         opaque = launch.module is not None and (not launch.scope or launch.kind in ("node", "library"))
-        if (uses or opaque) and (cache := model.cache_of(launch)):
+        cache = model.cache_of(launch) if uses or opaque else None
+        # One that both writes and reads the cache may be told of neither.
+        if keeps_cache := {"kv_write", "attention"} <= set(terms):
+            cache = cache or model.attention_of(place.layer)
+        if cache:
             if "attention" in terms:
                 per_pair = 2 * cache.heads * (cache.key_size + cache.value_size)
-                return Rates(cache.window or NO_WINDOW, cache.bytes_per_token, flops_per_pair=per_pair)
+                written = cache.bytes_per_token * keeps_cache
+                return Rates(cache.window or NO_WINDOW, cache.bytes_per_token, written, flops_per_pair=per_pair)
             if "kv_write" in terms:
                 return Rates(bytes_per_token=cache.bytes_per_token)
             if "linear_attention" in terms:

@@ -59,6 +59,8 @@ def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int
     in_scope = frozenset().union(*map(rules.operator_terms, launch.scope))
     if "gemm" in named:
         return frozenset({"lm_head"}) if "embedding" in roles else roles or (in_scope & _ATTENTION) or named
+    if named == {"collective"} and "norm" in roles:  # an all-reduce that also adds the stream and normalises it
+        return named | {"norm", "residual"}
     if named:
         return named
     if caches := [operand for operand in launch.operands if model.is_cache(operand)]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from ledgerprobe.attribution.architecture import Architecture, read_architecture
 from ledgerprobe.attribution.dram import DramJoin
 from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.attribution.marked_layers import place_by_marks
 from ledgerprobe.attribution.nvtx_layers import place_by_layer_names
 from ledgerprobe.attribution.placement import Place
 from ledgerprobe.attribution.plan_ledger import PlanLedger
@@ -84,6 +85,7 @@ class TraceLedger:
                 places = place_in_order(activities, self._rules, whole)
             if whole:
                 places = place_by_layer_names(activities, places, self._rules, self._stage.start)
+                places = place_by_marks(activities, places)
             self._places[identity] = places
         return self._places[identity]
 
@@ -118,6 +120,8 @@ class TraceLedger:
             count = len(steps) * (example.counts[index] if example.counts else 1)
             figures = costs[index].times(count)
             _add_counts(figures, activity, count, times[index])
+            if self.log.worker.device == "cpu":
+                figures.basis["kernels"] = "operators"
             if (dram := measured_dram[index]) is not None:
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = dram, "measured"
             elif joined := self._dram.bytes_of(activity):

@@ -62,7 +62,9 @@ def _summary(directory: Path) -> str:
     ranks = read_run([directory]).ranks
     steps = max((sum(tally.count for tally in log.phases.values()) for log in ranks), default=0)
     if not ranks:
-        return "no engine was seen: the command did not get a vLLM worker as far as loading its model"
+        return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as loading its model"
+    if not steps and ranks[0].plan:
+        return f"recorded the engine's plan; to see it: ledgerprobe report {shlex.quote(str(directory))}"
     if not steps:
         return f"{ranks[0].worker.engine} started, but no step was seen; send it a request before stopping it"
     recorded = f"recorded {plural(steps, 'step')} on {plural(len(ranks), 'rank')}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ledgerprobe.errors import InputError
 from ledgerprobe.importers import ncu, nsys_csv
+from ledgerprobe.importers.host_operators import with_operators_as_kernels
 from ledgerprobe.importers.kineto import read_kineto
 from ledgerprobe.importers.nsys_sqlite import SQLITE, read_nsys_report, read_nsys_sqlite
 from ledgerprobe.importers.source import Source
@@ -21,6 +22,7 @@ class Inputs:
     """Recordings go to `take` as they are read, so that only one is in memory."""
 
     take: Callable[[Recording], None]
+    counts_operators: bool = False
     counters: list[tuple[Table, list[ncu.Measurement]]] = field(default_factory=list)
     skipped: list[InputError] = field(default_factory=list)
 
@@ -38,7 +40,7 @@ class Inputs:
         self._hand_on(nsys_csv.read_nsys_reports(reports, self.skipped.append), needs_kernels)
 
     def _hand_on(self, recordings: list[Recording], needs_kernels: bool) -> None:
-        for recording in recordings:
+        for recording in map(with_operators_as_kernels, recordings) if self.counts_operators else recordings:
             if needs_kernels and not recording.has_kernels:
                 raise InputError(f"{recording.source}: holds no GPU kernels{_why_none(recording)}")
             self.take(recording)

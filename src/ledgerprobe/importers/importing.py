@@ -29,6 +29,7 @@ class Options:
     gpu: str | None = None
     captures: Sequence[Path] = ()
     profile: int | None = None  # of a TensorRT engine's optimisation profiles
+    counts_operators: bool = False  # in a trace that has no GPU
 
 
 def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> list[str]:
@@ -67,7 +68,7 @@ class _Import:
         for earlier in earlier_runs:
             for file in earlier.glob("*-*"):
                 shutil.copy(file, self._run)
-        inputs = Inputs(self._write)
+        inputs = Inputs(self._write, self._options.counts_operators)
         inputs.read(others, taken=taken)
         if not self._written:
             for rank, planned in self._plans.items():

@@ -15,6 +15,7 @@ from ledgerprobe.importers.capture import Captures
 from ledgerprobe.importers.operators import Context, in_context, operators_around
 from ledgerprobe.importers.timeline import Call, DeviceEvent, Timeline
 from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.timing import LAYER_RANGE
 from ledgerprobe.ledger.trace import Activity, Batch
 
 # TensorRT's mark says nothing of a step, but TensorRT-LLM attends with other kernels in each phase.
@@ -78,7 +79,8 @@ def _in_launch_order(timeline: Timeline) -> tuple[list[Launched], list[Launched]
         return _in_device_order(events), []
 
     calls = sorted((c for c in timeline.calls if c.launches or c.correlation in events), key=lambda call: call.start_ns)
-    contexts = operators_around((call for call in calls if "Graph" not in call.name), timeline.operators)
+    layers = [marked for marked in timeline.annotations if marked.name.startswith(LAYER_RANGE)]
+    contexts = operators_around((call for call in calls if "Graph" not in call.name), timeline.operators + layers)
     launched: list[Launched] = []
     known: dict[Activity, Activity] = {}
     previous: Context | None = None

@@ -13,9 +13,8 @@ _BOOT_DIRECTORY = Path(settings.__file__).with_name("boot")
 
 
 def probed_environment(run: Path, observe: str | None, kernel_timing: bool = False) -> dict[str, str]:
-    adapters = {entry.name: entry.value for entry in entry_points(group="ledgerprobe.adapters")}
-    packages = {"ledgerprobe", *(adapter.partition(":")[0].partition(".")[0] for adapter in adapters.values())}
-    boot = {"adapters": adapters, "packages": {name: home for name in packages if (home := _home_of(name))}}
+    packages = ("ledgerprobe", *adapter_packages())
+    boot = {"adapters": _adapters(), "packages": {name: home for name in packages if (home := _home_of(name))}}
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT_DIRECTORY), os.environ.get("PYTHONPATH")))),
@@ -24,6 +23,14 @@ def probed_environment(run: Path, observe: str | None, kernel_timing: bool = Fal
         **({settings.OBSERVE: observe} if observe else {}),
         **({settings.KERNEL_TIMING: "1"} if kernel_timing else {}),
     }
+
+
+def adapter_packages() -> list[str]:
+    return sorted({adapter.partition(":")[0].partition(".")[0] for adapter in _adapters().values()})
+
+
+def _adapters() -> dict[str, str]:
+    return {entry.name: entry.value for entry in entry_points(group="ledgerprobe.adapters")}
 
 
 def _home_of(package: str) -> str | None:

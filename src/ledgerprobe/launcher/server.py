@@ -32,23 +32,23 @@ class Server:
 
     def is_ready(self) -> bool:
         try:
-            self._call("/health", timeout=2)
+            self.call("/health", timeout=2)
         except OSError:
             return False
         return True
 
     def send_workload(self) -> None:
         """Requests go one at a time, so that every start sees the same batches."""
-        model = json.loads(self._call("/v1/models"))["data"][0]["id"]
+        model = json.loads(self.call("/v1/models"))["data"][0]["id"]
         for prompt in _PROMPTS:
             options = {"max_tokens": _NEW_TOKENS, "temperature": 0, "ignore_eos": True}
-            self._call("/v1/completions", {"model": model, "prompt": prompt, **options})
+            self.call("/v1/completions", {"model": model, "prompt": prompt, **options})
 
-    def _call(self, path: str, body: dict[str, Any] | None = None, timeout: float = _REQUEST_SECONDS) -> bytes:
+    def call(self, path: str, body: dict[str, Any] | None = None, timeout: float = _REQUEST_SECONDS) -> bytes:
         headers = {"Content-Type": "application/json"}
         if self.api_key:
             headers["Authorization"] = f"Bearer {self.api_key}"
-        request = Request(self.url + path, json.dumps(body).encode() if body else None, headers)
+        request = Request(self.url + path, None if body is None else json.dumps(body).encode(), headers)
         with build_opener(ProxyHandler({})).open(request, timeout=timeout) as response:
             return bytes(response.read())
 

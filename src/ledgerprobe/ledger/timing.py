@@ -7,6 +7,7 @@ from ledgerprobe.ledger.step import Phase, Step
 
 TIMED_STEPS_KEPT = 16
 MARK = "ledgerprobe launch "  # and a number: the profiler range around a launch or a replay
+LAYER_RANGE = "ledgerprobe layer "  # and its number: the NVTX range around a layer
 
 
 class StepTimes(NamedTuple):

@@ -53,6 +53,9 @@ def print_experiment(experiment: Experiment, output: Console) -> None:
 
 
 def headline(diff: Diff) -> str:
+    if diff.against_plan:
+        departs = any(rank.rows for rank in diff.ranks)
+        return "Launches or bytes depart from the plan." if departs else "No departure from the plan was found."
     if not diff.same_kernels:
         return "The kernels are not the same."
     if any(rank.rows for rank in diff.ranks):

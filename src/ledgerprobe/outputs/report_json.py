@@ -5,6 +5,7 @@ from typing import Any
 
 from ledgerprobe.analysis.cache_state import explain_miss
 from ledgerprobe.analysis.findings import advise_on
+from ledgerprobe.analysis.planned_steps import settings_of
 from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import COLUMNS, Figures
@@ -86,7 +87,7 @@ def rank_document(rank: RankReport) -> Json:
         "startup_ns": startup and startup.wall_ns,
         "weights_load_ns": startup and startup.weights_ns,
         "kv_cache_tokens": startup and startup.kv_cache_tokens,
-        "settings": startup.settings if startup else {},
+        "settings": settings_of(rank),
         "compiles_while_serving": [asdict(late) for late in log.late_compiles],
         "weights_seen": [{**asdict(layer), "share": layer.share} for layer in rank.weights],
         **probe_document(rank),

@@ -8,6 +8,7 @@ from rich.console import Console
 from ledgerprobe.analysis.cache_state import explain_miss
 from ledgerprobe.analysis.findings import advise_on
 from ledgerprobe.analysis.phases import PhaseSums
+from ledgerprobe.analysis.planned_steps import settings_of
 from ledgerprobe.analysis.report import RankReport, Report
 from ledgerprobe.analysis.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
@@ -15,6 +16,7 @@ from ledgerprobe.outputs import text
 from ledgerprobe.outputs.findings_table import print_advice
 from ledgerprobe.outputs.report_launches import describe_launches, probe_facts
 from ledgerprobe.outputs.report_skew import print_skew
+from ledgerprobe.outputs.settings_line import describe_settings
 from ledgerprobe.outputs.text import count, duration, layer_label, plural, say, scaled
 
 _HEADINGS = {
@@ -89,7 +91,7 @@ def describe_rank(rank: RankReport) -> str:
 
 def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
     if startup := rank.log.startup:
-        cache, settings = startup.cache, startup.settings
+        cache = startup.cache
         yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"
         if why := explain_miss(cache):
             yield "why", why
@@ -103,9 +105,10 @@ def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
         yield "start-up", f"{duration(startup.wall_ns)} measured{parts}"
         if startup.kv_cache_tokens is not None:
             yield "KV capacity", plural(startup.kv_cache_tokens, "token")
-        fusions = [name.removeprefix("fusion.") for name, on in settings.items() if "fusion." in name and on == "True"]
-        graphs = settings.get("cudagraph_mode", "unknown").lower()
-        yield "settings", f"CUDA graphs: {graphs}; fusion passes: {', '.join(fusions) or 'none'}"
+    elif rank.cache.state:
+        yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"
+    if settings := settings_of(rank):
+        yield "settings", describe_settings(settings)
     yield from probe_facts(rank)
     yield "fingerprint", rank.fingerprint or text.UNKNOWN
     if rank.traces.layers_found:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from ledgerprobe.ledger.step import Context, Phase
+from ledgerprobe.ledger.timing import LAYER_RANGE
 from ledgerprobe.probe.patches import Patches
 
 _LISTENER = "NVTX_INJECTION64_PATH"  # how every tool tells NVTX of itself
@@ -49,7 +50,7 @@ class Ranges:
         """Each object's `forward` is one layer, or the part of it in which Python runs."""
         self._patches.undo()
         for number, layer in layers:
-            self._patches.wrap(layer, "forward", partial(self._in_range, f"ledgerprobe layer {number}"))
+            self._patches.wrap(layer, "forward", partial(self._in_range, f"{LAYER_RANGE}{number}"))
 
     def close(self) -> None:
         self.end_step()

@@ -201,8 +201,16 @@ def compiles():
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def run(workload="single", env=None, compiled_in_attention=False, replicas=None, **arguments):
+def named(function):
+    """One of this file's, or "module:function" from a file beside it."""
+    module, _, name = function.rpartition(":")
+    return getattr(importlib.import_module(module or __name__), name)
+
+
+def run(workload="single", env=None, compiled_in_attention=False, replicas=None, setup=None, **arguments):
     os.environ.update(env or {})
+    if setup:
+        named(setup)()
     if replicas:
         return asyncio.run(serve_replicas(replicas, {**DEFAULTS, **arguments}))
     if compiled_in_attention:
@@ -211,7 +219,7 @@ def run(workload="single", env=None, compiled_in_attention=False, replicas=None,
     compiles_before = compiles()
     llm = LLM(**{**DEFAULTS, **arguments})
     result = {
-        "output": globals()[workload](llm),
+        "output": named(workload)(llm),
         "artifacts_loaded": compilation_counter.num_aot_artifacts_loaded - counter_before.num_aot_artifacts_loaded,
         "compiles": compiles() - compiles_before,
         "cache_dir": llm.llm_engine.vllm_config.compilation_config.local_cache_dir,

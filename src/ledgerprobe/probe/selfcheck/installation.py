@@ -1,0 +1,44 @@
+"""What this Python has: packages, a GPU, and the places that each adapter hooks."""
+
+import platform
+from functools import reduce
+from importlib import import_module, metadata
+from typing import Any
+
+_PACKAGES = ("torch", "triton", "cuda-bindings", "nvtx", "flashinfer-python")
+
+
+def describe(adapters: list[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {"python": platform.python_version(), "gpu": None, "engines": {}}
+    found["packages"] = {name: _version_of(name) for name in _PACKAGES}
+    if found["packages"]["torch"]:
+        import torch
+
+        found["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+    for adapter in adapters:
+        points = import_module(f"{adapter}.hook_points")
+        version = _version_of(points.ENGINE)
+        hooks = {name: _why_absent(places) for name, places in points.HOOKS.items()} if version else {}
+        found["engines"][points.ENGINE] = {"version": version, "hooks": hooks}
+    return found
+
+
+def _version_of(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _why_absent(places: tuple[str, ...]) -> str | None:
+    """None if the hook is in one of the places where versions keep it."""
+    causes = []
+    for place in places:
+        module, _, path = place.partition(":")
+        try:
+            reduce(getattr, path.split("."), import_module(module))
+        except Exception as error:
+            causes.append(f"{type(error).__name__}: {error}".splitlines()[0])
+        else:
+            return None
+    return causes[0]

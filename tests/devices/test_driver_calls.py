@@ -1,0 +1,80 @@
+"""The calls that need a GPU, held against the real packages' signatures and documentation."""
+
+import ast
+import inspect
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from cuda.bindings import driver
+
+from ledgerprobe.probe import graph_nodes
+from ledgerprobe_vllm import libraries
+from stand_in_cuda import STAND_IN_DRIVER, StandInGraph
+
+RESULTS = {
+    "cuStreamGetCaptureInfo": [
+        "captureStatus_out",
+        "id_out",
+        "graph_out",
+        "dependencies_out",
+        "edgeData_out",
+        "numDependencies_out",
+    ],
+    "cuGraphGetNodes": ["nodes", "numNodes"],
+    "cuGraphGetEdges": ["from", "to", "edgeData", "numEdges"],
+    "cuGraphNodeGetType": ["typename"],
+    "cuGraphKernelNodeGetParams": ["nodeParams"],
+    "cuFuncGetName": ["name"],
+    "cuKernelGetName": ["name"],
+}
+
+
+def test_every_driver_call_that_the_probe_makes_is_checked():
+    assert set(re.findall(r"driver\.(cu[A-Z]\w+)", inspect.getsource(graph_nodes))) == RESULTS.keys()
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_a_driver_call_takes_and_returns_what_the_stand_in_does(name):
+    documentation = getattr(driver, name).__doc__
+    assert re.findall(r"^(\w+) : ", documentation.partition("Returns\n-------")[2], re.MULTILINE) == RESULTS[name]
+    if name in STAND_IN_DRIVER:
+        parameters = documentation.splitlines()[0].count(",") + 1
+        assert len(inspect.signature(STAND_IN_DRIVER[name]).parameters) == parameters
+
+
+def test_the_node_types_exist():
+    assert all(hasattr(driver.CUgraphNodeType, f"CU_GRAPH_NODE_TYPE_{name}") for name in graph_nodes._KINDS)
+
+
+def test_torchs_graph_class_goes_through_the_hooked_methods():
+    for method in ("capture_begin", "capture_end", "replay"):
+        assert inspect.isfunction(vars(torch.cuda.CUDAGraph)[method])
+        assert hasattr(StandInGraph, method)
+    assert "self.cuda_graph.capture_begin(" in inspect.getsource(torch.cuda.graph.__enter__)
+    assert "self.cuda_graph.capture_end()" in inspect.getsource(torch.cuda.graph.__exit__)
+    assert vars(torch.cuda.CUDAGraph).get("__dict__")  # the probe keeps a graph's program on it
+
+
+def test_the_stream_and_event_calls_exist():
+    assert (
+        "def _cuda_getCurrentRawStream(device"
+        in Path(torch.__file__).with_name("_C").joinpath("__init__.pyi").read_text()
+    )
+    inspect.signature(torch.cuda.Event.__new__).bind(None, enable_timing=True)
+    inspect.signature(torch.cuda.Event.record).bind(None, "stream")
+    inspect.signature(torch.cuda.Event.elapsed_time).bind(None, "later")
+    inspect.signature(torch.cuda.Event.query).bind(None)
+    inspect.signature(torch.cuda.Stream.__new__).bind(None, "device")
+
+
+@pytest.mark.parametrize("target", [target for target, _ in libraries.CALLS])
+def test_vllm_has_each_library_entry_point(target):
+    module, _, path = target.partition(":")
+    source = Path(find_spec("vllm").origin).parents[1].joinpath(module.replace(".", "/") + ".py").read_text()
+    nodes = list(ast.walk(ast.parse(source)))
+    defined = {getattr(node, "name", None) for node in nodes}
+    defined |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    assert set(path.split(".")) <= defined
