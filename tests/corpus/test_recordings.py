@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import diff, ledgerprobe, report, select, total
+from helpers import checked_json, diff, ledgerprobe, report, select, total
 
 CORPUS = Path(os.environ.get("LEDGERPROBE_CORPUS", "unset"))
 if not (CORPUS / "facts.json").exists():
@@ -216,3 +216,69 @@ def test_recordings_can_be_diffed(imported):
     assert not engines["same_kernels"]
     assert "different models" in engines["warnings"][0]
     assert "time in attention" in ledgerprobe("diff", imported("SGL"), imported("MI")).stdout
+
+
+def finding_of(document, kind):
+    (finding,) = select(document["findings"], kind=kind)
+    return finding
+
+
+def test_plain_pytorch_is_unfused_in_norm_rope_and_swiglu(imported):
+    document = report(imported("HF"))
+    verdicts = {verdict["term"]: verdict for verdict in document["verdicts"]}
+    above = {t: v["launches_above_floor"] for t, v in verdicts.items() if v["verdict"] == "unfused"}
+    assert above == {"norm": 49 * 7, "rope": 24 * 9, "activation": 24}
+    assert verdicts["activation"]["bytes_above_floor"] == 24 * 2 * 8944 * 2816 * 2
+    assert verdicts["rope"]["bytes_above_floor"] == pytest.approx(24 * 16 * 8944 * 1024 * 2, rel=0.01)
+    assert [finding["terms"] for finding in document["findings"][:2]] == [["norm"], ["rope"]]
+
+
+@pytest.mark.parametrize("options", [{}, {"capture": True}, {"model": True}])
+def test_sglang_is_fused_but_for_six_small_launches(imported, options):
+    document = report(imported("SGL", **options))
+    verdicts = {verdict["term"]: (verdict["verdict"], verdict["fused_with"]) for verdict in document["verdicts"]}
+    assert (verdicts["residual"], verdicts["activation"]) == (("fused_with", ["norm"]), ("single_kernel", []))
+    first = document["findings"][0]
+    assert (first["kind"], first["terms"]) == ("small_launches", ["norm", "rope", "kv_write", "copy"])
+    assert first["saves_at_most"]["launches"] == 5 * 36
+    assert "216 launches a step: 10.7% of the kernel time" + " for 0.4% of" * ("capture" in options) in first["detail"]
+
+
+def test_the_table_casts_are_a_finding(imported):
+    casts = finding_of(report(imported("MI", capture=True)), "table_casts")
+    assert casts["kernels"] == ["triton_poi_fused__to_copy_1"]
+    assert (casts["saves_at_most"]["launches"], casts["saves_at_most"]["activation_bytes"]) == (23, 1_157_627_904)
+    # With no shapes they are still casts that cost time.
+    assert finding_of(report(imported("MI")), "copies")["saves_at_most"]["time_ns"] == casts["saves_at_most"]["time_ns"]
+
+
+@pytest.mark.parametrize("model", [False, True])
+def test_the_sorting_sampler_the_plain_head_and_the_idle_gpu_are_findings(imported, model):
+    rtx, gb10, b200 = (report(imported(name, model)) for name in ("3090", "GB10", "B200"))
+    assert 0.05 < finding_of(rtx, "sorting_sampler")["shares"]["time"] < 0.07
+    assert gb10["findings"][0]["kind"] == "unquantised_head"
+    assert gb10["findings"][0]["saves_at_most"]["activation_bytes"] == 0
+    assert (b200["bounds"][0]["limit"], b200["findings"][0]["kind"]) == ("launch", "no_graphs")
+    assert b200["findings"][0]["shares"]["time"] > 0.8
+    assert "--enforce-eager" in b200["findings"][0]["setting"]
+    assert {rtx["bounds"][0]["limit"], gb10["bounds"][0]["limit"]} == {"bandwidth" if model else "unknown"}
+    assert not select(report(imported("SGL", model))["findings"], kind="unquantised_head")
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_savings_are_within_the_step_and_are_never_weights(imported, name):
+    document = report(imported(name, model=True), "--per", "step")
+    rows = select(document["rows"], phase=document["bounds"][0]["phase"])
+    saved = sum(finding["saves_at_most"]["activation_bytes"] or 0 for finding in document["findings"])
+    assert saved <= sum(row["activation_bytes"] or 0 for row in rows)
+    shares = [finding["shares"]["time"] for finding in document["findings"]]
+    assert shares == sorted(shares, reverse=True)
+    assert 0 < sum(shares) < 1
+
+
+def test_a_budget_does_not_grow_a_tables_casts_with_the_batch(imported):
+    options = ("--batch", 320, "--context", 100, "--by", "term", "--format", "json")
+    budget = checked_json(ledgerprobe("budget", imported("MI", model=True, capture=True), *options).stdout, "budget")
+    assert total(select(budget["rows"], "copy"), "activation_bytes") == 1_157_627_904
+    assert total(select(budget["rows"], "residual"), "activation_bytes") == 48 * 4 * 320 * 2880 * 2
+    assert 0.2 < budget["budget"]["achieved"]["share_of_ceiling"] < 0.35

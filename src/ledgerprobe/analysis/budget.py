@@ -1,7 +1,7 @@
 """What one step of a given size costs on a given GPU, and whether it fits there."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from ledgerprobe.analysis.resizing import step_at
 from ledgerprobe.attribution import rules
 from ledgerprobe.attribution.architecture import Architecture
 from ledgerprobe.attribution.gpus import Gpu
+from ledgerprobe.attribution.plan_ledger import PlanLedger
 from ledgerprobe.attribution.reference_ledger import (
     FUSION_LEVELS,
     FusionLevel,
@@ -149,9 +150,10 @@ def budget_of_config(model: Architecture, name: str, shape: Shape, fusion: Fusio
 def budget_of_run(view: PhaseView, shape: Shape, machine: Machine, own_gpu: Gpu | None) -> Budget:
     """`own_gpu` is the device that the run ran on, which need not be the one budgeted for."""
     rank, model = view.rank, view.rank.traces.model
-    memory = _memory_of_config(model, shape.context) if model else _memory_of_live_run(rank, shape.context)
-    budget = Budget(shape, step_at(view, shape), machine, memory, rank.log.worker.model, rank)
-    budget.ranks, budget.achieved = model.ranks if model else rank.log.worker.world_size, _achieved(view, own_gpu)
+    name = rank.log.worker.model if rank.log.worker.model != "unknown" else rank.log.worker.source or "unknown"
+    budget = Budget(shape, step_at(view, shape), machine, _memory_of_run(rank, shape.context), name, rank)
+    budget.ranks = max(model.ranks if model else 1, rank.log.worker.world_size)
+    budget.achieved = _achieved(view, own_gpu) if view.phase == shape.phase else None
     limit = view.settings.get("max_model_len", "")
     longest = int(limit) if limit.isdecimal() else model.longest_context if model else None
     budget.warnings += _beyond(shape.context, longest)
@@ -166,7 +168,7 @@ def _beyond(context: int, longest: int | None) -> Iterator[str]:
 
 def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
     if budget.bytes_per_token is None:
-        yield "the recording has no shapes, so its bytes are unknown; import it with --model"
+        yield "the sizes of the layers' weights are unknown; import the recording with --model"
     elif unknown := launches_of(e for e in budget.entries if any(e.figures.get(c) is None for c in BYTE_COLUMNS)):
         yield f"{unknown:,} of the {launches_of(budget.entries):,} launches have unknown bytes, which the ceiling omits"
     if budget.memory and budget.memory.cache_bytes_per_request is None:
@@ -179,7 +181,24 @@ def _memory_of_config(model: Architecture, context: int) -> Memory:
     return Memory(stored_weight_bytes(model), cache_bytes_per_request(model, context))
 
 
-def _memory_of_live_run(rank: RankReport, context: int) -> Memory | None:
+def _memory_of_plan(plan: PlanLedger, context: int) -> Memory | None:
+    """From its own launches, since a plan may hold only some of the layers and of the experts."""
+    if not (plan.build and (model := plan.model) and plan.stage):
+        return None
+    batch = plan.batch_at("prefill", 1, max(part.experts for _, part in model.layers) + 1)
+    read = total(plan.entries_at(batch))
+    table = model.vocabulary * (1 if plan.build.sharded_embedding else plan.build.tensor_parallel)
+    rows = table - (batch.tokens or 0) if plan.stage.start == 0 else 0  # those that the step did not read
+    weights = (read.get("weight_bytes") or 0) + read.weight_spread[1] + rows * model.hidden * model.activation_bytes
+    own = replace(model, layers=model.layers[plan.stage.start :])
+    return Memory(round(weights), cache_bytes_per_request(own, context))
+
+
+def _memory_of_run(rank: RankReport, context: int) -> Memory | None:
+    if rank.traces.plan:
+        return _memory_of_plan(rank.traces.plan, context)
+    if config := rank.traces.model:
+        return _memory_of_config(config, context) if rank.traces.layers_found == len(config.layers) else None
     model = rank.log.model
     weights = sum(
         tensor.bytes

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from ledgerprobe.analysis.planned_steps import settings_of
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.attribution.gpus import find_gpu
 from ledgerprobe.ledger.figures import Entry, total
@@ -49,7 +50,7 @@ class PhaseView:
         self.whole = total(self.entries)
         self.bytes = self.whole.bytes if knows_bytes(self.entries) else None
         self.gpu = find_gpu(rank.log.worker.device)
-        self.settings = rank.log.startup.settings if rank.log.startup else {}
+        self.settings = settings_of(rank)
         self.has_layers = any(entry.layer is not None for entry in self.entries)
 
     @cached_property

@@ -45,11 +45,14 @@ _REMEDIES: dict[str, dict[str, list[_Remedy]]] = {
         "separate_all_reduce": [_Remedy("--enable-flashinfer-allreduce-fusion")],
         "padding": [_Remedy("--cuda-graph-bs, with the batch sizes that you serve")],
     },
-    "tensorrt-llm": {
+    "trtllm": {
         "no_graphs": [_Remedy("cuda_graph_config, with batch sizes that hold the step")],
-        "host": [_Remedy("disable_overlap_scheduler: false")],
-        "separate_quant": [_Remedy("trtllm-build --norm_quant_fusion enable, for a built engine")],
-        "separate_all_reduce": [_Remedy("trtllm-build --reduce_fusion enable, for a built engine")],
+        "host": [_Remedy("disable_overlap_scheduler: false", ("disable_overlap_scheduler", "False"))],
+        "padding": [_Remedy("cuda_graph_config.batch_sizes, with the batch sizes that you serve")],
+    },
+    "trtllm-build": {
+        "separate_quant": [_Remedy("trtllm-build --norm_quant_fusion enable", ("fusion.norm_quant_fusion", "True"))],
+        "separate_all_reduce": [_Remedy("trtllm-build --reduce_fusion enable", ("fusion.reduce_fusion", "True"))],
     },
     "pytorch": {
         "no_graphs": [_Remedy('torch.compile(model, mode="reduce-overhead")')],
@@ -60,7 +63,8 @@ _REMEDIES: dict[str, dict[str, list[_Remedy]]] = {
 
 
 def remedy(engine: str, cause: str, settings: Mapping[str, str]) -> str | None:
-    for text, unless in _REMEDIES.get(engine, {}).get(cause, ()):
+    is_built = settings.get("backend") == "tensorrt"
+    for text, unless in _REMEDIES.get("trtllm-build" if is_built else engine, {}).get(cause, ()):
         if unless is None or settings.get(unless[0]) != unless[1]:
             return text
     return None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ledgerprobe.analysis.like_for_like import Shape, forward_and_head
 from ledgerprobe.analysis.phase_view import PhaseView
+from ledgerprobe.analysis.planned_steps import plan_of
 from ledgerprobe.attribution.reference_ledger import equal_requests
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import Entry, Figures, group
@@ -14,6 +15,8 @@ _MEASURED = ("device_ns", "copy_ns", "dram_bytes")
 
 
 def step_at(view: PhaseView, shape: Shape) -> list[Entry]:
+    if (plan := plan_of(view.rank)) and plan.build:
+        return plan.entries_at(plan.batch_at(*shape))
     entries = list(_recorded(view, shape) if view.rank.is_recording else _live(view, shape))
     for entry in entries:
         for column in _MEASURED:
@@ -52,7 +55,7 @@ def _recorded(view: PhaseView, shape: Shape) -> Iterator[Entry]:
     traces = view.rank.traces
     steps = [step for step in view.rank.log.traced_steps if step.batch.phase == view.phase and step.form == "step"]
     if not steps:
-        raise InputError(f"{view.rank.log.worker.source}: has no whole step to make a budget from")
+        raise InputError(f"{view.rank.log.worker.source}: has no whole step of a language model to make a budget from")
     usual = Counter(len(step.activities) for step in steps).most_common(1)[0][0]
     step = next(step for step in reversed(steps) if len(step.activities) == usual)
     old, new = traces.batch_of(step), equal_requests(*shape)

@@ -49,7 +49,7 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def does(entry: Entry, term: str) -> bool:
-    if term == "softmax" and entry.terms == ("attention",):
+    if term == "softmax" and entry.terms in (("attention",), ("other",)):
         return _matches(_GENERAL_PURPOSE, entry.name) and _matches("softmax", entry.name)
     return term in entry.terms and bool(entry.figures.get("kernels"))
 

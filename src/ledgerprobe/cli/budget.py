@@ -47,7 +47,7 @@ class _Amount(click.FloatRange):
 def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
     """Predict a step's bytes, its ceiling on tokens a second, and whether it fits.
 
-    CONFIG is a Hugging Face config: a file, a model directory or a Hub name. RUN is a run or a recording.
+    CONFIG is a Hugging Face config: a file, a model directory or a Hub name. RUN is a run, a recording or a plan.
     """
     from ledgerprobe.outputs import budget_json, budget_table, text
 
@@ -62,7 +62,9 @@ def _is_run(path: Path) -> bool:
     from ledgerprobe.importers.model_config import is_recording_file
 
     try:
-        return not (path / "config.json").exists() if path.is_dir() else is_recording_file(path)
+        if path.is_dir():
+            return not (path / "config.json").exists() or is_recording_file(path / "config.json")
+        return is_recording_file(path)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
 
@@ -94,6 +96,7 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
     from ledgerprobe.analysis.findings import advise
     from ledgerprobe.analysis.like_for_like import Shape
     from ledgerprobe.analysis.phase_view import PhaseView
+    from ledgerprobe.analysis.planned_steps import plan_of
     from ledgerprobe.analysis.report import build_report
     from ledgerprobe.cli.opening import open_run
 
@@ -102,9 +105,11 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
         raise InputError(f"{given[0]} is for a config; a run has the engine's own kernels, shards and dtypes")
     number = run.ranks[0].rank if options["rank"] is None and run.ranks else options["rank"]
     report = build_report(run, number)
-    if options["phase"] not in report.ranks[0].phases:
-        raise InputError(f"{path}: has no {options['phase']} step, only: {', '.join(report.ranks[0].phases) or 'none'}")
-    view = PhaseView(report.ranks[0], options["phase"])
+    rank, phase = report.ranks[0], options["phase"]
+    # A plan can be put through a step of either phase.
+    if phase not in rank.phases and not (plan_of(rank) and rank.phases):
+        raise InputError(f"{path}: has no {phase} step; its phases are: {', '.join(rank.phases) or 'none'}")
+    view = PhaseView(rank, phase if phase in rank.phases else next(iter(rank.phases)))
     requests, seen = view.sums.requests, view.sums.context_tokens
     batch = options["batch"] or (requests and max(round(requests / view.steps), 1))
     context = options["context"] or (requests and seen and max(round(seen / requests), 1))
@@ -115,7 +120,7 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
     machine = _machine(options, view.gpu)
     # The user's figures describe the run's own device unless they name another.
     is_own = options["gpu"] is None or view.rank.log.worker.device == "unknown"
-    result = budget_of_run(view, Shape(view.phase, batch, context), machine, machine.gpu if is_own else view.gpu)
+    result = budget_of_run(view, Shape(phase, batch, context), machine, machine.gpu if is_own else view.gpu)
     result.warnings += report.warnings
     return result, advise(view)
 

@@ -8,6 +8,7 @@ from typing import Any
 from ledgerprobe.errors import InputError
 
 _LARGEST_BYTES = 16 << 20
+_KEYS_OF_RECORDINGS = ("traceEvents", "ph", "pretrained_config", "builder_config")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
@@ -42,13 +43,13 @@ def model_name(name: str) -> str:
 
 
 def is_recording_file(path: Path) -> bool:
-    """Whatever is not plainly a recording is taken for a config, so that a broken config is named as one."""
+    """Whatever is not plainly a recording or a plan is taken for a config, so that a broken config is named as one."""
     if not path.is_file():
         return False
     with path.open("rb") as file:
         head = file.read(_LARGEST_BYTES)
-    is_trace = b'"traceEvents"' in head or b'"ph"' in head
-    return is_trace or head.startswith((b"\x1f\x8b", b"SQLite")) or path.suffix in (".csv", ".nsys-rep")
+    has_keys = any(f'"{key}"'.encode() in head for key in _KEYS_OF_RECORDINGS)
+    return has_keys or head.startswith((b"\x1f\x8b", b"SQLite")) or path.suffix in (".csv", ".nsys-rep")
 
 
 def _looks_like_hub_name(name: str) -> bool:

@@ -38,7 +38,7 @@ def print_budget(budget: Budget, by: str, advice: Advice | None, output: Console
         say(output, f"  {label:<15} {value}")
     if advice and advice.findings:
         say(output)
-        say(output, f"findings in the run's own {phase} steps", "bold")
+        say(output, f"findings in the run's own {advice.view.phase} steps", "bold")
         print_findings(advice, output)
     say(output)
     say(output, "Bytes are logical traffic.  ~ estimated  * from the config  + partial  - unknown", "dim")

@@ -20,6 +20,10 @@ def bound_words(bound: Bound) -> str:
     return f"{bound.limit.capitalize()}-bound, {bound.basis}: {bound.reason}."
 
 
+def evidence_words(advice: Advice) -> str:
+    return f"from the launches {'predicted' if advice.view.whole.basis.get('kernels') == 'config' else 'seen'}"
+
+
 def verdict_words(verdict: Verdict) -> str:
     if not verdict.launches:
         return "not seen"
@@ -61,7 +65,7 @@ def finding_lines(advice: Sequence[Advice]) -> Iterator[str]:
 def print_advice(advice: Advice, output: Console) -> None:
     unit = f"{advice.view.phase}, {'per step' if advice.view.sums.steps else 'in all'}"
     if any(verdict.launches for verdict in advice.verdicts):
-        say(output, f"fusion in {unit}", "bold")
+        say(output, f"fusion in {unit}, {evidence_words(advice)}", "bold")
         _print_verdicts(advice, output)
         say(output)
     say(output, f"findings in {unit}", "bold")

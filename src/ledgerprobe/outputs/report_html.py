@@ -10,7 +10,7 @@ from ledgerprobe.analysis.rows import group_rows
 from ledgerprobe.analysis.verdicts import TITLES
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.outputs import charts
-from ledgerprobe.outputs.findings_table import above_floor, bound_words, saving_words, verdict_words
+from ledgerprobe.outputs.findings_table import above_floor, bound_words, evidence_words, saving_words, verdict_words
 from ledgerprobe.outputs.page import Cell, render
 from ledgerprobe.outputs.report_table import cells_of, describe_rank, describe_steps, rank_facts
 from ledgerprobe.outputs.text import UNKNOWN, count, duration, kernel_name
@@ -54,6 +54,7 @@ def _view(advice: Advice, entries: Sequence[Entry]) -> dict[str, Any]:
         "roofline": charts.roofline([("", entries)], view.gpu),
         "heat_maps": charts.heat_maps(entries, view.steps),
         "is_timed": bool(view.kernel_ns),
+        "evidence": evidence_words(advice),
         "verdicts": verdict_rows(advice),
         **_kernel_table(entries, view.steps),
     }

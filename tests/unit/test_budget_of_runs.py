@@ -1,0 +1,99 @@
+"""Budgets from an engine's own programs: live, recorded and planned."""
+
+import json
+
+import pytest
+
+import made_up_traces as made_up
+from helpers import checked_json, ledgerprobe, report, select, total
+from made_up_engines import write_engine
+from plain_model import LAYER_WEIGHT_BYTES, LAYERS, record
+
+
+def budget(*arguments):
+    return checked_json(ledgerprobe("budget", *arguments, "--format", "json").stdout, "budget")
+
+
+def imported(directory, trace, *options):
+    directory.mkdir()
+    (directory / "model.json").write_text(json.dumps(made_up.CONFIG))
+    path = trace.write(directory / "trace.json")
+    ledgerprobe("import", path, "-o", directory / "run", "--model", directory / "model.json", *options)
+    return directory / "run"
+
+
+def test_a_live_run_predicts_another_size(tmp_path):
+    small = record(tmp_path / "small", [4], decode_batches=[2, 2, 3, 3, 2, 2, 2, 2])
+    large = record(tmp_path / "large", [], decode_batches=[40])
+    predicted, real = budget(small, "--batch", 40, "--context", 11), report(large)
+    for column in ("kernels", "weight_bytes", "activation_bytes", "flops"):
+        assert predicted["totals"][column] == real["totals"][column]
+    assert predicted["budget"]["memory"]["weight_bytes"] > LAYERS * LAYER_WEIGHT_BYTES
+    assert predicted["budget"]["memory"]["fits"] is None
+    assert any("KV cache" in warning for warning in predicted["warnings"])
+
+
+def test_achieved_is_against_the_runs_own_device(tmp_path):
+    run = record(tmp_path, [], decode_batches=[2] * 12)
+    own = budget(run, "--bandwidth", 10)
+    achieved = own["budget"]["achieved"]
+    assert (own["budget"]["batch"], own["budget"]["context"], achieved["requests"]) == (2, 11, 2)
+    assert achieved["tokens_per_second"] == pytest.approx(2e9 / achieved["step_ns"])
+    assert achieved["share_of_ceiling"] == pytest.approx(total(own["rows"]) / 10 / achieved["step_ns"])
+    assert budget(run, "--gpu", "H100")["budget"]["achieved"]["share_of_ceiling"] is None
+
+
+@pytest.mark.parametrize("shapes", [True, False])
+def test_a_recording_predicts_another_size(tmp_path, shapes):
+    def trace(rows):
+        return made_up.Trace().decode(rows).eager(made_up.forward(rows) + made_up.head(rows), shapes=shapes)
+
+    small = imported(tmp_path / "small", trace(2), "--context", 50)
+    large = imported(tmp_path / "large", trace(16), "--context", 700)
+    predicted, real = budget(small, "--batch", 16, "--context", 700), report(large)
+    for column in ("kernels", "weight_bytes", "activation_bytes", "kv_bytes", "flops"):
+        assert [row[column] for row in predicted["rows"]] == [row[column] for row in real["rows"]]
+    assert predicted["totals"]["device_ns"] is None
+    assert predicted["budget"]["gpu"]["name"] == "H100"
+    assert predicted["budget"]["achieved"]["step_ns"] == report(small)["phases"][0]["wall_ns"]
+
+
+def test_a_recordings_own_graphs_set_its_launch_term(tmp_path):
+    forward = made_up.forward(2)
+    trace = made_up.Trace().decode(2).replay(forward[:20]).replay(forward[20:]).eager(made_up.head(2))
+    summary = budget(imported(tmp_path / "run", trace), "--context", 10)["budget"]
+    assert [summary[kind]["host_launches"] for kind in ("without_graphs", "with_graphs")] == [len(forward) + 2, 4]
+
+
+def test_a_recording_with_no_sizes_has_no_ceiling(tmp_path):
+    trace = made_up.Trace().decode(2).eager(made_up.forward(2), shapes=False).write(tmp_path / "trace.json")
+    assert "give --context" in ledgerprobe("budget", trace, status=2).stderr
+    document = budget(trace, "--context", 10)
+    assert (document["budget"]["bytes_per_token"], document["budget"]["ceiling_tokens_per_second"]) == (None, None)
+    assert any("--model" in warning for warning in document["warnings"])
+    assert "unknown" in ledgerprobe("budget", trace, "--context", 10).stdout
+
+
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+def test_a_plan_agrees_with_its_models_config(tmp_path, phase):
+    write_engine(tmp_path / "engine")
+    (tmp_path / "model.json").write_text(json.dumps(made_up.CONFIG))
+    options = ("--batch", 8, "--context", 64, "--gpu", "L4", "--phase", phase)
+    plan, config = budget(tmp_path / "engine", *options), budget(tmp_path / "model.json", *options)
+    assert plan["run"]["engine"] == "trtllm"
+    assert plan["budget"]["memory"] == config["budget"]["memory"]
+    assert plan["totals"]["flops"] == config["totals"]["flops"]
+    assert total(select(plan["rows"], "mlp_proj"), "weight_bytes") == total(
+        select(config["rows"], "mlp_proj"), "weight_bytes"
+    )
+    assert plan["budget"]["achieved"] is None
+    assert {verdict["basis"] for verdict in plan["verdicts"]} == {"config"}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [(("--tp", 2), "--tp is for a config"), (("--phase", "prefill"), "no prefill step"), (("--rank", 3), "no rank 3")],
+)
+def test_what_a_run_cannot_give_is_refused(tmp_path, options, cause):
+    run = record(tmp_path, [], decode_batches=[2])
+    assert cause in ledgerprobe("budget", run, *options, status=2).stderr
