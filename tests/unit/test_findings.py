@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import made_up_traces as made_up
 import plain_model as plain
 from helpers import ledgerprobe, report, select
 from ledgerprobe.analysis.remedies import remedy
+from ledgerprobe.ledger.timing import StepTimes
 
 ROWS = 2
 ELEMENTWISE = "void at::native::vectorized_elementwise_kernel<4, {}>()"
@@ -106,6 +108,23 @@ def test_the_bound_follows_the_timeline(reported, each, gap, graph, limit, waits
     assert [finding["kind"] for finding in document["findings"]] == waits
     for finding in document["findings"]:
         assert finding["saves_at_most"]["time_ns"] == document["phases"][0]["idle_ns"]
+
+
+def test_a_live_run_on_a_gpu_is_judged_by_its_peaks_and_its_sampled_steps(tmp_path):
+    """A CPU's run stands in, renamed and given the times that CUDA events would."""
+    (path,) = plain.record(tmp_path, [], decode_batches=[ROWS] * 4).glob("rank-*.jsonl")
+    path.write_text(path.read_text().replace('"cpu"', '"NVIDIA L4"'))
+    document = report(tmp_path)
+    assert (document["bounds"][0]["limit"], document["bounds"][0]["basis"]) == ("launch", "predicted")
+    assert document["findings"][0]["kind"] == "no_graphs"
+
+    with path.open("a") as file:
+        print(json.dumps({"step_times": [StepTimes("decode", 2, 5000, 2000, 0, 1, 3000)]}), file=file)
+    document = report(tmp_path)
+    assert (document["bounds"][0]["limit"], document["bounds"][0]["basis"]) == ("host", "measured")
+    first = document["findings"][0]
+    assert (first["kind"], first["saves_at_most"]["time_ns"], first["shares"]["time"]) == ("host", 3000, 0.75)
+    assert "4 µs a step, measured" in ledgerprobe("budget", tmp_path).stdout
 
 
 def test_many_tokens_are_compute_bound(reported):

@@ -36,18 +36,13 @@ def judge_bound(view: PhaseView) -> Bound:
     floors = floors_ns(view.entries, view.gpu)
     if view.sums.busy_ns and view.sums.idle_ns is not None:
         return _measured(view, view.sums.busy_ns, view.sums.idle_ns, floors)
-    for sample in view.rank.log.step_times:
-        if sample.phase == view.phase and sample.gaps and sample.steps:
-            idle, working = sample.idle_ns / sample.gaps, sample.device_ns / sample.steps
-            if idle >= _IDLE_FROM * (idle + working) > 0:
-                return Bound(
-                    "host", "measured", f"the GPU waits between steps for {idle / (idle + working):.0%} of the time"
-                )
+    if (idle := view.idle_between_steps_ns) and idle >= _IDLE_FROM * view.device_ns:
+        return Bound("host", "measured", f"the GPU waits between steps for {idle / view.device_ns:.0%} of the time")
     if not floors:
         moved, flops = view.bytes, view.whole.get("flops")
         intensity = f", at {flops / moved:.3g} FLOPs a byte" if moved and flops else ""
-        lacking = "no bytes" if view.gpu else "no known GPU"
-        return Bound("unknown", None, f"the run has no device time and {lacking}{intensity}; try `budget --gpu NAME`")
+        lacking, advice = ("no bytes", "") if view.gpu else ("no known GPU", "; try `budget --gpu NAME`")
+        return Bound("unknown", None, f"the run has no GPU timeline and {lacking}{intensity}{advice}")
     floors["launch"] = DEFAULT_LAUNCH_NS * (view.whole.get("host_launches") or 0)
     limit = max(floors, key=floors.__getitem__)
     times = ", ".join(f"{name} {time / view.steps / 1e6:.3g} ms" for name, time in floors.items() if time)

@@ -211,11 +211,11 @@ def _memory_of_run(rank: RankReport, context: int) -> Memory | None:
 
 def _achieved(view: PhaseView, gpu: Gpu | None) -> Achieved | None:
     sums, log = view.sums, view.rank.log
-    steps, time, entries = view.steps, view.step_ns or sums.wall_ns, view.entries
+    steps, time, entries = view.steps, view.device_ns or sums.wall_ns or view.kernel_ns, view.entries
     tokens, requests, context = sums.tokens, sums.requests, sums.context_tokens
     # Observing slows a step, so the median of the others stands for the phase.
     plain = ([step for step in recent if not step.observed] for recent in log.recent_decodes.values())
-    if view.phase == "decode" and not view.step_ns and (usual := max(plain, key=len, default=None)):
+    if view.phase == "decode" and not view.device_ns and (usual := max(plain, key=len, default=None)):
         step = sorted(usual, key=lambda step: step.wall_ns)[len(usual) // 2]
         steps, time, entries = 1, step.wall_ns, view.rank.ledger.step_entries(step)
         tokens, requests = step.tokens, step.requests

@@ -73,9 +73,9 @@ def advise(view: PhaseView) -> Advice:
         return time, moved + launches
 
     def matters(finding: Finding) -> bool:
-        if view.kernel_ns or finding.saving.time_ns:
+        if finding.saving.time_ns is not None:
             # Against the work alone, so that a long wait does not hide what will matter once it is gone.
-            return (finding.saving.time_ns or 0) >= _SMALLEST_SHARE * view.kernel_ns
+            return finding.saving.time_ns >= _SMALLEST_SHARE * view.kernel_ns
         return worth(finding)[1] >= _SMALLEST_SHARE or finding.kind == "unquantised_head"
 
     found = filter(matters, _Search(view, advice.verdicts).findings())
@@ -140,23 +140,27 @@ class _Search:
         return Saving(time_of(entries), activations_of(entries), launches_of(entries))
 
     def _idle(self) -> Iterator[Finding]:
+        """A recording shows every gap. A live run shows those between steps, which graphs would not close."""
         view, idle = self._view, self._view.sums.idle_ns
-        is_eager, from_host = view.mostly_in_graphs is False, view.whole.get("host_launches")
-        if is_eager and from_host and (idle is not None or view.gpu):
+        from_host = view.whole.get("host_launches") if view.mostly_in_graphs is False else None
+        if from_host and (idle is not None or view.gpu):
             outside = launches_of(entry for entry in view.entries if entry.segment != "forward")
-            title = "The GPU waits for launches, without graphs" if idle else "The step runs without graphs"
+            saving = Saving(idle, 0, max(from_host - outside - view.steps, 0))
             why = f"The host makes {from_host / view.steps:,.0f} launches a step, and a graph would replay most as one."
-            kind, saving = "no_graphs", Saving(idle, 0, max(from_host - outside - view.steps, 0))
-        else:
-            title, why = "The GPU waits for the host", "The next work is not ready when the last ends."
-            kind, saving = "host", Saving(idle, 0, 0)
-        if idle and idle >= _IDLE_FROM * view.step_ns:
+            if idle is None:
+                yield self._finding("no_graphs", "The step runs without graphs", why, (), saving)
+            else:
+                yield from self._waiting("no_graphs", "The GPU waits for launches, without graphs", why, saving)
+                return
+        saving = Saving(view.idle_between_steps_ns if idle is None else idle, 0, 0)
+        why = "The next work is not ready when the last ends."
+        yield from self._waiting("host", "The GPU waits for the host", why, saving)
+
+    def _waiting(self, kind: str, title: str, why: str, saving: Saving) -> Iterator[Finding]:
+        view = self._view
+        if saving.time_ns and (share := saving.time_ns / view.step_ns) >= _IDLE_FROM:
             slowed = " A profiler slows the host, so an unprofiled step idles less." * view.rank.is_recording
-            yield self._finding(
-                kind, title, f"It is idle for {idle / view.step_ns:.0%} of the step. {why}{slowed}", (), saving
-            )
-        elif idle is None and kind == "no_graphs":
-            yield self._finding(kind, title, why, (), saving._replace(time_ns=None))
+            yield self._finding(kind, title, f"It is idle for {share:.0%} of the step. {why}{slowed}", (), saving)
 
     def _tables(self) -> Iterator[Finding]:
         if tables := self._view.oversized("copy"):

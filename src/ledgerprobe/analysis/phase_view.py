@@ -9,6 +9,7 @@ from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.attribution.gpus import find_gpu
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.timing import StepTimes
 
 PRODUCTS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm"})
 _TABLE_FROM = 8  # times the activations of the largest product
@@ -57,10 +58,26 @@ class PhaseView:
     def kernel_ns(self) -> int:
         return time_of(self.entries)
 
+    @cached_property
+    def _sampled(self) -> StepTimes | None:
+        return next((times for times in self.rank.log.step_times if times.phase == self.phase and times.steps), None)
+
     @property
-    def step_ns(self) -> int:
-        """On the device, idle time included; 0 where that was not measured."""
-        return max((self.sums.busy_ns or 0) + (self.sums.idle_ns or 0), self.kernel_ns)
+    def idle_between_steps_ns(self) -> float | None:
+        """In a live run, from the steps that CUDA events timed."""
+        return self.steps * self._sampled.idle_ns / self._sampled.gaps if self._sampled and self._sampled.gaps else None
+
+    @property
+    def device_ns(self) -> float:
+        """The steps' time on the device, idle time included; 0 where that was not measured."""
+        if self._sampled:
+            return self.steps * self._sampled.device_ns / self._sampled.steps + (self.idle_between_steps_ns or 0)
+        return (self.sums.busy_ns or 0) + (self.sums.idle_ns or 0)
+
+    @property
+    def step_ns(self) -> float:
+        """The whole of which a saving is a share; 0 where no launch and no gap was timed."""
+        return max(self.device_ns or (self.kernel_ns and self.sums.wall_ns) or 0, self.kernel_ns)
 
     @property
     def mostly_in_graphs(self) -> bool | None:

@@ -22,6 +22,7 @@ TITLES = {
 _GENERAL_PURPOSE = r"^aten::(?!.*attention)|at::native|elementwise|CatArray|reduce_kernel"
 # Of the general-purpose launches that do a job between them, the one that runs once for each job.
 _ONCE_A_JOB = {"norm": "mean|norm", "residual": "add", "activation": "silu|gelu|relu|tanh|sigmoid", "quant": "max"}
+_PLACES_OF_SOFTMAX = (("attention",), ("activation",), ("other",))
 _ONE_JOB_A_PASS = ("rope", "sampler")
 _NEEDS_NO_LAUNCH = ("residual", "softmax")  # the norm and attention can do them
 _PASSES_AT_THE_FLOOR = {"norm": 2, "residual": 2, "rope": 2, "activation": 3}
@@ -49,8 +50,9 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def does(entry: Entry, term: str) -> bool:
-    if term == "softmax" and entry.terms in (("attention",), ("other",)):
-        return _matches(_GENERAL_PURPOSE, entry.name) and _matches("softmax", entry.name)
+    # A live run gives a bare softmax the term of its place between two products.
+    if entry.terms in _PLACES_OF_SOFTMAX and _matches(_GENERAL_PURPOSE, entry.name) and _matches("softmax", entry.name):
+        return term == "softmax"
     return term in entry.terms and bool(entry.figures.get("kernels"))
 
 

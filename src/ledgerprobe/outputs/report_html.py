@@ -78,8 +78,12 @@ def _tiles(view: PhaseView, entries: Sequence[Entry]) -> Iterator[tuple[str, str
             yield "bytes a token", charts.marked_bytes(whole, sums.tokens), "logical traffic"
         if known := whole.get("flops"):
             yield "FLOPs a byte", count(known / whole.bytes), f"{flops} FLOPs {unit}"
-    if time := view.step_ns or sums.wall_ns:
-        yield f"time {unit}", duration(time / view.steps), f"measured on the {'device' if view.step_ns else 'host'}"
+    if time := view.device_ns or sums.wall_ns or view.kernel_ns:
+        yield (
+            f"time {unit}",
+            duration(time / view.steps),
+            f"measured on the {'host' if sums.wall_ns and not view.device_ns else 'device'}",
+        )
 
 
 def verdict_rows(advice: Advice) -> list[dict[str, Any]]:
