@@ -15,6 +15,10 @@ NCU = {
     '"0","void act_and_mul_kernel<x>()","(4, 1, 1)","dram__bytes_read.sum","Kbyte","1.28"\n'
     '"0","void act_and_mul_kernel<x>()","(4, 1, 1)","dram__bytes_write.sum","byte","1,000"\n',
     "wide": "ID,Kernel Name,Grid Size,dram__bytes.sum\n,,,Kbyte\n0,act_and_mul_kernel,4x1x1,2.28\n",
+    "edited": "Kernel Name, ID, Grid Size, Dram Bytes.sum\n---, --, ---, ---\n, , , Kbyte\n"
+    '"act_and_mul_kernel", 0.0, "(4, 1, 1)", 2.28\n, Total, , 2.28\n',
+    "transposed with a last separator": "ID,0,\nFunction Name,act_and_mul_kernel,\ndram__bytes.sum [byte],2280,\n"
+    "Grid Size,4x1x1,\n",
     "transposed": '\ufeffID,0\nFunction Name,act_and_mul_kernel\nGrid Size,"4, 1, 1"\ndram__bytes.sum [Kbyte],2.28\n',
 }
 
@@ -75,8 +79,9 @@ def test_a_report_is_exported_by_nsys_or_the_command_is_given(tmp_path, monkeypa
         "Total Time\tInstances\tName\n1.5 μs\t3\tgemm\n0.001 ms\t2\trms_norm_kernel\n".encode(),
         'Total Time,Instances,Name\n"1,5 µs",3,gemm\n1 µs,2,rms_norm_kernel\n'.encode("latin-1"),
         b'Total Time (ns),Instances,Name\n"1,500",3,gemm\n"1,000",2,rms_norm_kernel\n',
+        "TotalTime\uff08ns\uff09, Instances, Name\n1\xa0500, 3, gemm\n1000, 2, rms_norm_kernel\n".encode(),
     ],
-    ids=["plain", "preamble", "UTF-16", "decimal commas", "dots in thousands", "units", "Latin-1", "thousands"],
+    ids=["plain", "preamble", "UTF-16", "commas", "dots in thousands", "units", "Latin-1", "thousands", "retyped"],
 )
 def test_a_kernel_summary_in_any_spelling(tmp_path, content):
     (tmp_path / "sums").write_bytes(content)
@@ -93,6 +98,13 @@ def test_a_cut_off_summary_gives_its_whole_rows(tmp_path):
     document = report(tmp_path / "sums")
     assert document["totals"]["kernels"] == 5
     assert "cut off" in document["warnings"][0]
+
+
+def test_a_report_that_lacks_its_names_says_so(tmp_path):
+    (tmp_path / "lacking").write_text("Total Time (ns),Instances\n5,2\n")
+    (tmp_path / "empty").write_text("Total Time (ns),Instances,Name\n5,2,\n")
+    assert "lacks the column 'name'" in ledgerprobe("report", tmp_path / "lacking", status=2).stderr
+    assert "column of names is empty" in ledgerprobe("report", tmp_path / "empty", status=2).stderr
 
 
 def test_a_report_of_api_calls_alone_gets_one_line(tmp_path):

@@ -123,7 +123,10 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
     comparable = all(kernels) and _counted(before) == _counted(after)
     startups = [report.log.startup for report in (before, after)]
     settings = [settings for settings in map(settings_of, (before, after)) if settings]
-    if len(settings) == 2 and settings[0].get("backend") != settings[1].get("backend"):
+    # Two backends name different things, and a file of arguments leaves out the defaults.
+    if len(settings) == 2 and (
+        settings[0].get("backend") != settings[1].get("backend") or (has_plan and any(startups))
+    ):
         settings = [{name: side[name] for name in settings[0].keys() & settings[1].keys()} for side in settings]
     caches = [startup.cache for startup in startups if startup and startup.cache]
     key_changes = changed_factors(caches[0].factors, caches[1].factors) if len(caches) == 2 else []

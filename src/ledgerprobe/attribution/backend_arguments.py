@@ -30,8 +30,6 @@ def backend_build(arguments: dict[str, Any], given: Assumptions) -> Build:
         config |= {"dtype": str(arguments["dtype"]), "text_config": None}
     kv_dtype = given.kv_dtype or str(arguments.get("kv_cache_config.dtype", "auto")).replace("auto", "") or None
     model, experts = (read_architecture(config, n, given.weight_dtype, kv_dtype) for n in (ranks // replicas, ranks))
-    if stages > len(model.layers):
-        raise ValueError(f"{len(model.layers)} layers do not fill {stages} stages")
 
     has_experts = any(feed_forward.experts for _, feed_forward in model.layers)
     is_large_llama = config["model_type"] == "llama" and model.hidden > _LLAMA_FUSES_ABOVE

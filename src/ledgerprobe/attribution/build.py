@@ -44,6 +44,12 @@ class Build:
     pads_to_graph: bool = False
     warnings: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        if not all(part.dense or part.experts_per_token * part.expert_width for _, part in self.experts.layers):
+            raise ValueError("the MLP has no width on a rank")
+        if self.pipeline_parallel > len(self.model.layers):
+            raise ValueError(f"{len(self.model.layers)} layers do not fill {self.pipeline_parallel} stages")
+
     @property
     def world_size(self) -> int:
         return self.tensor_parallel * self.data_parallel * self.pipeline_parallel
@@ -56,6 +62,8 @@ class Build:
 
 
 def whole_number(value: object, name: str, limit: int = 10**8) -> int:
+    if isinstance(value, str) and value.isdecimal() and len(value) < 10:  # the server takes a quoted number too
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or not 0 < value < limit:
         raise ValueError(f"{name} is {str(value)[:40]!r}, not a whole number from 1 to {limit - 1:,}")
     return value

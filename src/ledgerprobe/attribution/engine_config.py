@@ -63,6 +63,7 @@ class EngineConfig:
             self.options = {**build, **_section(build, "plugin_config")}
             self.mapping, self.quantisation = _section(self.model, "mapping"), _section(self.model, "quantization")
         self.name = str(self.model.get("architecture", "unknown"))
+        self._activation = str(self.model.get("hidden_act") or "silu").strip().lower()
         self.tensor_parallel = whole_number(self.mapping.get("tp_size") or 1, "tp_size", 1025)
         self.pipeline_parallel = whole_number(self.mapping.get("pp_size") or 1, "pp_size", 1025)
 
@@ -90,17 +91,12 @@ class EngineConfig:
         sizes = {**{name: theirs[name] for name in _FROM_MODEL if theirs.get(name)}, **own}
         if missing := [name for name in _NEEDED if name not in sizes]:
             raise ValueError(f"too little to plan from: it lacks {', '.join(missing)}")
-        for name in _FROM_MODEL:
-            if (
-                name in sizes
-                and theirs.get(name) not in (None, whole_number(sizes[name], name))
-                and name in _NEEDED[:3]
-            ):
+        sizes |= {name: whole_number(sizes[name], name) for name in _FROM_MODEL if name in sizes}
+        for name in ("num_hidden_layers", "hidden_size", "num_attention_heads"):  # a vocabulary may be padded
+            if theirs.get(name) not in (None, sizes[name]):
                 raise ValueError(f"{name} is {sizes[name]}, and --model's is {theirs[name]}")
         if (self.mapping.get("cp_size") or 1) != 1:
             raise ValueError("context parallelism is not supported")
-        if self.pipeline_parallel > sizes["num_hidden_layers"]:
-            raise ValueError(f"{sizes['num_hidden_layers']} layers do not fill {self.pipeline_parallel} stages")
 
         algorithm = str(self.quantisation.get("quant_algo") or "").upper()
         inputs = next((dtype for name, dtype in _INPUT_DTYPES.items() if re.search(name, algorithm)), None)
@@ -146,7 +142,7 @@ class EngineConfig:
         kv_dtype = given.kv_dtype or str(self.quantisation.get("kv_cache_quant_algo") or "").lower() or None
         model = read_architecture(config, self.tensor_parallel, given.weight_dtype, kv_dtype)
 
-        gated = family.gated or "glu" in str(sizes.get("hidden_act", ""))
+        gated = family.gated or "glu" in self._activation
         positions = str(sizes.get("position_embedding_type", "rope" if family.gated else "learned"))
         rotates = any(word in positions for word in ("rope", "yarn"))
         layers = tuple(
@@ -170,7 +166,7 @@ class EngineConfig:
     def _fusions(self, algorithm: str) -> Fusions:
         swiglu = self.on("gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin")
         # The builder passes over `use_fused_mlp` for other activations and quantisations.
-        can_join = self.model.get("hidden_act", "silu") in ("silu", "gelu") and algorithm in ("", "NO_QUANT", "FP8")
+        can_join = self._activation in ("silu", "gelu") and algorithm in ("", "NO_QUANT", "FP8")
         quantising_norm = self.on("rmsnorm_quantization_plugin", "layernorm_quantization_plugin")
         # TensorRT generates one kernel for neighbouring elementwise work, unless a plugin takes part of it.
         generated_norm = not (quantising_norm or self.on("rmsnorm_plugin", "layernorm_plugin"))
@@ -209,7 +205,9 @@ def _section(holder: Json, name: str) -> Json:
     section = holder.get(name) or {}
     if not isinstance(section, dict):
         raise ValueError(f"{name} is not an object")
-    return section
+    return {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value for key, value in section.items()
+    }
 
 
 def _legacy_quantisation(builder: Json) -> Json:

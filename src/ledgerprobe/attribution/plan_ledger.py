@@ -8,6 +8,7 @@ from ledgerprobe.attribution.backend_arguments import backend_build
 from ledgerprobe.attribution.build import Build
 from ledgerprobe.attribution.engine_config import EngineConfig
 from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.attribution.layer_names import element_bytes
 from ledgerprobe.attribution.listed_layers import listed_launches
 from ledgerprobe.attribution.planned_launches import planned_launches
 from ledgerprobe.attribution.reference_ledger import equal_requests
@@ -41,6 +42,9 @@ class PlanLedger:
             self.warnings = list(self.build.warnings) if self.build else []
         except ValueError as error:
             self.warnings = [f"nothing is predicted from the config: {error}"]
+        dtypes = {t.dtype for layer in plan.layers for t in (*layer.inputs, *layer.outputs) if all(t.dimensions)}
+        if unknown := [dtype for dtype in dtypes if element_bytes(dtype) is None and "N/A" not in dtype]:
+            self.warnings.append(f"tensors of the type {min(unknown)[:60]!r} are of unknown size")
 
     @property
     def settings(self) -> dict[str, str]:

@@ -58,6 +58,9 @@ class Inputs:
             return read_kineto(source)
         table = Table(source, lambda header: ncu.is_ncu_header(header) or nsys_csv.report_kind(header) is not None)
         if not table.header:
+            nearly = Table(source, lambda header: nsys_csv.missing_column(header) is not None).header
+            if column := nsys_csv.missing_column(nearly):
+                raise InputError(f"{source.path}: is like an nsys report, but lacks the column {column!r}")
             raise InputError(f"{source.path}: is not {_KNOWN}")
         if not ncu.is_ncu_header(table.header):
             reports.append(table)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,10 +16,10 @@ from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
 # Of one recording's reports, the most detailed is used.
 _REPORTS = {
     "gpu_trace": {"start", "duration", "name"},
-    "kern_sum": {"total time", "instances", "name"},
-    "kern_exec_sum": {"count", "kavg", "kernel name"},
-    "api_sum": {"total time", "num calls", "name"},
-    "nvtx_sum": {"total time", "instances", "range"},
+    "kern_sum": {"totaltime", "instances", "name"},
+    "kern_exec_sum": {"count", "kavg", "kernelname"},
+    "api_sum": {"totaltime", "numcalls", "name"},
+    "nvtx_sum": {"totaltime", "instances", "range"},
 }
 _REPORT_IN_NAME = re.compile(r"[._-]?(cuda|nvtx)_\w+|\.csv|\.gz")
 
@@ -27,6 +27,12 @@ _REPORT_IN_NAME = re.compile(r"[._-]?(cuda|nvtx)_\w+|\.csv|\.gz")
 def report_kind(header: list[str]) -> str | None:
     names = {split_heading(heading)[0] for heading in header}
     return next((kind for kind, needed in _REPORTS.items() if needed <= names), None)
+
+
+def missing_column(header: list[str]) -> str | None:
+    """For a header that is a report's but for one column."""
+    names = {split_heading(heading)[0] for heading in header}
+    return next((min(needed - names) for needed in _REPORTS.values() if len(needed - names) == 1), None)
 
 
 @dataclass
@@ -42,9 +48,12 @@ class _Row:
         return self.table.whole(self.text(name), self.columns[name][1]) if name in self.columns else None
 
 
-def _rows(table: Table) -> Iterator[_Row]:
+def _rows(table: Table) -> list[_Row]:
     columns = {name: (index, unit) for index, (name, unit) in enumerate(map(split_heading, table.header))}
-    return (_Row(table, columns, cells) for cells in table.whole_rows(len(table.header)))
+    rows = [_Row(table, columns, cells) for cells in table.whole_rows(len(table.header))]
+    if rows and not any(row.text("name") or row.text("kernelname") for row in rows):
+        raise InputError(f"{table.source.path}: its column of names is empty")
+    return rows
 
 
 def read_nsys_reports(tables: list[Table], skip: Callable[[InputError], None]) -> list[Recording]:
@@ -98,12 +107,12 @@ def _from_trace(table: Table) -> list[Recording]:
 def _from_sums(table: Table, exact: bool) -> Recording:
     activities, counts, times = [], [], []
     for row in _rows(table):
-        name, count = row.text("name" if exact else "kernel name"), row.number("instances" if exact else "count")
+        name, count = row.text("name" if exact else "kernelname"), row.number("instances" if exact else "count")
         if count:
             mean = None if exact else table.quantity(row.text("kavg"), row.columns["kavg"][1])
             activities.append(Activity(name, _kind(name)))
             counts.append(count)
-            times.append(row.number("total time") if exact else None if mean is None else round(mean * count))
+            times.append(row.number("totaltime") if exact else None if mean is None else round(mean * count))
     step = TracedStep("summary", Batch(), (), tuple(times), tuple(counts))
     return Recording(table.source.path, summaries=[(step, activities)])
 
@@ -114,7 +123,7 @@ def _has_replays(timeline: Timeline) -> bool:
 
 
 def _add_launch_calls(recording: Recording, table: Table) -> None:
-    calls = {row.text("name"): row.number("num calls") or 0 for row in _rows(table)}
+    calls = {row.text("name"): row.number("numcalls") or 0 for row in _rows(table)}
     calls = {name: count for name, count in calls.items() if Call(0, 0, None, None, name).launches and count}
     replays = sum(count for name, count in calls.items() if "GraphLaunch" in name)
     if recording.timeline:

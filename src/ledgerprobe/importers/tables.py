@@ -5,6 +5,7 @@ import csv
 import re
 from collections.abc import Callable, Iterator
 from decimal import Decimal, InvalidOperation
+from unicodedata import normalize
 
 from ledgerprobe.errors import InputError
 from ledgerprobe.importers.source import Source
@@ -49,7 +50,7 @@ class Table:
 
     def _split(self, lines: Iterator[str], separator: str) -> list[list[str]]:
         try:
-            return list(csv.reader(lines, delimiter=separator)) or [[]]
+            return list(csv.reader(lines, delimiter=separator, skipinitialspace=True)) or [[]]
         except csv.Error as error:
             raise InputError(f"{self.source.path}: is not readable as CSV: {error}") from error
 
@@ -58,7 +59,7 @@ class Table:
         encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
         pending = ""
         for text in codecs.iterdecode(self.source.chunks(), encoding, errors="replace"):
-            *lines, pending = re.split(r"\r\n|\r|\n", pending + text.replace("\0", ""))
+            *lines, pending = re.split(r"\r\n|\r|\n", pending + normalize("NFKC", text.replace("\0", "")))
             if len(pending) > LONGEST_LINE:
                 raise InputError(f"{self.source.path}: has a line over the limit of {LONGEST_LINE >> 20} MiB")
             yield from lines
@@ -97,10 +98,19 @@ class Table:
 
 
 def split_heading(heading: str) -> tuple[str, str]:
-    """ "Total Time (ns)" gives ("total time", "ns")."""
+    """ "Total Time (ns)" gives ("totaltime", "ns")."""
     match = _HEADING.match(heading[:200])
     assert match
-    return match[1].lower(), match[2] or ""
+    return plain(match[1]), match[2] or ""
+
+
+def is_unit(cell: str) -> bool:
+    return cell.strip().lower() in _UNITS
+
+
+def plain(name: str) -> str:
+    """Without the case, spaces and punctuation that people change in a heading."""
+    return re.sub(r"[\W_]", "", name.lower())
 
 
 def dimensions(text: str) -> tuple[int, ...] | None:

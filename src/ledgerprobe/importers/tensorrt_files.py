@@ -102,6 +102,8 @@ def read_engine_config(source: Source) -> dict[str, Any]:
 
 
 def read_arguments(source: Source) -> dict[str, Any]:
+    if not source.head():
+        raise InputError(f"{source.path}: is empty")
     try:
         arguments = msgspec.yaml.decode(_text(source), type=dict[str, Any] | None)
     except (msgspec.DecodeError, RecursionError, ValueError) as error:
@@ -130,7 +132,7 @@ def read_profile(source: Source) -> Profile:
         entries = msgspec.convert(_json(source), list[dict[str, Any]])
         count = next((entry["count"] for entry in entries if "name" not in entry and "count" in entry), None)
         steps = msgspec.convert(count, int | None, strict=False)
-        rows = msgspec.convert([entry for entry in entries if "name" in entry], list[_Row], strict=False)
+        rows = msgspec.convert([entry for entry in entries if entry.keys() != {"count"}], list[_Row], strict=False)
     except msgspec.ValidationError as error:
         raise InputError(f"{source.path}: is not a profile as trtexec writes it: {error}") from error
     if not rows or (steps is not None and not 0 < steps < 2**40):
