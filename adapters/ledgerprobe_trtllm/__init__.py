@@ -1,19 +1,30 @@
-"""ledgerprobe's adapter for TensorRT-LLM. Importing it does nothing."""
+"""ledgerprobe's adapter for TensorRT-LLM. Importing it does nothing.
+
+Each function is called when the module that it hooks has loaded, does nothing unless a run directory is named, and is
+safe to repeat.
+"""
 
 import os
-import sys
 
 from ledgerprobe.probe import settings
 
 
-def install() -> None:
-    """Hook those of TensorRT-LLM's modules that are loaded, if a run directory is named. Safe to repeat."""
-    if not os.environ.get(settings.RUN):
-        return
-    from ledgerprobe_trtllm import engine_backend
-
-    engine_backend.install()
-    if "tensorrt_llm._torch.pyexecutor.py_executor" in sys.modules:
+def hook_executor() -> None:
+    if os.environ.get(settings.RUN):
         from ledgerprobe_trtllm import pytorch_backend
 
-        pytorch_backend.install()
+        pytorch_backend.hook_executor()
+
+
+def hook_creator() -> None:
+    if os.environ.get(settings.RUN):
+        from ledgerprobe_trtllm import pytorch_backend
+
+        pytorch_backend.hook_creator()
+
+
+def hook_engine_loaders() -> None:
+    if os.environ.get(settings.RUN):
+        from ledgerprobe_trtllm import engine_backend
+
+        engine_backend.hook_loaders()

@@ -24,7 +24,7 @@ _RUNNERS = {
 _NO_STEPS = f"the engine backend runs its steps outside Python, so this is its plan; {HOW_TO_TIME}"
 
 
-def install() -> None:
+def hook_loaders() -> None:
     for name in _WORKERS:
         around(getattr(sys.modules.get("tensorrt_llm.executor.worker"), name, None), "__init__", after=_after_worker)
     for module, name in _RUNNERS.items():

@@ -30,10 +30,14 @@ _creations: list[int] = []  # when the latest engine began to load its weights
 _said: set[str] = set()
 
 
-def install() -> None:
+def hook_executor() -> None:
     executor = getattr(sys.modules[f"{_PACKAGE}.py_executor"], "PyExecutor", None)
     if not around(executor, "__init__", _before_executor, _after_executor):
         _say_once("this TensorRT-LLM has no PyExecutor.__init__, so no step is recorded; the engine is unaffected")
+
+
+def hook_creator() -> None:
+    """Without it, start-up is timed from the executor's construction."""
     around(sys.modules.get(f"{_PACKAGE}.py_executor_creator"), "create_py_executor", before=_before_creation)
 
 

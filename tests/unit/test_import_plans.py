@@ -231,6 +231,14 @@ def test_near_misses_are_named(tmp_path):
     assert "are for a TensorRT plan" in error(eager_trace().write(tmp_path / "trace.json"), "--phase", "decode")
 
 
+def test_other_files_in_a_folder_of_recordings_are_no_plan(tmp_path):
+    write_json(tmp_path / "folder/prompts.json", ["one", "two"])
+    (tmp_path / "folder/server.yaml").write_text("tensor_parallel_size: 2")
+    eager_trace().write(tmp_path / "folder/trace.json")
+    assert ledgerprobe("import", tmp_path / "folder", "-o", tmp_path / "run").stderr.count("skipped") == 2
+    assert report(tmp_path / "run")["run"]["engine"] == "vllm"
+
+
 def test_the_builders_paths_are_not_stored(planned):
     assert "someone" not in "".join(path.read_text() for path in planned(_name_or_path="/home/someone").iterdir())
 

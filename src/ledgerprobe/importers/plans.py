@@ -57,7 +57,7 @@ class Plans:
         return True
 
     def take_file(self, path: Path, named: bool) -> bool:
-        """Returns whether the file is part of a plan. YAML that merely lies in a directory is not."""
+        """Returns whether the file is part of a plan. YAML or a bare list that merely lies in a directory is not."""
         source = Source(path)
         match tensorrt_files.kind_of(source):
             case "config":
@@ -66,7 +66,7 @@ class Plans:
                 self._describe(path, Plan(arguments=tensorrt_files.read_arguments(source)))
             case "checkpoint" if named:
                 raise InputError(f"{path}: is a checkpoint's config; import the directory that trtllm-build wrote")
-            case "layers":
+            case "layers" | "names" as kind if named or kind == "layers":
                 self._lists.append(tensorrt_files.read_layer_list(source))
             case "profile":
                 self._times.append(tensorrt_files.read_profile(source))

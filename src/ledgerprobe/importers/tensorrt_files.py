@@ -13,14 +13,15 @@ from ledgerprobe.errors import InputError
 from ledgerprobe.importers.source import Source
 from ledgerprobe.ledger.plan import PlanLayer, PlanTensor, kept_arguments, kept_config
 
-Kind = Literal["config", "checkpoint", "layers", "profile", "arguments", "engine"]
+Kind = Literal["config", "checkpoint", "layers", "names", "profile", "arguments", "engine"]
 LARGEST_BYTES = 256 << 20
 _SNIFFED_BYTES = 1 << 16
 _ARGUMENT = r"(\w+_parallel_size|(cuda_graph|pytorch_backend|kv_cache|moe|torch_compile)_config|max_num_tokens)"
 _KINDS: dict[Kind, str] = {
     "config": r'\A\s*\{.*"(pretrained|builder|build)_config"\s*:',
     "checkpoint": r'\A\s*\{(?=.*"architecture"\s*:).*"mapping"\s*:',
-    "layers": r'\A\s*(\{.*"(Layers|Bindings|I/O Tensors)"\s*:|\[\s*"|\[.*"LayerType"\s*:)',
+    "layers": r'\A\s*(\{.*"(Layers|Bindings|I/O Tensors)"\s*:|\[.*"LayerType"\s*:)',
+    "names": r'\A\s*\[\s*"',
     "profile": r'\A\s*\[(.*"(timeMs|averageMs)"\s*:|\s*\{\s*"count"\s*:\s*\d+\s*\}\s*\])',
     "arguments": rf'(^|\A\s*\{{.*"){_ARGUMENT}"?\s*:',
 }

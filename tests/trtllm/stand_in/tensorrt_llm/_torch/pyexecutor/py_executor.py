@@ -3,6 +3,7 @@ import threading
 
 import torch
 
+import tensorrt_llm.runtime.model_runner_cpp  # noqa: F401  another of the adapter's cues, while this is half loaded
 from tensorrt_llm import OLD
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, ScheduledRequests
 from tensorrt_llm.executor.worker import mpi_comm
