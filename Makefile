@@ -7,10 +7,10 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO_PORT ?= 8123
 
-.PHONY: help setup demo test unit lint lock
+.PHONY: help setup demo test unit lint lock dashboards
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-7s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
 
 setup: .venv/.installed ## Install ledgerprobe, vLLM and the test tools into .venv
 
@@ -23,7 +23,7 @@ demo: setup ## Print a real vLLM's ledger, then compare a cold start with a warm
 	$(BIN)/ledgerprobe warm-cold -o $(DEMO)-warm-cold --repeats 1 -- \
 		$(BIN)/vllm serve $(MODEL) --dtype float32 --max-model-len 512 --host 127.0.0.1 --port $(DEMO_PORT)
 
-test: setup .tools/receivers/.installed ## Run every test, those on the real engine included
+test: setup .tools/receivers/.installed .tools/programs/.installed .venv-0.32/.installed ## Run every test, those on the real engine included
 	$(BIN)/pytest
 
 unit: setup ## Run the tests that take seconds
@@ -35,10 +35,14 @@ lint: setup ## Check style, types and import rules
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+dashboards: setup ## Generate the Grafana dashboards again
+	$(BIN)/python docker/grafana/generate.py
+
 PIN := $(UV) pip compile --quiet --no-header --no-annotate --universal --python-version 3.11
 lock: $(UV) ## Pin the dependencies again
 	$(PIN) pyproject.toml requirements/dev.in -o requirements/gpu.txt
 	$(PIN) pyproject.toml requirements/dev.in --excludes requirements/gpu-only.txt -o requirements/cpu.txt
+	$(PIN) requirements/vllm-0.32.in --excludes requirements/gpu-only.txt -o requirements/vllm-0.32.txt
 	$(PIN) requirements/receivers.in -o requirements/receivers.txt
 
 $(UV):
@@ -53,4 +57,13 @@ $(UV):
 .tools/receivers/.installed: requirements/receivers.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(PYTHON) .tools/receivers
 	$(UV) pip install --quiet --python .tools/receivers --no-deps -r $<
+	@touch $@
+
+.tools/programs/.installed: tests/install_programs.sh
+	$< $(@D)
+
+# The oldest vLLM that is supported. Its tests always run on the CPU.
+.venv-0.32/.installed: requirements/vllm-0.32.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-0.32
+	$(UV) pip install --quiet --python .venv-0.32 --no-deps -r $< -e . -e examples/vllm-cpu-platform
 	@touch $@
