@@ -1,0 +1,104 @@
+"""`ledgerprobe top`"""
+
+import os
+import select
+import signal
+import sys
+import termios
+import time
+import tty
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ledgerprobe.cli.common import PATH
+from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.step import PHASES, Phase
+
+if TYPE_CHECKING:
+    from ledgerprobe.analysis.recent import RecentRank
+    from ledgerprobe.outputs.top_view import Choice
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.option("--by", type=click.Choice(["term", "layer"]), default="term", show_default=True)
+@click.option("--phase", type=click.Choice(PHASES), help="[default: decode]")
+@click.option("--rank", type=int, metavar="N", help="[default: the first that runs]")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.05, 3600),
+    default=2.0,
+    metavar="SECONDS",
+    help="[default: 2]",
+)
+@click.option("--once", is_flag=True, help="Print one frame, as when the output is not a terminal.")
+def top(runs: tuple[Path, ...], by: str, phase: Phase | None, rank: int | None, interval: float, once: bool) -> None:
+    """Watch the ledger of a running engine."""
+    from ledgerprobe.analysis.recent import RecentRank
+    from ledgerprobe.importers.windows import read_windows
+    from ledgerprobe.outputs import text
+    from ledgerprobe.outputs.top_view import Choice, frame
+    from ledgerprobe.store.reader import Run
+
+    if not interval > 0:
+        raise InputError("--interval: expected a number of seconds")
+    run, choice, known = Run(runs), Choice(rank, phase, by), dict[int, RecentRank]()
+
+    def read() -> list[RecentRank]:
+        deque(run.new_steps(), maxlen=0)
+        read_windows(run)
+        known.update({log.rank: RecentRank(log) for log in run.ranks if log.rank not in known})
+        return [known[log.rank] for log in run.ranks]
+
+    ranks, watching = read(), sys.stdout.isatty() and not once
+    ended = ranks and all(each.ledger.log.closed for each in ranks)
+    if rank is not None and rank not in known and (ended or not watching):
+        raise InputError(f"{runs[0]}: has no rank {rank}")
+    if watching:
+        with suppress(KeyboardInterrupt):
+            _watch(read, choice, interval)
+        return
+    if not ended:  # rates need two readings
+        frame(ranks, choice)
+        time.sleep(interval)
+    text.console().print(frame(read(), choice))
+
+
+def _watch(read: Callable[[], list["RecentRank"]], choice: "Choice", interval: float) -> None:
+    from rich.console import Group
+    from rich.live import Live
+    from rich.text import Text
+
+    from ledgerprobe.outputs import text
+    from ledgerprobe.outputs.top_view import KEYS, frame
+
+    output = text.console()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is put back
+    with _keyboard() as keyboard, Live(console=output, screen=True, auto_refresh=False) as screen:
+        while True:
+            ranks = read()
+            screen.update(Group(frame(ranks, choice, output.height), Text(KEYS, "dim")), refresh=True)
+            for source in select.select(keyboard, [], [], interval)[0]:
+                for key in os.read(source, 64).decode(errors="replace").lower() or "q":
+                    if key == "q":
+                        return
+                    choice.press(key, ranks)
+
+
+@contextmanager
+def _keyboard() -> Iterator[list[int]]:
+    """Standard input, giving each key at once; or nothing, if it is not a terminal."""
+    if not os.isatty(0):
+        yield []
+        return
+    before = termios.tcgetattr(0)
+    try:
+        tty.setcbreak(0)
+        yield [0]
+    finally:
+        termios.tcsetattr(0, termios.TCSADRAIN, before)
