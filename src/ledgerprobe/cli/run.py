@@ -1,65 +1,100 @@
 """`ledgerprobe run`"""
 
+import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ledgerprobe.cli.common import PATH, WRAPS_A_COMMAND, new_directory, tell
+from ledgerprobe.cli.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
+from ledgerprobe.errors import InputError
 from ledgerprobe.probe.settings import OBSERVE_MODES
+
+if TYPE_CHECKING:
+    from ledgerprobe.launcher.exporting import Export
 
 
 @click.command(context_settings=WRAPS_A_COMMAND)
 @click.option("-o", "--output", type=PATH, metavar="RUN", help="A new directory for the run.  [default: runs/TIME]")
-@click.option("--otlp", metavar="URL", help="Send sampled steps to this collector. OTEL_* variables work too.")
+@click.option("--otlp", metavar="URL", help="Send metrics and traces to this collector. OTEL_* variables work too.")
 @click.option("--observe", type=click.Choice(OBSERVE_MODES), help="every-step is the slow audit mode.")
 @click.option(
-    "--span-interval",
-    type=click.FloatRange(min=0),
-    default=10.0,
-    show_default=True,
-    metavar="SECONDS",
-    help="Time between sampled steps of one rank and phase; 0 sends all.",
+    "--kernel-timing", is_flag=True, help="Time every launch of a step now and then. On a GPU this uses CUPTI."
 )
+@SPAN_INTERVAL
+@LAYER_SERIES
 @click.argument("command", nargs=-1, required=True)
 def run(
-    output: Path | None, otlp: str | None, observe: str | None, span_interval: float, command: tuple[str, ...]
+    output: Path | None,
+    otlp: str | None,
+    observe: str | None,
+    kernel_timing: bool,
+    span_interval: float,
+    layer_series: int,
+    command: tuple[str, ...],
 ) -> None:
     """Run COMMAND unchanged, and record the ledger of every engine that it starts."""
     from ledgerprobe.launcher.child import Child, check_command, exit_like
     from ledgerprobe.launcher.environment import probed_environment
-    from ledgerprobe.outputs.otlp import span_exporter
     from ledgerprobe.store.directory import create_run
-    from ledgerprobe.store.reader import Run
 
     check_command(command)
     child = Child()
-    exporter = span_exporter(otlp)
+    start_export = _plan_export(otlp, span_interval, layer_series)
     directory = output or new_directory("")
     create_run(directory)
-    follower = None
-    if exporter:
-        from ledgerprobe.launcher.span_follower import SpanFollower
+    export = start_export(directory) if start_export else None
 
-        follower = SpanFollower(Run([directory]), exporter, span_interval)
-
-    child.start(command, probed_environment(directory, observe))
+    child.start(command, probed_environment(directory, observe, kernel_timing))
     code = child.wait()
     try:
-        if follower and not follower.finish():
-            cause = follower.error or "the collector did not take them"
-            tell(f"{follower.sampled - follower.sent} of {follower.sampled} sampled steps were not sent: {cause}")
-        tell(_summary(directory))
+        if export:
+            _finish(export, with_url=otlp is not None)
+        tell(_summary(directory, export))
     except Exception as error:  # the exit status is the command's, whatever became of the run
         tell(str(error))
     exit_like(code)
 
 
-def _summary(directory: Path) -> str:
+def _plan_export(url: str | None, span_interval: float, layer_series: int) -> "Callable[[Path], Export] | None":
+    if url is None and not any(name.startswith("OTEL_") for name in os.environ):
+        return None
+    from ledgerprobe.launcher.exporting import Export
+    from ledgerprobe.launcher.progress import Progress
+    from ledgerprobe.outputs.otlp import destinations
+
+    try:
+        if not (collectors := destinations(url)):
+            return None
+        settings = settings_of(span_interval, layer_series)
+    except InputError as error:
+        if url is not None:
+            raise
+        tell(f"{error}; nothing is exported")  # the variables may be meant for the engine, which must still start
+        return None
+    return lambda directory: Export(directory, collectors, settings, Progress(directory), tell, live=True)
+
+
+def _finish(export: "Export", with_url: bool) -> None:
+    export.close()
+    for line in (unsent := export.unsent()):
+        tell(line)
+    if unsent:
+        tell(f"to send the rest: ledgerprobe export {shlex.quote(str(export.directory))}{' --otlp URL' * with_url}")
+
+
+def _summary(directory: Path, export: "Export | None") -> str:
     from ledgerprobe.outputs.text import plural
     from ledgerprobe.store.reader import read_run
 
-    ranks = read_run([directory]).ranks
+    to_see_them = f"to see them: ledgerprobe report {shlex.quote(str(directory))}"
+    run = export.whole_run if export else read_run([directory])
+    if run is None:  # reading it now could take longer than an exit may
+        return f"the steps are recorded; {to_see_them}"
+    ranks = run.ranks
     steps = max((sum(tally.count for tally in log.phases.values()) for log in ranks), default=0)
     if not ranks:
         return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as loading its model"
@@ -67,5 +102,4 @@ def _summary(directory: Path) -> str:
         return f"recorded the engine's plan; to see it: ledgerprobe report {shlex.quote(str(directory))}"
     if not steps:
         return f"{ranks[0].worker.engine} started, but no step was seen; send it a request before stopping it"
-    recorded = f"recorded {plural(steps, 'step')} on {plural(len(ranks), 'rank')}"
-    return f"{recorded}; to see them: ledgerprobe report {shlex.quote(str(directory))}"
+    return f"recorded {plural(steps, 'step')} on {plural(len(ranks), 'rank')}; {to_see_them}"

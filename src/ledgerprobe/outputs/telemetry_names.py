@@ -1,40 +1,120 @@
-"""Every name that goes over OpenTelemetry. docs/opentelemetry.md lists them."""
+"""Every name that goes over OpenTelemetry. docs/telemetry-names.md lists them."""
+
+from typing import Literal, NamedTuple
 
 SCOPE = "ledgerprobe"
 SERVICE = "ledgerprobe"
 
 # Resource attributes
+SERVICE_NAME = "service.name"
+INSTANCE = "service.instance.id"
 HOST = "host.name"
-ENGINE = "ledgerprobe.engine"
-ENGINE_VERSION = "ledgerprobe.engine.version"
+ENGINE_VERSION = "ledgerprobe.engine_version"
 DEVICE = "ledgerprobe.device"
 
-# Span attributes
-KIND = "ledgerprobe.span.kind"
-TIME_BASIS = "ledgerprobe.time.basis"
+# Who ran: on every metric point and root span, since backends differ in which resource attributes they keep.
+RUN = "ledgerprobe.run"
+ENGINE = "ledgerprobe.engine"
 MODEL = "gen_ai.request.model"
 RANK = "ledgerprobe.rank"
+CACHE_STATE = "ledgerprobe.compile_cache.state"
+
+# Attributes of points and spans
 PHASE = "ledgerprobe.phase"
+LAYER = "ledgerprobe.layer"
+TERMS = "ledgerprobe.terms"
+FINGERPRINT = "ledgerprobe.fingerprint"
+CACHE_KEY = "ledgerprobe.compile_cache.key"
+GRAPH_MODE = "ledgerprobe.cudagraph_mode"
+PARTIAL = "ledgerprobe.partial"
+
+# Attributes of points
+OPERAND = "ledgerprobe.operand"
+STAGE = "ledgerprobe.stage"
+ACTIVITY = "ledgerprobe.activity"
+LOST = "ledgerprobe.lost"
+FIGURE = "ledgerprobe.figure"
+FIGURE_BASIS = "ledgerprobe.figure_basis"
+LAYERS_PER_SERIES = "ledgerprobe.layers_per_series"
+
+# Attributes of spans
+KIND = "ledgerprobe.span.kind"
+TIME_BASIS = "ledgerprobe.time.basis"
 TOKENS = "ledgerprobe.tokens"
 PADDED_TOKENS = "ledgerprobe.padded_tokens"
 REQUESTS = "ledgerprobe.requests"
 CONTEXT_TOKENS = "ledgerprobe.context_tokens"
 OBSERVED = "ledgerprobe.observed"
-FINGERPRINT = "ledgerprobe.fingerprint"
-CACHE_STATE = "ledgerprobe.compile_cache.state"
-CACHE_KEY = "ledgerprobe.compile_cache.key"
+MERGED_BY = "ledgerprobe.merged_by"
+FEWEST_WEIGHT_BYTES = "ledgerprobe.weight_bytes_min"
+MOST_WEIGHT_BYTES = "ledgerprobe.weight_bytes_max"
+CACHE_REASON = "ledgerprobe.compile_cache.reason"
+CACHE_WHY_COLD = "ledgerprobe.compile_cache.why_cold"
 CACHE_SAVE_FAILED = "ledgerprobe.compile_cache.save_failed"
-COMPILE_NS = "ledgerprobe.compile_cache.compile_ns"
-CACHE_LOAD_NS = "ledgerprobe.compile_cache.load_ns"
-LATE_COMPILES = "ledgerprobe.compiles_while_serving"
 KV_CACHE_TOKENS = "ledgerprobe.kv_cache_tokens"
-GRAPH_MODE = "ledgerprobe.cudagraph_mode"
-LAYER = "ledgerprobe.layer"
-TERMS = "ledgerprobe.terms"
-ESTIMATED = "ledgerprobe.estimated"
-PARTIAL = "ledgerprobe.partial"
-COUNT_BASIS = "ledgerprobe.kernels.basis"
 
 
 def figure(column: str) -> str:
     return f"ledgerprobe.{column}"
+
+
+def basis(column: str) -> str:
+    return f"ledgerprobe.basis.{column}"
+
+
+class Metric(NamedTuple):
+    name: str
+    kind: Literal["counter", "gauge", "histogram"]
+    unit: str  # values in seconds are given to the encoder in nanoseconds
+    description: str
+
+
+def _counter(name: str, unit: str, description: str) -> Metric:
+    return Metric(f"ledgerprobe.{name}", "counter", unit, description)
+
+
+def _gauge(name: str, unit: str, description: str) -> Metric:
+    return Metric(f"ledgerprobe.{name}", "gauge", unit, description)
+
+
+STEPS = _counter("steps", "{step}", "Engine steps")
+STEP_TIME = _counter("step.time", "s", "Measured time in steps")
+STEP_TOKENS = _counter("step.tokens", "{token}", "Tokens that steps computed")
+STEP_PADDED_TOKENS = _counter("step.padded_tokens", "{token}", "The same with padding")
+STEP_REQUESTS = _counter("step.requests", "{request}", "Batch sizes, summed over steps")
+STEP_CONTEXT = _counter("step.context_tokens", "{token}", "Cached tokens that attention covered")
+STEP_DURATION = Metric("ledgerprobe.step.duration", "histogram", "s", "Measured time of one step")
+DEVICE_STEPS = _counter("device.steps", "{step}", "Steps that were timed on the device")
+DEVICE_BUSY = _counter("device.busy", "s", "Measured time that the device spent on those steps")
+DEVICE_GAPS = _counter("device.gaps", "{step}", "Steps for which the device's wait was timed")
+DEVICE_IDLE = _counter("device.idle", "s", "Measured time that the device waited, for those steps")
+
+KERNELS = _counter("kernels", "{kernel}", "Launches")
+GRAPH_KERNELS = _counter("graph_kernels", "{kernel}", "Launches that ran inside a CUDA graph")
+HOST_LAUNCHES = _counter("host_launches", "{launch}", "Launch calls; a graph replay is one")
+COPIES = _counter("copies", "{copy}", "Device memcpys and memsets")
+TRAFFIC = _counter("traffic", "By", "Logical reads and writes, derived from operands")
+DRAM_TRAFFIC = _counter("dram.traffic", "By", "Traffic from hardware counters")
+FLOPS = _counter("flops", "{flop}", "The model's FLOPs, derived from operands")
+KERNEL_TIME = _counter("kernel.time", "s", "Device time in kernels")
+COPY_TIME = _counter("copy.time", "s", "Device time in memcpys and memsets")
+
+LAYER_KERNELS = _counter("layer.kernels", "{kernel}", "Launches by layer")
+LAYER_TRAFFIC = _counter("layer.traffic", "By", "Logical reads and writes by layer")
+LAYER_FLOPS = _counter("layer.flops", "{flop}", "The model's FLOPs by layer")
+LAYER_KERNEL_TIME = _counter("layer.kernel.time", "s", "Device time in kernels by layer")
+
+RANK_INFO = _gauge("rank.info", "", "Always 1; its attributes describe the rank")
+BASIS_INFO = _gauge("basis.info", "", "Always 1; its attributes say where a figure came from")
+STARTUP_TIME = _gauge("startup.time", "s", "Measured start-up time")
+KV_CAPACITY = _gauge("kv_cache.capacity", "{token}", "Tokens that the KV cache holds")
+PEAK_BANDWIDTH = _gauge("device.peak_bandwidth", "By/s", "Memory bandwidth on the maker's data sheet")
+LATE_COMPILES = _counter("serving.compiles", "{compile}", "Compiles after start-up")
+LATE_COMPILE_TIME = _counter("serving.compile.time", "s", "Measured time in those compiles")
+
+PROBE_TIME = _counter("probe.time", "s", "The probe's own measured time in the engine")
+PROBE_OBSERVED = _counter("probe.observed_steps", "{step}", "Steps that the probe observed")
+PROBE_COVERAGE = _gauge("probe.coverage", "1", "Share of bytes that are not estimated")
+PROBE_DROPS = _counter("probe.drops", "{item}", "What the probe or the reader let go")
+
+METRICS = tuple(value for value in list(globals().values()) if isinstance(value, Metric))

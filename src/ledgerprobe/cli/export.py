@@ -1,0 +1,128 @@
+"""`ledgerprobe export`"""
+
+import signal
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ledgerprobe.cli.common import PATH, tell
+from ledgerprobe.cli.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
+from ledgerprobe.errors import CheckFailed, InputError
+
+if TYPE_CHECKING:
+    from ledgerprobe.launcher.exporting import Export
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_OLD_SECONDS = 3600
+
+
+@click.command()
+@click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...")
+@click.option("--otlp", metavar="URL", help="The collector. OTEL_* variables work too.")
+@click.option("--follow", is_flag=True, help="Wait for the run, and send it as it grows, until SIGTERM or Ctrl-C.")
+@click.option("--again", is_flag=True, help="Also send what this collector has already taken.")
+@click.option("--as-now", is_flag=True, help="Send a copy that ends now, for a backend that refuses old data.")
+@click.option(
+    "--patience",
+    type=click.FloatRange(min=0),
+    default=30.0,
+    metavar="SECONDS",
+    help="Give up once the collector has taken nothing for this long.  [default: 30]",
+)
+@SPAN_INTERVAL
+@LAYER_SERIES
+def export(
+    runs: tuple[Path, ...],
+    otlp: str | None,
+    follow: bool,
+    again: bool,
+    as_now: bool,
+    patience: float,
+    span_interval: float,
+    layer_series: int,
+) -> None:
+    """Send runs to an OpenTelemetry collector, from where the last export stopped."""
+    from ledgerprobe.launcher.exporting import Export
+    from ledgerprobe.launcher.progress import Progress
+    from ledgerprobe.outputs.otlp import destinations
+
+    if follow and as_now:
+        raise InputError("--as-now: is for a run that is over, so not for --follow")
+    if follow:  # before any thread starts, as threads inherit the mask
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    if not (collectors := destinations(otlp)):
+        raise InputError("no collector is named; give --otlp URL or set OTEL_EXPORTER_OTLP_ENDPOINT")
+    directories = list({directory.resolve(): directory for directory in runs}.values())
+    age_ns = 0 if follow else _age_ns(directories)
+    settings = settings_of(span_interval, layer_series, age_ns if as_now else 0)
+
+    def start(directory: Path) -> Export:
+        progress = Progress(directory, copy=as_now)
+        for collector in collectors.values() if again else ():
+            progress.forget(collector.label)
+        return Export(directory, collectors, settings, progress, tell, live=follow)
+
+    if follow:
+        complete = [_conclude(export) for export in _follow(directories, start)]
+    else:
+        complete = [_conclude(_send(start(directory), patience)) for directory in directories]
+        if age_ns > _OLD_SECONDS * 1e9 and not as_now:
+            ended = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(time.time() - age_ns / 1e9))
+            tell(f"the data is dated {ended}; --as-now sends a copy that ends now")
+    if not all(complete):
+        raise CheckFailed("not all was sent; the same command sends the rest")
+
+
+def _age_ns(directories: Sequence[Path]) -> int:
+    """Since the last step of any. It also checks each run before anything is sent."""
+    from ledgerprobe.analysis.report import rank_reports
+    from ledgerprobe.launcher.feeds import has_a_clock, last_step_end_ns
+    from ledgerprobe.store.reader import read_run
+
+    ends: list[int] = []
+    for directory in directories:
+        if directory.is_file():
+            raise InputError(f"{directory}: is a file; make a run of a recording with `ledgerprobe import` first")
+        logs = (rank.log for rank in rank_reports(read_run([directory])))
+        ends += (log.worker.started_ns + last_step_end_ns(log) for log in logs if has_a_clock(log))
+    return time.time_ns() - max(ends) if ends else 0
+
+
+def _send(export: "Export", patience: float) -> "Export":
+    export.wait(lambda outbox: float("inf") if outbox.is_empty else outbox.answered_at + patience)
+    return export
+
+
+def _follow(directories: Sequence[Path], start: Callable[[Path], "Export"]) -> list["Export"]:
+    from ledgerprobe.store.directory import MANIFEST
+
+    exports: dict[Path, Export] = {}
+    for directory in directories:
+        if directory.is_file():
+            raise InputError(f"{directory}: is a file, not a run directory")
+        if not (directory / MANIFEST).exists():
+            tell(f"{directory}: waiting for an engine to start the run")
+    stopping = False
+    while not (stopping or any(export.failure for export in exports.values())):
+        stopping = signal.sigtimedwait(_STOP_SIGNALS, 0.25) is not None
+        exports |= {path: start(path) for path in directories if path not in exports and (path / MANIFEST).exists()}
+    since = time.monotonic()
+    for export in exports.values():
+        export.finish()
+    for export in exports.values():
+        export.close(since)
+    return list(exports.values())
+
+
+def _conclude(export: "Export") -> bool:
+    unsent, sent = export.unsent(), export.sent()
+    if sent or not unsent:
+        tell(f"{export.directory}: {f'sent {sent}' if sent else 'nothing new to send; --again sends it all'}")
+    for line in unsent:
+        tell(f"{export.directory}: {line}")
+    if export.progress.problem:
+        tell(export.progress.problem)
+    return not unsent

@@ -1,0 +1,181 @@
+"""Exports one run directory, stored or growing, from a thread. The engine only ever writes to its files."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ledgerprobe.importers.windows import read_windows
+from ledgerprobe.launcher.feeds import Feed, MetricFeed, Settings, TraceFeed
+from ledgerprobe.launcher.outbox import Outbox
+from ledgerprobe.launcher.progress import Progress
+from ledgerprobe.outputs.otlp import Signal
+from ledgerprobe.outputs.otlp_transport import Destination
+from ledgerprobe.outputs.text import plural
+from ledgerprobe.store.reader import Run
+
+_EXIT_SECONDS = 4.0  # so that all is over within 5
+_POLL_SECONDS = 1.0
+_NOUNS = {"traces": "trace", "metrics": "metric reading"}
+
+
+class _Reader:
+    """Shows a run to its feeds, and stands still while one of them has no room."""
+
+    def __init__(self, directory: Path, feeds: list[Feed]) -> None:
+        self.feeds = feeds
+        self.is_read = self.done = False
+        self.run = Run([directory])
+        self._round: Iterator[None] | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return self._round is not None
+
+    def advance(self, live: bool) -> None:
+        if self.done or any(feed.outbox.is_full for feed in self.feeds):
+            return
+        self._round = self._round or self._read(live)
+        for _ in self._round:
+            if any(feed.outbox.is_full for feed in self.feeds):
+                return
+        self._round = None
+
+    def _read(self, live: bool) -> Iterator[None]:
+        for log, step in self.run.new_steps():
+            for feed in self.feeds:
+                feed.take(log, step)
+                if feed.outbox.is_full:
+                    yield
+        self.is_read = not live
+        read_windows(self.run)
+        for log in self.run.ranks:
+            for feed in self.feeds:
+                yield from feed.caught_up(log, live)
+        self.done = not live
+
+
+class Export:
+    """It follows the run until `finish` is called, unless `live` is false."""
+
+    def __init__(
+        self,
+        directory: Path,
+        destinations: dict[Signal, Destination],
+        settings: Settings,
+        progress: Progress,
+        tell: Callable[[str], None],
+        live: bool,
+    ) -> None:
+        self.directory = directory
+        self.progress = progress
+        self.failure: Exception | None = None
+        self._tell, self._told = tell, set[object]()
+        self._live, self._stopped = live, False
+        self._wake = threading.Event()
+        self._feeds: dict[Signal, Feed] = {}
+        for signal, destination in destinations.items():
+            outbox = Outbox(destination, progress, signal == "metrics", self._wake_if_paused)
+            feed = self._feeds[signal] = (MetricFeed if signal == "metrics" else TraceFeed)(outbox, progress, settings)
+            if isinstance(feed, MetricFeed):
+                feed.links_traces = "traces" in destinations
+        self._readers = [_Reader(directory, list(self._feeds.values()))]
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+        self._thread.start()
+
+    def finish(self) -> None:
+        """Send the rest without delay. `wait` for it."""
+        self._live = False
+        self._wake.set()
+        for feed in self._feeds.values():
+            feed.outbox.hurry()
+
+    def close(self, since: float | None = None) -> None:
+        """Finish, within a few seconds."""
+        deadline = (since or time.monotonic()) + _EXIT_SECONDS
+        self.finish()
+        self.wait(lambda _: deadline)
+
+    def wait(self, deadline: Callable[[Outbox], float]) -> None:
+        """Until each signal is sent, or past its deadline, or held up by a collector that waiting will not mend."""
+
+        def is_pending(feed: Feed) -> bool:
+            outbox = feed.outbox
+            hopeless = outbox.error and outbox.error.failure == "misconfigured" and self._is_read_or_stuck(feed)
+            return not (hopeless or self._is_over(feed)) and time.monotonic() < deadline(outbox)
+
+        try:
+            while any(map(is_pending, self._feeds.values())):
+                time.sleep(0.02)
+        finally:
+            self._stopped = True
+            for feed in self._feeds.values():
+                feed.outbox.stop()
+
+    @property
+    def whole_run(self) -> Run | None:
+        """If all of it has been read."""
+        return next((reader.run for reader in self._readers if reader.is_read), None)
+
+    def sent(self) -> str | None:
+        counts = [plural(feed.outbox.sent, _NOUNS[signal]) for signal, feed in self._feeds.items() if feed.outbox.sent]
+        return " and ".join(counts) or None
+
+    def unsent(self) -> list[str]:
+        """One line for each signal that is incomplete."""
+        lines = []
+        for signal, feed in self._feeds.items():
+            outbox, all_read = feed.outbox, self._reader_of(feed).done
+            missing = outbox.queued - outbox.sent
+            if missing or not all_read:
+                what = plural(missing, _NOUNS[signal]) + " and the rest of the run's" * (not all_read)
+                cause = self.failure or outbox.error or outbox.refusal or "no answer in time"
+                lines.append(f"not sent to {outbox.destination.label}: {what if missing else signal} ({cause})")
+        return lines
+
+    def _reader_of(self, feed: Feed) -> _Reader:
+        return next(reader for reader in self._readers if feed in reader.feeds)
+
+    def _is_read_or_stuck(self, feed: Feed) -> bool:
+        return self._reader_of(feed).done or feed.outbox.is_full or self.failure is not None
+
+    def _is_over(self, feed: Feed) -> bool:
+        return (self._reader_of(feed).done or self.failure is not None) and feed.outbox.is_empty
+
+    def _wake_if_paused(self) -> None:
+        if any(reader.is_paused for reader in self._readers):
+            self._wake.set()
+
+    def _follow(self) -> None:
+        try:
+            while not (self._stopped or all(reader.done for reader in self._readers)):
+                self._wake.clear()
+                live = self._live
+                for reader in self._readers:
+                    reader.advance(live)
+                self._part_ways()
+                if live:
+                    self._tell_of_trouble()
+                if live == self._live:
+                    self._wake.wait(_POLL_SECONDS if live else 0.05)
+        except Exception as error:
+            self.failure = error
+            if self._live:
+                self._tell(f"the export stopped; the engine and its run are unaffected ({error})")
+
+    def _part_ways(self) -> None:
+        """A signal whose collector is stuck gets a reader of its own, so as not to hold up the other."""
+        shared = self._readers[0]
+        stuck = [feed for feed in shared.feeds if feed.outbox.is_full and feed.outbox.error]
+        flowing = [feed for feed in shared.feeds if not feed.outbox.error and feed.outbox.is_empty]
+        if stuck and flowing and not shared.done:
+            self._readers.append(_Reader(self.directory, stuck))
+            shared.feeds = flowing
+
+    def _tell_of_trouble(self) -> None:
+        for feed in self._feeds.values():
+            outbox = feed.outbox
+            for error, outlook in ((outbox.error, "still trying"), (outbox.refusal, "going on with the rest")):
+                if error and (trouble := (outbox, error.failure)) not in self._told:
+                    self._told.add(trouble)
+                    self._tell(f"{outbox.destination.label}: {error}; {outlook}")

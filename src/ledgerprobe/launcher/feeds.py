@@ -1,0 +1,215 @@
+"""Decides what to send of a run as it is read: which steps become traces, and when metrics are taken."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ledgerprobe.analysis.report import RankReport
+from ledgerprobe.analysis.running import RunningLedger
+from ledgerprobe.launcher.outbox import Outbox, Parcel
+from ledgerprobe.launcher.progress import Mark, Progress
+from ledgerprobe.ledger.step import Phase, Step
+from ledgerprobe.outputs import spans
+from ledgerprobe.outputs.metric_points import MILLISECOND, RankSeries
+from ledgerprobe.outputs.metrics import readings
+from ledgerprobe.outputs.otlp_source import Source
+from ledgerprobe.store.reader import RankLog
+
+_STARTUP = -1  # its trace's position, before every step's
+_FIRST_REAL_TIME_NS = 10**18  # 2001; an earlier time is on some clock other than the calendar's
+_IDLE_NS = 3600 * 10**9  # a killed engine cannot be told from an idle one, and must not be reported for ever
+_FLUSH_LAG_NS = 10**9
+
+
+@dataclass(frozen=True)
+class Settings:
+    span_interval_ns: int
+    metric_interval_ns: int
+    layer_series: int
+    shift_ns: int = 0
+
+
+class _Sampler:
+    """The first step of each phase in each interval. It needs no memory of a run's past to choose the same again."""
+
+    def __init__(self, interval_ns: int) -> None:
+        self._interval_ns = max(interval_ns, 1)
+        self._latest: dict[Phase, int] = {}
+
+    def chooses(self, step: Step) -> bool:
+        interval = step.start_ns // self._interval_ns
+        if self._latest.get(step.phase) == interval:
+            return False
+        self._latest[step.phase] = interval
+        return True
+
+
+@dataclass
+class _Rank:
+    key: str
+    source: Source
+    ledger: RunningLedger
+    sampler: _Sampler
+    mark: Mark | None  # of what has been queued, by this export or an earlier one
+    taken_ns: int = -1  # the start of the last step that was seen
+    series: RankSeries = field(init=False)
+    due_ns: int = 0
+    exact_at: int | None = None  # the step count at the last exact reading
+
+    @property
+    def report(self) -> RankReport:
+        return self.ledger.rank
+
+
+def recorded_span_ns(log: RankLog) -> tuple[int, int]:
+    """From the first step's start to the last one's end, counted from the worker's start."""
+    steps = log.traced_steps
+    ends = (step.start_ns + (step.wall_ns or sum(filter(None, step.times_ns))) for step in steps)
+    return min((step.start_ns for step in steps), default=0), max(ends, default=0)
+
+
+def has_a_clock(log: RankLog) -> bool:
+    return log.worker.started_ns + recorded_span_ns(log)[0] >= _FIRST_REAL_TIME_NS
+
+
+class Feed:
+    """Steps may be shown to a feed again, by a new reader of the same run."""
+
+    def __init__(self, outbox: Outbox, progress: Progress, settings: Settings) -> None:
+        self.outbox = outbox
+        self._progress = progress
+        self._settings = settings
+        self._ranks: dict[tuple[str, int, int, int], _Rank] = {}
+        self._latest: _Rank | None = None
+
+    def take(self, log: RankLog, step: Step) -> None:
+        rank = self._latest
+        if rank is None or rank.source.log is not log:
+            rank = self._latest = self._rank(log)
+        if step.start_ns > rank.taken_ns:
+            self._take(rank, step)
+            rank.taken_ns = step.start_ns
+
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        """All that the rank has written is read. Yields wherever it can be paused."""
+        raise NotImplementedError
+
+    def _take(self, rank: _Rank, step: Step) -> None:
+        raise NotImplementedError
+
+    def _rank(self, log: RankLog) -> _Rank:
+        worker = log.worker
+        identity = (worker.host, worker.started_ns, worker.rank, log.rank)
+        if identity not in self._ranks:
+            key = "/".join(map(str, identity))
+            origin_ns = worker.started_ns + self._settings.shift_ns
+            if not has_a_clock(log):
+                origin_ns = time.time_ns() - recorded_span_ns(log)[1]
+            run = self._progress.run if worker.host == "unknown" else f"{worker.host}/{self._progress.run}"
+            source = Source(log, run, self._progress.origin_ns(key, origin_ns))
+            mark = self._progress.mark(self.outbox.destination.label, key)
+            rank = self._ranks[identity] = _Rank(
+                key, source, RunningLedger(log), _Sampler(self._settings.span_interval_ns), mark
+            )
+            self._begin(rank)
+        rank = self._ranks[identity]
+        if rank.source.log is not log:
+            rank.source.log, rank.ledger = log, RunningLedger(log)
+        return rank
+
+    def _begin(self, rank: _Rank) -> None:
+        pass
+
+
+class TraceFeed(Feed):
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        rank = self._rank(log)
+        self._send_startup(rank)
+        # A recording is short and was made to be looked at, so all its steps are sent.
+        for index, step in enumerate(log.traced_steps if rank.report.is_recording else ()):
+            if _is_new(rank, index):
+                self._send(rank, index, spans.recorded_trace(rank.source, rank.report, index, step))
+                yield
+
+    def _take(self, rank: _Rank, step: Step) -> None:
+        if rank.sampler.chooses(step) and _is_new(rank, step.start_ns):
+            self._send_startup(rank)
+            self._send(rank, step.start_ns, spans.step_trace(rank.source, rank.report, step))
+
+    def _send_startup(self, rank: _Rank) -> None:
+        if (startup := rank.source.log.startup) and _is_new(rank, _STARTUP):
+            self._send(rank, _STARTUP, spans.startup_trace(rank.source, rank.report, startup))
+
+    def _send(self, rank: _Rank, position: int, request: bytes) -> None:
+        rank.mark = Mark(position)
+        self.outbox.put(Parcel(rank.key, request, rank.mark))
+
+
+def _is_new(rank: _Rank, position: int) -> bool:
+    return rank.mark is None or position > rank.mark.position
+
+
+class MetricFeed(Feed):
+    """Points are stamped with the run's own times, so a run that is sent later draws the same graphs."""
+
+    links_traces = False
+
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        rank = self._rank(log)
+        if not (log.startup or rank.ledger.phases):
+            return
+        end_ns = rank.source.origin_ns + last_step_end_ns(log)
+        if live and not log.closed:
+            now = time.time_ns() - _FLUSH_LAG_NS
+            if rank.due_ns <= now < end_ns + _IDLE_NS:
+                self._send(rank, max(now, end_ns))
+                yield
+            if now < end_ns + _IDLE_NS:
+                return
+        if rank.exact_at != _steps(log):
+            if rank.report.is_recording:
+                self._add_recorded_steps(rank)
+            self._send(rank, end_ns, exact=True)
+            yield
+
+    def _begin(self, rank: _Rank) -> None:
+        start_ns = rank.source.origin_ns + recorded_span_ns(rank.source.log)[0]
+        rank.series = RankSeries(rank.source, start_ns, resumed=rank.mark is not None)
+        rank.due_ns = rank.mark.position + self._settings.metric_interval_ns if rank.mark else 0
+        rank.exact_at = rank.mark.steps if rank.mark else None
+
+    def _take(self, rank: _Rank, step: Step) -> None:
+        rank.series.add_step(step.phase, step.wall_ns)
+        end_ns = rank.source.origin_ns + step.start_ns + step.wall_ns
+        if self.links_traces and rank.sampler.chooses(step):
+            rank.series.link_trace(step.phase, rank.source.trace_id(step.start_ns), end_ns, step.wall_ns)
+        if end_ns >= rank.due_ns and step.start_ns + step.wall_ns >= last_step_end_ns(rank.source.log):
+            self._send(rank, end_ns)
+
+    def _add_recorded_steps(self, rank: _Rank) -> None:
+        for index, step in enumerate(rank.source.log.traced_steps):
+            if step.form == "step" and step.wall_ns is not None:
+                rank.series.add_step(step.batch.phase, step.wall_ns)
+                if self.links_traces:
+                    end_ns = rank.source.origin_ns + step.start_ns + step.wall_ns
+                    rank.series.link_trace(step.batch.phase, rank.source.trace_id(index), end_ns, step.wall_ns)
+
+    def _send(self, rank: _Rank, time_ns: int, exact: bool = False) -> None:
+        log = rank.source.log
+        previous_ns = rank.mark.position if rank.mark else rank.source.origin_ns + recorded_span_ns(log)[0]
+        time_ns = max(time_ns, previous_ns + MILLISECOND)
+        taken = readings(rank.ledger, self._settings.layer_series, exact)
+        *first, last = rank.series.requests(taken, previous_ns, time_ns)
+        rank.exact_at = _steps(log) if exact else None
+        rank.mark, rank.due_ns = Mark(time_ns, rank.exact_at), time_ns + self._settings.metric_interval_ns
+        for request in first:
+            self.outbox.put(Parcel(rank.key, request, None))
+        self.outbox.put(Parcel(rank.key, last, rank.mark))
+
+
+def _steps(log: RankLog) -> int:
+    return sum(tally.count for tally in log.phases.values()) + len(log.traced_steps)
+
+
+def last_step_end_ns(log: RankLog) -> int:
+    return recorded_span_ns(log)[1] if log.worker.source is not None else log.latest_ns

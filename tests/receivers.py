@@ -1,0 +1,186 @@
+"""Real OTLP receivers and stores, on loopback. `make test` installs them."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, Request, build_opener
+
+import pytest
+
+from helpers import ROOT, clean_environment, free_port
+
+_MLFLOW_QUIET = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+}
+# VictoriaMetrics copies resource attributes to every series. Prometheus's own receiver keeps only these two.
+_AS_PROMETHEUS_LABELS = """
+- {source_labels: [service_name], target_label: job}
+- {source_labels: [service_instance_id], target_label: instance}
+- {action: labeldrop, regex: "service_.*|host_name|ledgerprobe_device|ledgerprobe_engine_version"}
+"""
+
+
+def program(path):
+    if not (found := ROOT / ".tools" / path).exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{found} is not installed; `make test` tries to")
+    return found
+
+
+def call(url, body=None):
+    request = Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
+    with build_opener(ProxyHandler({})).open(request, timeout=60) as response:
+        return response.read()
+
+
+def eventually(check, seconds=120):
+    """The first true result. A failed connection counts as not yet."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(OSError):
+            if result := check():
+                return result
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(0.1)
+
+
+@contextmanager
+def _server(directory, command, health, env=None):
+    directory.mkdir(exist_ok=True)
+    with open(directory / "log", "wb") as log:
+        options = {"cwd": directory, "env": clean_environment(env), "stdout": log, "stderr": log}
+        server = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
+
+    def is_up():
+        assert server.poll() is None, (directory / "log").read_text()
+        return call(health) is not None
+
+    try:
+        eventually(is_up, 300)
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+
+class Mlflow:
+    def __init__(self, url):
+        self.url = url
+
+    def new_experiment(self, name):
+        return json.loads(call(f"{self.url}/api/2.0/mlflow/experiments/create", {"name": name}))["experiment_id"]
+
+    def traces(self, experiment):
+        """Each span has our attributes under `ours`, without their prefix."""
+        location = {"type": "MLFLOW_EXPERIMENT", "mlflow_experiment": {"experiment_id": experiment}}
+        found = json.loads(call(f"{self.url}/api/3.0/mlflow/traces/search", {"locations": [location]}))
+        urls = (f"{self.url}/api/3.0/mlflow/traces/get?trace_id={each['trace_id']}" for each in found.get("traces", []))
+        traces = [json.loads(call(url))["trace"]["spans"] for url in urls]
+        for span in (span for spans in traces for span in spans):
+            values = ((pair["key"], *next(iter(pair["value"].items()), ("", None))) for pair in span["attributes"])
+            span["ours"] = {
+                key.removeprefix("ledgerprobe."): int(value) if kind == "int_value" else value
+                for key, kind, value in values
+            }
+        return traces
+
+
+@contextmanager
+def mlflow(directory):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    command = [program("receivers/bin/mlflow"), "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
+    with _server(directory, [*command, "--backend-store-uri", "sqlite:///mlflow.db"], f"{url}/health", _MLFLOW_QUIET):
+        yield Mlflow(url)
+
+
+class MetricStore:
+    def __init__(self, url, otlp):
+        self.url, self.otlp = url, otlp
+
+    def ask(self, path, **parameters):
+        answer = json.loads(call(f"{self.url}/api/v1/{path}?{urlencode(parameters)}"))
+        assert answer["status"] == "success" and not answer.get("warnings"), answer
+        return answer["data"]
+
+    def latest(self, selector):
+        """VictoriaMetrics' last raw sample of each series, with its labels."""
+        call(f"{self.url}/internal/force_flush")
+        lines = call(f"{self.url}/api/v1/export?{urlencode({'match[]': selector})}").splitlines()
+        return [(series["metric"], series["values"][-1]) for series in map(json.loads, lines)]
+
+
+@contextmanager
+def victoria_metrics(directory):
+    address = f"127.0.0.1:{free_port()}"
+    command = [program("programs/debian/usr/bin/victoria-metrics"), f"-httpListenAddr={address}"]
+    with _server(
+        directory, [*command, "-storageDataPath=data", "-opentelemetry.usePrometheusNaming"], f"http://{address}/health"
+    ):
+        yield MetricStore(f"http://{address}", f"http://{address}/opentelemetry/v1/metrics")
+
+
+@contextmanager
+def prometheus(directory):
+    """With the shipped configuration. Debian builds it without its OTLP receiver, so vmagent translates."""
+    store, agent = (f"127.0.0.1:{free_port()}" for _ in range(2))
+    (directory / "labels.yaml").write_text(_AS_PROMETHEUS_LABELS)
+    stores = [
+        *(program("programs/debian/usr/bin/prometheus"), f"--config.file={ROOT / 'docker/prometheus.yaml'}"),
+        *("--storage.tsdb.path=data", f"--web.listen-address={store}", "--web.enable-remote-write-receiver"),
+    ]
+    translates = [
+        *(program("programs/debian/usr/bin/vmagent"), f"-httpListenAddr={agent}", "-opentelemetry.usePrometheusNaming"),
+        *(f"-remoteWrite.url=http://{store}/api/v1/write", "-remoteWrite.forcePromProto", "-remoteWrite.queues=1"),
+        *(f"-remoteWrite.relabelConfig={directory / 'labels.yaml'}", "-remoteWrite.tmpDataPath=data"),
+    ]
+    with (
+        _server(directory / "prometheus", stores, f"http://{store}/-/ready"),
+        _server(directory / "vmagent", translates, f"http://{agent}/health"),
+    ):
+        yield MetricStore(f"http://{store}", f"http://{agent}/opentelemetry/v1/metrics")
+
+
+class Terminal:
+    """A command in tmux."""
+
+    def __init__(self, directory):
+        self._command = [program("programs/conda/bin/tmux"), "-u", "-f", os.devnull, "-S", directory / "tmux"]
+
+    def tmux(self, *arguments):
+        command = list(map(str, [*self._command, *arguments]))
+        return subprocess.run(command, env=clean_environment(), capture_output=True, text=True, check=True).stdout
+
+    def shows(self, text):
+        try:
+            return eventually(lambda: text in (screen := self.tmux("capture-pane", "-p")) and screen, 30)
+        except AssertionError:
+            pytest.fail(f"{text!r} did not come:\n{self.tmux('capture-pane', '-p')}")
+
+
+@contextmanager
+def terminal(directory, command, columns=200, lines=60):
+    screen = Terminal(directory)
+    pid = int(screen.tmux("new", "-d", "-P", "-F", "#{pane_pid}", "-x", columns, "-y", lines, *command))
+    try:
+        yield screen
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+@contextmanager
+def collectors_receiver(directory):
+    """otel-tui, which embeds the OpenTelemetry Collector's receiver. Gives its screen and its gRPC address."""
+    grpc, http = free_port(), free_port()
+    command = [program("programs/conda/bin/otel-tui"), "--host", "127.0.0.1", "--grpc", grpc, "--http", http]
+    with terminal(directory, [*command, "--disable-internal-metrics"]) as screen:
+        eventually(lambda: socket.create_connection(("127.0.0.1", grpc)).close() is None)
+        yield screen, f"grpc://127.0.0.1:{grpc}"
