@@ -21,6 +21,8 @@ _SETTINGS = {
 def rank_and_world_size(worker: Any) -> tuple[int, int]:
     """Ranks are numbered across data-parallel replicas."""
     parallel = worker.parallel_config
+    if parallel.distributed_executor_backend == "external_launcher":  # torchrun numbers them so already
+        return worker.rank, parallel.world_size
     replica = parallel.data_parallel_index
     rank = replica * parallel.world_size + worker.rank % parallel.world_size
     return rank, parallel.world_size * _replicas(parallel)

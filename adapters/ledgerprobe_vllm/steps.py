@@ -45,7 +45,9 @@ class StepHooks:
         hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
         hook(forward_context, "override_forward_context", before=self._before_forward)
         hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
-        # The V1 model runner has none of these, and prepares a batch as one segment.
+        # The V1 model runner has these two, and none of the rest.
+        hook(runner, "_prepare_inputs", before=self._before_inputs)
+        hook(runner, "_model_forward", after=self._after_v1_forward)
         hook(getattr(runner, "req_states", None), "add_request", before=self._before_admission)
         hook(runner, "update_requests", before=self._before_update)
         hook(runner, "prepare_inputs", before=self._before_inputs)
@@ -182,7 +184,7 @@ class StepHooks:
     def _before_inputs(self, scheduled: Any, *_args: Any, **_kwargs: Any) -> None:
         requests = len(scheduled.num_scheduled_tokens)
         # The CPU runner also clears the block-table rows that a larger batch left behind.
-        stale_rows = getattr(self._runner.block_tables, "_num_dirty_rows", 0)
+        stale_rows = getattr(getattr(self._runner, "block_tables", None), "_num_dirty_rows", 0)
         if scheduled.scheduled_encoder_inputs:
             self._probe.segment("input_prep", None)
         elif stale_rows > requests:
@@ -212,6 +214,11 @@ class StepHooks:
             loras = getattr(batch, "num_active_loras", 0)
             self._probe.segment("forward", (self._phase, "FULL", f"loras={loras}" if loras else ""))
 
+    def _after_v1_forward(self) -> None:
+        """V1 runs the head before `sample_tokens`."""
+        if self._scheduled and not self._runner.is_pooling_model:
+            self._probe.segment("head", "drafts" if self._scheduled.scheduled_spec_decode_tokens else "")
+
     def _before_sampling(self) -> None:
         self._sampling_started = True
         if self._heads or not getattr(self._runner, "is_last_pp_rank", True):
@@ -221,10 +228,12 @@ class StepHooks:
 
     def _before_logits(self, hidden_states: Any, *_args: Any, **_kwargs: Any) -> None:
         self._heads += 1
-        if self._heads > 1 or not self._sampling_started:
+        if self._heads > 1:
             self._probe.segment("head", "rows", (len(hidden_states),))
 
     def _after_logits(self) -> None:
+        if not self._sampling_started:
+            return
         # Prompt logprobs are cut up by request and chunk, which no cheap key predicts.
         irregular = self._heads > 1 or ("prompt_logprobs" in self._sampling and self._phase != "decode")
         self._probe.segment("sampler", None if irregular else self._sampling)

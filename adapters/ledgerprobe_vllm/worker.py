@@ -81,7 +81,7 @@ class WorkerHooks:
         try:
             rank, world_size = facts.rank_and_world_size(worker)
             self._probe = Probe.from_environment(
-                worker.get_model(),
+                facts.model_with_drafter(worker),
                 caches=facts.cache_layers(worker.vllm_config),
                 name=scrub(str(worker.model_config.model)),
                 engine="vllm",
@@ -133,7 +133,7 @@ class WorkerHooks:
 
     def _map_model_again(self, _elapsed_ns: int) -> None:
         if self._probe:
-            self._probe.map_model(self._worker.get_model())
+            self._probe.map_model(facts.model_with_drafter(self._worker))
 
     def _close(self) -> None:
         self._patches.undo()

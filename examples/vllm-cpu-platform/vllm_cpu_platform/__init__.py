@@ -15,7 +15,7 @@ def select() -> str | None:
     """Name our platform class, or leave the choice to vLLM where it finds a GPU."""
     from vllm.platforms import cuda_platform_plugin, rocm_platform_plugin
 
-    gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+    gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not gpus_hidden and (cuda_platform_plugin() or rocm_platform_plugin()):
         return None
     for name, value in _DEFAULTS.items():

@@ -1,6 +1,7 @@
 """vLLM's CPU platform, less its native library and Triton, plus the GPU's compile path."""
 
 import os
+from functools import cache
 from importlib import import_module
 from typing import Any
 from unittest.mock import patch
@@ -29,6 +30,7 @@ class PlainCpuPlatform(CpuPlatform):
             import_module(f"{__package__}.{module}")
 
     @classmethod
+    @cache  # it walks every loaded module, and for a process's later engines 0.32 can trip over Numba's
     def register_triton_kernel_overrides(cls) -> None:
         super().register_triton_kernel_overrides()
         if not _HAS_STANDALONE_RUNNER:
