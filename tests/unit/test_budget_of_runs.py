@@ -34,12 +34,16 @@ def test_a_live_run_predicts_another_size(tmp_path):
 
 
 def test_achieved_is_against_the_runs_own_device(tmp_path):
-    run = record(tmp_path, [], decode_batches=[2] * 12)
+    run = record(tmp_path / "a", [], decode_batches=[2] * 12)
     own = budget(run, "--bandwidth", 10)
     achieved = own["budget"]["achieved"]
     assert (own["budget"]["batch"], own["budget"]["context"], achieved["requests"]) == (2, 11, 2)
     assert achieved["tokens_per_second"] == pytest.approx(2e9 / achieved["step_ns"])
     assert achieved["share_of_ceiling"] == pytest.approx(total(own["rows"]) / 10 / achieved["step_ns"])
+    assert not any("observed steps" in warning for warning in own["warnings"])
+    assert any(
+        "observed steps" in warning for warning in budget(record(tmp_path / "b", [4]), "--phase", "prefill")["warnings"]
+    )
     assert budget(run, "--gpu", "H100")["budget"]["achieved"]["share_of_ceiling"] is None
 
 

@@ -23,6 +23,7 @@ from ledgerprobe.attribution.reference_ledger import (
     stored_weight_bytes,
 )
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, total
+from ledgerprobe.ledger.step import Step
 
 
 class Machine(NamedTuple):
@@ -48,8 +49,8 @@ class Fit(NamedTuple):
 
 
 class LaunchCost(NamedTuple):
-    host_launches: int
-    time_ns: int
+    host_launches: int | None
+    time_ns: int | None
 
 
 class Achieved(NamedTuple):
@@ -101,7 +102,7 @@ class Budget:
 
     @property
     def without_graphs(self) -> LaunchCost:
-        return self._launch_cost(launches_of(self.entries))
+        return self._launch_cost(self.whole.get("kernels"))
 
     @property
     def with_graphs(self) -> LaunchCost:
@@ -110,12 +111,12 @@ class Budget:
             return self._launch_cost(own)
         return self._launch_cost(1 + launches_of(entry for entry in self.entries if entry.segment != "forward"))
 
-    def _launch_cost(self, launches: int) -> LaunchCost:
-        return LaunchCost(launches, round(launches * self.machine.launch_ns))
+    def _launch_cost(self, launches: int | None) -> LaunchCost:
+        return LaunchCost(launches, launches and round(launches * self.machine.launch_ns))
 
     def bound(self, launches: LaunchCost) -> Limit:
         """The host launches while the device works, so the longest term sets the step."""
-        floors: dict[Limit, float] = {**self.floors_ns, "launch": launches.time_ns}
+        floors: dict[Limit, float] = {**self.floors_ns, "launch": launches.time_ns or 0}
         return max(floors, key=floors.__getitem__) if self.floors_ns else "unknown"
 
     @property
@@ -168,11 +169,13 @@ def _beyond(context: int, longest: int | None) -> Iterator[str]:
 
 def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
     if budget.bytes_per_token is None:
-        yield "the sizes of the layers' weights are unknown; import the recording with --model"
+        yield "the sizes of the layers' weights are unknown" + "; import with --model" * view.rank.is_recording
     elif unknown := launches_of(e for e in budget.entries if any(e.figures.get(c) is None for c in BYTE_COLUMNS)):
         yield f"{unknown:,} of the {launches_of(budget.entries):,} launches have unknown bytes, which the ceiling omits"
     if budget.memory and budget.memory.cache_bytes_per_request is None:
         yield "the run does not describe its KV cache, so whether it fits is unknown"
+    if budget.achieved and not view.rank.is_recording and not (view.device_ns or _unobserved_decodes(view)):
+        yield "the achieved time is a mean that takes in observed steps, which are slower"
     if view.settings.get("pipeline_parallel_size", "1") != "1":
         yield "this rank is one stage of a pipeline, and the budget is that stage's alone"
 
@@ -209,13 +212,18 @@ def _memory_of_run(rank: RankReport, context: int) -> Memory | None:
     return Memory(weights, sum(caches) if model.caches else None) if weights else None
 
 
+def _unobserved_decodes(view: PhaseView) -> list[Step]:
+    """The latest at the commonest batch size."""
+    recent = view.rank.log.recent_decodes.values() if view.phase == "decode" else ()
+    return max(([step for step in steps if not step.observed] for steps in recent), key=len, default=[])
+
+
 def _achieved(view: PhaseView, gpu: Gpu | None) -> Achieved | None:
-    sums, log = view.sums, view.rank.log
+    sums = view.sums
     steps, time, entries = view.steps, view.device_ns or sums.wall_ns or view.kernel_ns, view.entries
     tokens, requests, context = sums.tokens, sums.requests, sums.context_tokens
     # Observing slows a step, so the median of the others stands for the phase.
-    plain = ([step for step in recent if not step.observed] for recent in log.recent_decodes.values())
-    if view.phase == "decode" and not view.device_ns and (usual := max(plain, key=len, default=None)):
+    if not view.device_ns and (usual := _unobserved_decodes(view)):
         step = sorted(usual, key=lambda step: step.wall_ns)[len(usual) // 2]
         steps, time, entries = 1, step.wall_ns, view.rank.ledger.step_entries(step)
         tokens, requests = step.tokens, step.requests

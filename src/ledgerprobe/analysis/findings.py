@@ -190,7 +190,7 @@ class _Search:
             title, why = {
                 "residual": (f"{name}s are not fused with the norm", "The norm after each could add as it reads."),
                 "softmax": (f"{name} is not fused with attention", "Its scores pass through memory."),
-                "sampler": ("The sampler takes many launches", "One could do, though some only keep the books."),
+                "sampler": ("The sampler takes many launches", "They include the engine's bookkeeping after sampling."),
             }.get(term, (f"{name} is unfused", "Its intermediate results pass through memory."))
             saving = Saving(verdict.time_above_floor_ns, verdict.bytes_above_floor, verdict.launches_above_floor)
             yield self._finding("unfused", title, why, everything, saving, term)

@@ -41,12 +41,18 @@ def _grow(figures: Figures, column: str, factor: float | None) -> None:
 def _live(view: PhaseView, shape: Shape) -> Iterator[Entry]:
     """The forward pass follows its fit. The rest was seen only at the sizes served, and grows with the requests."""
     growth = shape.batch * view.steps / (view.sums.requests or view.steps)
-    around = group((e for e in view.entries if e.segment != "forward"), lambda entry: entry[:-1])
-    for place, summed in around.items():
-        figures = summed.times(1 / view.steps)
-        for column in ("activation_bytes", "flops"):
-            _grow(figures, column, growth)
-        yield Entry(*place, figures)
+    log = view.rank.log
+    around: dict[bool, list[Entry]] = {False: [], True: []}
+    for (phase, number, observation), tally in log.passes.items():
+        if phase == view.phase and (key := log.keys[number]).segment != "forward":
+            is_for_one_request = key.variant.split(" ")[0] == "admit"
+            around[is_for_one_request] += view.rank.ledger.entries_of(phase, key, tally, observation)
+    for is_for_one_request, entries in around.items():
+        for place, summed in group(entries, lambda entry: entry[:-1]).items():
+            figures = summed.times((growth if is_for_one_request else 1) / view.steps)
+            for column in ("activation_bytes", "flops"):
+                _grow(figures, column, 1 if is_for_one_request else growth)
+            yield Entry(*place, figures)
     yield from (entry for entry in forward_and_head(view.rank.ledger, shape) if entry.segment == "forward")
 
 

@@ -109,7 +109,8 @@ def _facts(budget: Budget) -> Iterator[tuple[str, str]]:
     for label, cost in (("without graphs", budget.without_graphs), ("with graphs", budget.with_graphs)):
         bound = f"; the step is {budget.bound(cost)}-bound" * bool(floors)
         each = duration(budget.machine.launch_ns)
-        yield label, f"{cost.host_launches:,} launches at an assumed {each}: {duration(cost.time_ns)} a step{bound}"
+        launches = f"{count(cost.host_launches)} launch{'es' * (cost.host_launches != 1)}"
+        yield label, f"{launches} at an assumed {each}: {duration(cost.time_ns)} a step{bound}"
     yield from _memory_facts(budget)
     if budget.achieved:
         yield "achieved", _achieved_words(budget.achieved)

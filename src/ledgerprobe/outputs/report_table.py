@@ -63,6 +63,8 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
     if rows:
         bases = {figures.basis.get("kernels") for figures in rows.values()}
         counted = "operators and compiled kernels" if "operators" in bases else "device kernels"
+        if bases == {"config"}:
+            counted = "the kernels that a plan predicts"
         if "operators" in bases and any(figures.get("graph_kernels") for figures in rows.values()):
             counted = "kernels in graphs whose nodes were listed, and elsewhere operators and compiled kernels"
         say(
