@@ -7,7 +7,6 @@ from unittest.mock import patch
 import torch
 from cuda.bindings import driver
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 OK = driver.CUresult.CUDA_SUCCESS
 TYPES = driver.CUgraphNodeType
@@ -43,7 +42,9 @@ class StandInGraph:
 
 
 def tensors(value):
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    if isinstance(value, tuple | list | dict):
+        return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in tensors(item)]
+    return [value] if isinstance(value, torch.Tensor) else []
 
 
 class StandInStream(TorchDispatchMode):

@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -64,6 +65,12 @@ class WorkerHooks:
         except Exception as error:
             if self._probe:
                 self._probe.turn_off(error)
+            elif action == self._start_probe:
+                with suppress(Exception):  # the engine may have closed its stderr
+                    print(
+                        f"ledgerprobe: the probe could not start; the engine is unaffected ({error})", file=sys.stderr
+                    )
+                self._safely(self._close)
             else:
                 self._failure = self._failure or error
 
@@ -78,21 +85,16 @@ class WorkerHooks:
             self._probe.starting_up = True
             return
         worker = self._worker
-        try:
-            rank, world_size = facts.rank_and_world_size(worker)
-            self._probe = Probe.from_environment(
-                facts.model_with_drafter(worker),
-                caches=facts.cache_layers(worker.vllm_config),
-                name=scrub(str(worker.model_config.model)),
-                engine="vllm",
-                engine_version=vllm.__version__,
-                rank=rank,
-                world_size=world_size,
-            )
-        except Exception as error:
-            self._close()
-            print(f"ledgerprobe: the probe could not start; the engine is unaffected ({error})", file=sys.stderr)
-            return
+        rank, world_size = facts.rank_and_world_size(worker)
+        self._probe = Probe.from_environment(
+            facts.model_with_drafter(worker),
+            caches=facts.cache_layers(worker.vllm_config),
+            name=scrub(str(worker.model_config.model)),
+            engine="vllm",
+            engine_version=vllm.__version__,
+            rank=rank,
+            world_size=world_size,
+        )
         if self._failure:
             raise self._failure
         self._probe.starting_up = True

@@ -6,6 +6,8 @@ from torch import nn
 
 from ledgerprobe import Probe
 
+torch.set_num_threads(1)  # a second thread only waits, at these sizes
+
 HIDDEN, INTERMEDIATE, VOCAB, LAYERS = 32, 80, 100, 3
 LAYER_WEIGHT_BYTES = 4 * (4 * HIDDEN * HIDDEN + 3 * HIDDEN * INTERMEDIATE + 2 * HIDDEN)
 

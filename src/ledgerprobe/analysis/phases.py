@@ -38,6 +38,7 @@ def phase_sums(log: RankLog, traces: TraceLedger) -> dict[Phase, PhaseSums]:
         timed = [step for step in steps if step.wall_ns is not None]
         count = len(steps) if all(step.form == "step" for step in steps) else None
         wall, busy = _sum(step.wall_ns for step in timed), _sum(step.busy_ns for step in timed)
+        busy = None if log.worker.device == "cpu" else busy
         sums[phase] = PhaseSums(
             steps=count,
             observed_steps=count,

@@ -36,7 +36,7 @@ class DirectCalls:
                 self._patches.wrap(*found, partial(self._watcher, describe))
         for target, name in self.library_calls:
             if found := self._unwatched(target):
-                self._patches.wrap(*found, lambda call, name=name: self._watcher(libraries.describer(name, call), call))  # type: ignore[misc]
+                self._patches.wrap(*found, partial(self._library_watcher, name))
 
     def unpatch(self) -> None:
         if not self._held:
@@ -62,6 +62,9 @@ class DirectCalls:
             return None
         self._watched.add(target)
         return owner, name
+
+    def _library_watcher(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        return self._watcher(partial(libraries.launch, name, original), original)
 
     def _watcher(self, describe: Describe, original: Callable[..., Any]) -> Callable[..., Any]:
         watch = self._watch

@@ -10,7 +10,7 @@ from ledgerprobe.ledger.program import Node
 Frontier = tuple[int, ...]  # the nodes that the stream's next one will depend on
 
 _KINDS: dict[str, Any] = {
-    "KERNEL": "kernel", "MEMCPY": "memcpy", "MEMCPY_BATCH": "memcpy", "MEMSET": "memset", "GRAPH": "nested",
+    "MEMCPY": "memcpy", "MEMCPY_BATCH": "memcpy", "MEMSET": "memset", "GRAPH": "nested",
     "CONDITIONAL": "nested",
 }  # fmt: skip
 
@@ -37,7 +37,8 @@ class NodeLister:
         self._capture_info = getattr(driver, "cuStreamGetCaptureInfo_v3", driver.cuStreamGetCaptureInfo)
         self._edges = getattr(driver, "cuGraphGetEdges_v2", driver.cuGraphGetEdges)
         self._names: dict[int, str] = {}
-        self._nodes: dict[Node, Node] = {}
+        self._nodes: dict[object, Node] = {}
+        self._kernel_type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
     def begin(self) -> Frontier:
         status, _, _, _, nodes, _, count = self._capture_info(self._stream(self._device))
@@ -62,15 +63,14 @@ class NodeLister:
 
     def _node(self, handle: Any) -> Node | None:
         (node_type,) = _checked(self._driver.cuGraphNodeGetType(handle))
-        type_name = node_type.name.removeprefix("CU_GRAPH_NODE_TYPE_")
-        if type_name != "KERNEL":
+        if node_type != self._kernel_type:
+            type_name = node_type.name.removeprefix("CU_GRAPH_NODE_TYPE_")
             return Node(_KINDS[type_name], type_name.lower()) if type_name in _KINDS else None
         status, p = self._driver.cuGraphKernelNodeGetParams(handle)
         if status:
             return Node("kernel", "unnamed kernel")
-        grid, block = (p.gridDimX, p.gridDimY, p.gridDimZ), (p.blockDimX, p.blockDimY, p.blockDimZ)
-        node = Node("kernel", self._name(p), grid, block)
-        return self._nodes.setdefault(node, node)
+        fields = (self._name(p), (p.gridDimX, p.gridDimY, p.gridDimZ), (p.blockDimX, p.blockDimY, p.blockDimZ))
+        return self._nodes.get(fields) or self._nodes.setdefault(fields, Node("kernel", *fields))
 
     def _name(self, parameters: Any) -> str:
         function = int(parameters.func)

@@ -5,7 +5,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from itertools import chain
 from threading import get_ident
 from typing import Any, Protocol, TypeVar
@@ -46,6 +46,9 @@ class Graph:
 
 
 _UNSEEN = Graph(GraphProgram((Launch("unobserved graph", "graph", ()),), (), (), (), None))
+
+
+_text_of = lru_cache(maxsize=4096)(repr)
 
 
 class GraphWatch:
@@ -149,7 +152,7 @@ class GraphWatch:
         if any(node.kind == "nested" for node in nodes):
             self._warn_once("some graphs hold child or conditional graphs, whose kernels are not counted")
         if self.captures <= _GRAPHS_RECORDED:
-            content = repr(([(launch.name, launch.code) for launch in program.launches], list(map(tuple, nodes))))
+            content = " ".join([*(launch.code or launch.name for launch in program.launches), *map(_text_of, nodes)])
             kernels = None if program.nodes is None else sum(node.kind == "kernel" for node in nodes)
             digest = hashlib.sha256(content.encode()).hexdigest()[:12]
             self._owner.record("graph", CapturedGraph(len(program.launches), kernels, digest, self._owner.starting_up))

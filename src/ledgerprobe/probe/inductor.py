@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from ledgerprobe.ledger.program import Access
-from ledgerprobe.probe.operators import Described, Use
+from ledgerprobe.probe.operators import Described
 from ledgerprobe.probe.tensors import has_memory
 
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''(.*?)'''\)", re.MULTILINE | re.DOTALL)
@@ -24,7 +24,7 @@ class Kernel(NamedTuple):
 
     def launch(self, args: Sequence[Any], _kwargs: Mapping[str, Any], _result: Any) -> Described:
         uses = [
-            Use(name, value, access, indirect)
+            (name, value, access, indirect)
             for (name, access, indirect), value in zip(self.parameters, args, strict=True)
             if has_memory(value)
         ]

@@ -3,11 +3,11 @@
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 from ledgerprobe.ledger.program import Access
-from ledgerprobe.probe.operators import Describe, Described, Use, tensors_in, with_results
+from ledgerprobe.probe.operators import Described, tensors_in, with_results
 
 _WRITTEN = re.compile(r"(out|output|o|d|lse)(_tensor)?$")
 
@@ -27,20 +27,16 @@ CALLS: list[tuple[str, str]] = [
 ]
 
 
-def describer(name: str, function: Callable[..., Any]) -> Describe:
-    return partial(_launch, name, function)
-
-
-def _launch(
+def launch(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
 ) -> Described:
     parameters = _parameters(function)
     named = [(parameters[at] if at < len(parameters) else f"arg{at}", value) for at, value in enumerate(args)]
-    uses = [Use(key, t, _access(name, key)) for key, value in (*named, *kwargs.items()) for t in tensors_in(value)]
+    uses = [(key, t, _access(name, key), False) for key, value in (*named, *kwargs.items()) for t in tensors_in(value)]
     uses = with_results(uses, result)
     # A native function's parameters have no names. Products take their output after their two inputs.
-    if not parameters and len(args) > 2 and all(use.access == "read" for use in uses):
-        uses = [use._replace(access="write") if use.argument == "arg2" else use for use in uses]
+    if not parameters and len(args) > 2 and all(access == "read" for _, _, access, _ in uses):
+        uses = [(key, tensor, "write" if key == "arg2" else "read", False) for key, tensor, _, _ in uses]
     return name, "library", None, uses
 
 

@@ -1,6 +1,6 @@
 """Ties a graph's nodes to the launches that were seen while it was captured."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from ledgerprobe.ledger.program import Launch, Node
 from ledgerprobe.probe.graph_nodes import Topology
@@ -20,12 +20,14 @@ class TiedGraph:
         self._topology = topology
         self._claimed: set[int] = set()
 
-        changes, start = recording.scope_changes[::-1], 0
+        changes, start, reached = recording.scope_changes[::-1], 0, ()
         for index, (launch, (before, after)) in enumerate(zip(recording.launches, recording.readings, strict=True)):
             while changes and changes[-1][0] <= index:
                 _, (frontier, _), scope = changes.pop()
                 self._add_unclaimed(frontier, scope)
-            self._add_unclaimed(before, Scope(launch.scope, launch.module))
+            if before != reached:
+                self._add_unclaimed(before, Scope(launch.scope, launch.module))
+            reached = after
             end = start + len(launch.operands)
             if own := self._claim(after):
                 self.launches.append(launch)
@@ -34,16 +36,22 @@ class TiedGraph:
             start = end
         for _, (frontier, _), scope in reversed(changes):
             self._add_unclaimed(frontier, scope)
-        self._add_unclaimed(topology.nodes, last_scope)
+        if len(self._claimed) < len(topology.nodes):
+            self._add_unclaimed(topology.nodes, last_scope)
 
-    def _add_unclaimed(self, frontier: Iterable[int], scope: Scope) -> None:
+    def _add_unclaimed(self, frontier: Collection[int], scope: Scope) -> None:
         for node in self._claim(frontier):
             self.launches.append(Launch(node.name, "node", (), *scope))
             self.nodes.append((node,))
 
-    def _claim(self, frontier: Iterable[int]) -> list[Node]:
+    def _claim(self, frontier: Collection[int]) -> list[Node]:
         """Parents first."""
         claimed, (nodes, parents) = self._claimed, self._topology
+        if len(frontier) == 1:  # nearly every launch is one node on one stream
+            (handle,) = frontier
+            if handle not in claimed and claimed.issuperset(parents.get(handle, ())) and (node := nodes.get(handle)):
+                claimed.add(handle)
+                return [node]
         found, stack = [], [(handle, False) for handle in frontier if handle not in claimed][::-1]
         while stack:
             handle, is_ready = stack.pop()

@@ -33,6 +33,7 @@ class Observer(TorchDispatchMode):
         self.depth = 0  # of the watched calls that are under way
         self.direct_calls = DirectCalls(self._watch_direct_call)
         self._inside_launch = False
+        self._operators: dict[int, Operator] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -58,12 +59,18 @@ class Observer(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        operator = self._try(describe, func) if isinstance(func, torch._ops.OpOverload) else None
+        operator = self._operators.get(id(func)) or self._try(self._describe, func)
         if operator is None or operator.never_launches:
             return func(*args, **kwargs)
         if operator.is_wrapper and (keys := self._try(_backend_keys, args, kwargs)) is not None:
             return self._run_wrapper(operator, partial(func.redispatch, keys), args, kwargs)
         return self._run_launch(operator.launch, func, args, kwargs)
+
+    def _describe(self, func: Any) -> Operator | None:
+        if not isinstance(func, torch._ops.OpOverload):
+            return None
+        self._operators[id(func)] = describe(func)  # whose own cache keeps `func`, and so its id
+        return self._operators[id(func)]
 
     def replay(self, graph: GraphProgram, replay: Callable[[], Any]) -> Any:
         recording = self._live_recording()

@@ -23,13 +23,9 @@ _VIEWS = frozenset(
 )  # fmt: skip
 
 
-class Use(NamedTuple):
-    argument: str
-    tensor: torch.Tensor
-    access: Access
-    indirect: bool = False
-
-
+Use = tuple[
+    str, torch.Tensor, Access, bool
+]  # an operand's argument, and whether it is reached only by computed indices
 Described = tuple[str, Kind, str | None, list[Use]]  # name, kind, code and operands; none if the call did no work
 Describe = Callable[[Sequence[Any], Mapping[str, Any], Any], Described]  # from a call's arguments and result
 
@@ -41,18 +37,19 @@ class Operator(NamedTuple):
     is_wrapper: bool
 
     def launch(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Described:
-        given = [
-            Use(name, tensor, access)
-            for index, name, access in self.arguments
-            for tensor in tensors_in(args[index] if index < len(args) else kwargs.get(name))
-        ]
-        uses = with_results(given, result)
-        works = len(uses) > len(given) or self.name == "c10d::send" or any(use.access != "read" for use in given)
-        return self.name, "operator", None, uses if works else []
+        uses: list[Use] = []
+        works, count = self.name == "c10d::send", len(args)
+        for index, name, access in self.arguments:
+            value = args[index] if index < count else kwargs.get(name)
+            for tensor in () if value is None else tensors_in(value):
+                uses.append((name, tensor, access, False))
+                works |= access != "read"
+        given, uses = len(uses), with_results(uses, result)
+        return self.name, "operator", None, uses if works or len(uses) > given else []
 
     def opaque_launch(self, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> Described:
         name, kind, code, uses = self.launch(args, kwargs, result)
-        return name, kind, code, uses if any(use.access != "read" and use.tensor.numel() for use in uses) else []
+        return name, kind, code, uses if any(access != "read" and t.numel() for _, t, access, _ in uses) else []
 
 
 @cache
@@ -95,10 +92,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def with_results(uses: list[Use], result: Any) -> list[Use]:
     """Adds the results that are not views of an operand."""
     # A no-op `to` and a copying `reshape` look alike in their schemas; only the storage tells them apart.
-    made = tensors_in(result)
-    for use in uses:
-        if made:
-            storage, address = use.tensor.untyped_storage()._cdata, use.tensor.data_ptr()
+    made: list[Use] = []
+    for tensor in tensors_in(result):
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        for use in uses:
             # An engine's weak reference is a new storage at the same address.
-            made = [t for t in made if t.untyped_storage()._cdata != storage and not 0 < t.data_ptr() == address]
-    return uses + [Use("result", tensor, "write") for tensor in made]
+            if use[1].untyped_storage() is storage or (address and use[1].data_ptr() == address):
+                break
+        else:
+            made.append(("result", tensor, "write", False))
+    return uses + made

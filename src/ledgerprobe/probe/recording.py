@@ -3,15 +3,16 @@
 import math
 from functools import cache
 from typing import Any, NamedTuple, Protocol
+from weakref import ref
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from ledgerprobe.ledger.program import Extent, Kind, Launch, Node, Operand
 from ledgerprobe.probe.operators import Use
 from ledgerprobe.probe.tensors import TensorMap, address_range
 
 Span = tuple[int, int]
+_make: Any = tuple.__new__
 
 
 class Scope(NamedTuple):
@@ -50,8 +51,7 @@ class Recording:
         self.disturbed = False  # something compiled or was captured, so the calls seen are not the program's
         self._tensors = tensors
         self._on_cpu = on_cpu
-        # A weak reference frees the memory as usual, but keeps the storage's identity from being reused.
-        self._buffers: dict[int, tuple[int, StorageWeakRef]] = {}
+        self._buffers: dict[int, tuple[int, ref[Any]]] = {}  # a storage keeps one Python object while it lives
         # A graph's tensors are gone by its replay, and the engine hands on new ones at their addresses.
         self._at_address: dict[int, int] = {}
         self._in_graphs: dict[int, int] = {}
@@ -59,25 +59,26 @@ class Recording:
 
     def add(self, name: str, kind: Kind, code: str | None, scope: Scope, uses: list[Use], reading: Any) -> bool:
         """Add a launch with these uses as its operands, unless it is host work beside an accelerator."""
-        uses = [use for use in uses if use.tensor.is_cpu == self._on_cpu]
-        if not uses:
+        # This runs for each of a start-up's 100,000 launches, hence the bare tuples and local names.
+        on_cpu, extents, name_at, buffer_of = self._on_cpu, self.extents, self._tensors.name_at, self._buffer_of
+        operands: list[Operand] = []
+        sizes: list[Any] = []
+        buffers: set[int] = set()
+        for argument, tensor, access, indirect in uses:
+            if tensor.is_cpu == on_cpu:
+                buffers.add(buffer := buffer_of(tensor.untyped_storage()))
+                dtype, item_bytes = _describe(tensor.dtype)
+                fields = (argument, dtype, item_bytes, access, buffer, name_at(tensor.data_ptr()), indirect)
+                operands.append(_make(Operand, fields))
+                sizes.append(
+                    (tuple(tensor.shape), tensor.numel() if tensor.is_contiguous() else _distinct_elements(tensor))
+                )
+        if not operands:
             return False
-        buffers = [self._buffer_of(use.tensor) for use in uses]
-        shares_buffers = len(set(buffers)) < len(buffers)
-        operands, extents, name_at = [], self.extents, self._tensors.name_at
-        for index, (argument, tensor, access, indirect) in enumerate(uses):
-            repeated = shares_buffers and any(
-                _covers(other.tensor, tensor, earlier=at < index)
-                for at, other in enumerate(uses)
-                if at != index and buffers[at] == buffers[index] and other.access == access
-            )
-            extent = Extent(tuple(tensor.shape), 0 if repeated else _distinct_elements(tensor))
-            self.operands.append(extents.setdefault(extent, len(extents)))
-            dtype, item_bytes = _describe(tensor.dtype)
-            operands.append(
-                Operand(argument, dtype, item_bytes, access, buffers[index], name_at(tensor.data_ptr()), indirect)
-            )
-        self.launches.append(Launch(name, kind, tuple(operands), scope.wrappers, scope.module, code))
+        if len(buffers) < len(operands):
+            sizes = _count_shared_once([tensor for _, tensor, _, _ in uses if tensor.is_cpu == on_cpu], operands, sizes)
+        self.operands += [extents.setdefault(size, len(extents)) for size in sizes]
+        self.launches.append(_make(Launch, (name, kind, tuple(operands), scope[0], scope[1], code, None)))
         self.readings.append(reading)
         return True
 
@@ -86,23 +87,21 @@ class Recording:
         for index, launch in enumerate(graph.launches):
             if graph.nodes is not None:
                 self.nodes[len(self.launches)] = graph.nodes[index]
-            operands = tuple([Operand(*o[:4], buffers[o.buffer], *o[5:]) for o in launch.operands])
-            self.launches.append(launch._replace(operands=operands, graph=self.replays))
+            operands = tuple([_make(Operand, (*o[:4], buffers[o.buffer], *o[5:])) for o in launch.operands])
+            self.launches.append(_make(Launch, (*launch[:2], operands, *launch[3:6], self.replays)))
             self.readings.append(reading)
         extents = [self.extents.setdefault(extent, len(self.extents)) for extent in graph.extents]
         self.operands += [extents[index] for index in graph.operands]
         self.replays += 1
 
-    def _buffer_of(self, tensor: torch.Tensor) -> int:
-        storage = tensor.untyped_storage()
+    def _buffer_of(self, storage: torch.UntypedStorage) -> int:
         if self._in_graphs and (buffer := self._held_by_graphs(storage.data_ptr())) is not None:
             self._at_address[storage.data_ptr()] = buffer
             return buffer
-        known = self._buffers.get(storage._cdata)
-        if known is None:
+        known = self._buffers.get(id(storage))
+        if known is None or known[1]() is not storage:
             start = storage.data_ptr()
-            known = (self._new_buffer((start, start + storage.nbytes())), StorageWeakRef(storage))
-            self._buffers[storage._cdata] = known
+            known = self._buffers[id(storage)] = (self._new_buffer((start, start + storage.nbytes())), ref(storage))
         return known[0]
 
     def _new_buffer(self, span: Span) -> int:
@@ -132,6 +131,17 @@ class Recording:
 @cache
 def _describe(dtype: torch.dtype) -> tuple[str, int]:
     return str(dtype).removeprefix("torch."), dtype.itemsize
+
+
+def _count_shared_once(tensors: list[torch.Tensor], operands: list[Operand], sizes: list[Any]) -> list[Any]:
+    def is_repeated(index: int) -> bool:
+        return any(
+            _covers(tensors[at], tensors[index], earlier=at < index)
+            for at, other in enumerate(operands)
+            if at != index and (other.buffer, other.access) == (operands[index].buffer, operands[index].access)
+        )
+
+    return [(shape, 0 if is_repeated(index) else elements) for index, (shape, elements) in enumerate(sizes)]
 
 
 def _distinct_elements(tensor: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from ledgerprobe.ledger.program import COMBO, Access
-from ledgerprobe.probe.operators import Describe, Described, Use
+from ledgerprobe.probe.operators import Describe, Described
 from ledgerprobe.probe.tensors import has_memory
 
 _WORKSPACES = ("ws_ptr", "semaphores_ptr")
@@ -22,14 +22,16 @@ def _compiled_launch(args: Sequence[Any], _kwargs: Mapping[str, Any], _result: A
     name = meta.get("kernel_name", autotuner.fn.__name__)
     code = _digest(source, "".join(str(launcher.config) for launcher in autotuner.launchers))
     if autotuner.custom_kernel:  # hand-written, and called from compiled code
-        return name, "triton", code, [Use(n, v, _accesses(source).get(n) or _guess(n)) for n, v in named]
+        return name, "triton", code, [(n, v, _accesses(source).get(n) or _guess(n), False) for n, v in named]
 
     def access(parameter: str) -> Access:
         if parameter.startswith("out_ptr"):
             return "write"
-        return "mutate" if parameter.startswith("in_out_ptr") or parameter in autotuner.mutated_arg_names else "read"
+        # An input counts as mutated even when it is written through another parameter, so the source goes first.
+        is_mutated = parameter.startswith("in_out_ptr") or parameter in autotuner.mutated_arg_names
+        return _accesses(source).get(parameter) or ("mutate" if is_mutated else "read")
 
-    uses = [Use(n, v, access(n), _is_indirect(source, n)) for n, v in named if not n.startswith(_WORKSPACES)]
+    uses = [(n, v, access(n), _is_indirect(source, n)) for n, v in named if not n.startswith(_WORKSPACES)]
     return name + COMBO * ("combo_grid_meta" in meta), "compiled", code, uses
 
 
@@ -40,7 +42,7 @@ def _bare_launch(args: Sequence[Any], kwargs: Mapping[str, Any], _result: Any) -
         kernel = kernel.fn
     named = [*zip(kernel.arg_names, values, strict=False), *kwargs.items()] if not kwargs.get("warmup") else []
     accesses = _accesses(kernel.src)
-    uses = [Use(n, v, accesses.get(n) or _guess(n)) for n, v in named if has_memory(v)]
+    uses = [(n, v, accesses.get(n) or _guess(n), False) for n, v in named if has_memory(v)]
     return kernel.__name__, "triton", _digest(kernel.src, configuration), uses
 
 

@@ -1,0 +1,75 @@
+"""`ledgerprobe doctor`"""
+
+import json
+import platform
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+import click
+
+from ledgerprobe import __version__
+from ledgerprobe.cli.common import PATH, tell
+from ledgerprobe.errors import CheckFailed, InputError
+
+if TYPE_CHECKING:
+    from ledgerprobe.doctor.trials import Check
+
+_STYLES = {"failed": "red", "skipped": "dim"}
+
+
+@click.command()
+@click.option("--python", metavar="PATH", help="The engine's Python.  [default: ours, or else the first on PATH]")
+@click.option("--otlp", metavar="URL", help="A collector to try. OTEL_* variables work too.")
+@click.option(
+    "-o", "--output", type=PATH, default="ledgerprobe-doctor.json", show_default=True, help="For a bug report."
+)
+def doctor(python: str | None, otlp: str | None, output: Path) -> None:
+    """Check the installation, and the probe's figures against other profilers'."""
+    from importlib.util import find_spec
+
+    from ledgerprobe.outputs import text
+
+    chosen = shutil.which(python or (sys.executable if find_spec("torch") else "python3"))
+    if chosen is None:
+        raise InputError(f"{python or 'python3'}: command not found")
+    console, checks = text.console(), []
+    with TemporaryDirectory() as scratch:
+        for check in _checks(str(Path(chosen).absolute()), otlp, Path(scratch)):
+            text.say(console, f"{check.outcome:<10}{check.name:<20}{check.detail}", _STYLES.get(check.outcome, ""))
+            checks.append(check._asdict())
+    document = {"schema": 1, "ledgerprobe": __version__, "platform": platform.platform(), "checks": checks}
+    try:
+        output.write_text(json.dumps(document, indent=2) + "\n")
+    except OSError as error:
+        raise InputError(f"{output}: {error.strerror}") from error
+    if failed := [check["name"] for check in checks if check["outcome"] == "failed"]:
+        raise CheckFailed(f"failed: {', '.join(failed)}; {output} has the details for a bug report")
+    tell(f"no check failed; {output} has the details")
+
+
+def _checks(python: str, otlp: str | None, scratch: Path) -> Iterator["Check"]:
+    from ledgerprobe.doctor import accuracy, installation
+    from ledgerprobe.doctor.trials import Check, TaskFailed, run_task
+    from ledgerprobe.launcher.environment import adapter_packages
+
+    yield from installation.check_collector(otlp)
+    try:
+        found = run_task(python, "installation", scratch / "installation", adapter_packages())
+    except TaskFailed as error:
+        yield Check("python", "failed", str(error), {"output": error.last_lines})
+        return
+    for check in installation.check_packages(found):
+        yield check._replace(figures=found) if check.name == "torch" else check
+    if found["packages"]["torch"] is None:
+        return
+    for mode in ("eager", "compiled", "graphed"):
+        if found["gpu"] or mode == "eager":
+            yield from accuracy.check_mode(python, mode, scratch / mode, bool(found["gpu"]))
+        else:
+            yield Check(mode, "skipped", "needs a GPU")
+    if found["gpu"]:
+        yield accuracy.check_bytes(python, scratch / "counters", scratch / "eager" / "default")

@@ -1,0 +1,1 @@
+"""Checks an installation, and holds the probe's figures against other tools'."""
