@@ -23,7 +23,7 @@ demo: setup ## Print a real vLLM's ledger, then compare a cold start with a warm
 	$(BIN)/ledgerprobe warm-cold -o $(DEMO)-warm-cold --repeats 1 -- \
 		$(BIN)/vllm serve $(MODEL) --dtype float32 --max-model-len 512 --host 127.0.0.1 --port $(DEMO_PORT)
 
-test: setup .tools/receivers/.installed .tools/programs/.installed .venv-0.32/.installed ## Run every test, those on the real engine included
+test: setup .tools/receivers/.installed .tools/programs/.installed .tools/triton/.installed .venv-0.32/.installed ## Run every test
 	$(BIN)/pytest
 
 unit: setup ## Run the tests that take seconds
@@ -61,6 +61,11 @@ $(UV):
 
 .tools/programs/.installed: tests/install_programs.sh
 	$< $(@D)
+
+# Kept out of .venv, where vLLM would try to use it on the CPU.
+.tools/triton/.installed: requirements/gpu.txt | setup
+	$(UV) pip install --quiet --python .venv --no-deps --target $(@D) --constraints $< triton
+	@touch $@
 
 # The oldest vLLM that is supported. Its tests always run on the CPU.
 .venv-0.32/.installed: requirements/vllm-0.32.txt pyproject.toml | $(UV)

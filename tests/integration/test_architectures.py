@@ -85,7 +85,7 @@ def test_expert_bytes_are_exact_for_one_token_and_a_range_for_more(ledgers, mode
     rows, _ = ledgers["moe", mode]
     chosen = tiny.EXPERTS_PER_TOKEN * EXPERT_WEIGHTS
     assert per_decode_step(rows, "moe", "weight_bytes") == chosen * ITEM_BYTES
-    assert per_decode_step(rows, "moe", "flops") == 2 * chosen
+    assert per_decode_step(rows, "moe", "flops") == 2 * chosen + 5 * tiny.EXPERTS_PER_TOKEN * tiny.EXPERT_SIZE
     (prefill,) = select(rows, "moe", phase="prefill", layer=2)
     fewest, most = prefill["weight_bytes_range"]
     assert (fewest, most) == (chosen * ITEM_BYTES, tiny.EXPERTS * EXPERT_WEIGHTS * ITEM_BYTES)

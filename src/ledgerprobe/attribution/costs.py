@@ -84,7 +84,11 @@ class PlacedProgram:
         charged: set[tuple[object, ...]] = set()
         result = []
         for index, (launch, place) in enumerate(zip(self.launches, self.places, strict=True)):
-            rates = self._rates(launch, self._extents[index], place)
+            if self.segment == "draft":  # it is all `other`, but its attention and experts read only a part too
+                named = rules.operator_terms(launch.name) or frozenset().union(*map(rules.operator_terms, launch.scope))
+                rates = self._rates(launch, self._extents[index], Place(None, tuple(named)))._replace(flops_per_pair=0)
+            else:
+                rates = self._rates(launch, self._extents[index], place)
             identity = (self._model.cache_of(launch) or place.layer, rates)
             result.append(Rates() if rates.covers_cache and identity in charged else rates)
             charged.add(identity)
@@ -133,7 +137,7 @@ class PlacedProgram:
                 activation += size
         if experts := self.rates[index].experts:
             weight -= experts.total * experts.bytes_each
-        if self.segment == "forward" and model.cache_of(launch):
+        if self.segment in ("forward", "draft") and model.cache_of(launch):
             kv = 0  # the operand is the whole cache; `rates` has the part that a step uses
         return Cost(weight, activation, kv, self._flops(index, extents, observation.tokens))
 
@@ -151,8 +155,7 @@ class PlacedProgram:
                 return None  # packed, with nothing to say how tightly
             experts = self.rates[index].experts
             if experts:
-                stacked = sum(extent.elements for _, extent in matrices if len(extent.shape) > 2)
-                return 2 * tokens * experts.per_token * stacked // experts.total
+                return flops.expert_flops([extent for _, extent in matrices], tokens * experts.per_token)
             if "moe" in terms:
                 return None
             if {"attn_proj", "mlp_proj", "lm_head"} & set(terms):

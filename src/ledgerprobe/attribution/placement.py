@@ -85,7 +85,9 @@ def _mark_residuals(
             largest = [sources[at] for at, size in sizes.items() if size == max(sizes.values())]
             if _joins_stream(largest, terms):
                 terms[index] |= {"residual"}
-        origins.append(frozenset({index}) if terms[index] else frozenset().union(*sources.values()))
+        # A collective passes on what it was given: the stream of a tensor shard starts with one.
+        has_term = terms[index] - {"collective"}
+        origins.append(frozenset({index}) if has_term else frozenset().union(*sources.values()))
 
 
 def _joins_stream(sources: list[frozenset[int]], terms: list[Terms]) -> bool:

@@ -233,6 +233,8 @@ def _add_costs(figures: Figures, cost: Cost, exact: list[bool], traits: _Traits,
     if cost.flops is not None:
         real = cost.flops * tally.tokens // tally.padded_tokens if key.segment == "forward" else cost.flops
         figures.values["flops"] = real + pair_flops
+    if key.segment == "draft" and rates.covers_cache:  # a drafter's passes have tokens and contexts of their own
+        figures.basis["kv_bytes"] = "estimated"
     if rates.experts:
         fewest, likely, most = _expert_bytes(rates.experts, tally)
         figures.values["weight_bytes"] += likely

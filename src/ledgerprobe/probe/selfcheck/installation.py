@@ -3,6 +3,7 @@
 import platform
 from functools import reduce
 from importlib import import_module, metadata
+from importlib.util import find_spec
 from typing import Any
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "nvtx", "flashinfer-python")
@@ -15,8 +16,7 @@ def describe(adapters: list[str]) -> dict[str, Any]:
         import torch
 
         found["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    for adapter in adapters:
-        points = import_module(f"{adapter}.hook_points")
+    for points in (import_module(name) for adapter in adapters if find_spec(name := f"{adapter}.hook_points")):
         version = _version_of(points.ENGINE)
         hooks = {name: _why_absent(places) for name, places in points.HOOKS.items()} if version else {}
         found["engines"][points.ENGINE] = {"version": version, "hooks": hooks}
