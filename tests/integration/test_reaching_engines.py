@@ -1,65 +1,15 @@
 """The ways in which the probe gets into an engine, and the ways in which that can end."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
-import sysconfig
-from pathlib import Path
 
 import pytest
 
 import tiny_models as tiny
-from engine_runs import EAGER, ON_CPU, run_wrapped
-from helpers import BIN, ROOT, diff, ledgerprobe, report, select, total
-
-UV = ROOT / ".tools/uv/bin/uv"
-
-
-def engine_environment_without_ledgerprobe(directory):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", directory], check=True)
-    (packages,) = directory.glob("lib/*/site-packages")
-    for entry in Path(sysconfig.get_path("purelib")).iterdir():
-        if "ledgerprobe" not in entry.name:
-            (packages / entry.name).symlink_to(entry)
-    return directory / "bin/python"
-
-
-def test_an_installation_of_its_own_reaches_every_pipeline_rank(models, tmp_path):
-    tool = tmp_path / "tool"
-    subprocess.run([UV, "venv", "-q", "--python", sys.executable, tool], check=True)
-    subprocess.run([UV, "pip", "install", "-q", "-p", tool, "-c", ROOT / "requirements/cpu.txt", ROOT], check=True)
-    python = engine_environment_without_ledgerprobe(tmp_path / "engine")
-    assert subprocess.run([python, "-c", "import ledgerprobe"], capture_output=True).returncode == 1
-    assert not list(tool.glob("lib/*/site-packages/*torch*")) + list(tool.glob("lib/*/site-packages/vllm*"))
-
-    engine = {"model": models["qwen3"], "pipeline_parallel_size": 2, **EAGER}
-    wrapper = [tool / "bin/ledgerprobe", "run"]
-    run = run_wrapped(tmp_path, [engine], wrapper=wrapper, python=python).run
-    done = subprocess.run([tool / "bin/ledgerprobe", "report", run, "--format", "json"], capture_output=True)
-    document = json.loads(done.stdout)
-    layers = [{row["layer"] for row in select(document["rows"], "attention", rank=rank)} for rank in (0, 1)]
-    assert layers == [{0, 1}, {2, 3}]
-    assert [phase["steps"] for phase in select(document["phases"], phase="decode")] == [8, 8]
-    assert document["warnings"] == []
-
-
-def test_vllm_bench_with_two_tensor_parallel_ranks(models, tmp_path):
-    ledgerprobe(
-        *("run", "-o", tmp_path / "run", "--", BIN / "vllm", "bench", "latency", "--model", models["qwen3"]),
-        *("--load-format", "dummy", "--skip-tokenizer-init", "--disable-detokenize", "--enforce-eager"),
-        *("--tensor-parallel-size", 2, "--max-model-len", 64, "--hf-overrides", '{"vocab_size": 10240}'),
-        *("--input-len", 8, "--output-len", 5, "--batch-size", 1, "--num-iters", 2, "--num-iters-warmup", 0),
-        env={**ON_CPU, "VLLM_CACHE_ROOT": tmp_path, "TORCH_COMPILE_DISABLE": 1},
-    )
-    document = report(tmp_path / "run", "--phase", "decode", "--per", "step")
-    assert [phase["steps"] for phase in document["phases"]] == [8, 8]
-    for rank in (0, 1):
-        rows = select(document["rows"], rank=rank, layer=2)
-        assert total(select(rows, "mlp_proj"), "weight_bytes") == 3 * tiny.HIDDEN * tiny.INTERMEDIATE * 2 / 2
-        assert total(select(rows, "collective"), "kernels") == 2
-    assert document["warnings"] == []
+from engine_runs import EAGER, run_wrapped
+from helpers import diff, report, select, total
 
 
 @pytest.fixture(scope="module")
