@@ -1,0 +1,40 @@
+"""Real vLLM beside a TensorRT-LLM plan, and beside the stand-in for TensorRT-LLM, on one model."""
+
+import pytest
+
+from engine_runs import EAGER
+from helpers import diff, ledgerprobe
+from made_up_engines import write_engine
+from stand_in_runs import IN_ONE_PROCESS, request, run_stand_in
+from tiny_models import CONFIGS, HEAD_SIZE, LAYERS
+
+
+@pytest.fixture(scope="module")
+def vllm(forks, models, tmp_path_factory):
+    return forks.run(tmp_path_factory.mktemp("vllm"), [{"model": models["qwen3"], "dtype": "float32", **EAGER}]).run
+
+
+def compare(vllm, other):
+    document = diff(vllm, other)
+    steps = {step["phase"]: (step["a"], step["b"]) for step in document["ranks"][0]["steps"]}
+    assert list(steps) == ["decode", "prefill"]
+    for a, b in steps.values():
+        assert (a["flops"], a["weight_bytes"], a["kv_bytes"]) == (b["flops"], b["weight_bytes"], b["kv_bytes"])
+        assert a["kernels"] > 2 * b["kernels"]
+        assert a["activation_bytes"] > b["activation_bytes"]
+    assert document["warnings"] == []
+    verdicts = {change["term"]: change["verdict"] for change in document["changes"] if change["kind"] == "fusion"}
+    assert {verdicts[term] for term in ("norm", "rope", "activation")} == {"fused"}
+    return steps
+
+
+def test_a_plan_has_the_same_flops_and_its_own_launches(vllm, tmp_path):
+    sizes = {name: value for name, value in CONFIGS["qwen3"].items() if name.endswith(("_size", "_heads", "_layers"))}
+    engine = write_engine(tmp_path, architecture="Qwen3ForCausalLM", dtype="float32", head_size=HEAD_SIZE, **sizes)
+    assert compare(vllm, engine)["decode"][1]["kernels"] == 10 * LAYERS + 2
+    assert "trtllm 1.2.1" in ledgerprobe("diff", vllm, engine).stdout
+
+
+def test_a_run_has_the_same_flops_and_its_own_launches(vllm, models, tmp_path):
+    session = run_stand_in(tmp_path, [{"model": models["qwen3"], "requests": [request(20, 9)]}], env=IN_ONE_PROCESS)
+    compare(vllm, session.run)
