@@ -202,6 +202,15 @@ def test_a_sidecar_waits_for_its_run_follows_restarts_and_ends_on_sigterm(tmp_pa
     assert_all_arrived_once(run, collector)
 
 
+def test_a_local_collector_is_not_sought_through_a_proxy(run, collector, monkeypatch):
+    with http_collector() as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        export(run, collector)
+    assert not proxy.headers
+    assert_all_arrived_once(run, collector)
+
+
 def test_damaged_progress_means_sending_again(run, collector):
     (run / "exported.json").write_text("{")
     assert "sent from its start" in export(run, collector)

@@ -65,11 +65,16 @@ class Sums:
 
     def by_layer(self, together: int = 1) -> dict[tuple[Phase, int | None], Figures]:
         """`together` neighbouring layers are summed under the first one's number."""
-        sums: dict[tuple[Phase, int | None], Figures] = defaultdict(Figures)
-        for (phase, layers), figures in self._in_each_of.items():
+        parts = list(self._in_each_of.values())
+        made_of: dict[tuple[Phase, int | None], list[int]] = defaultdict(list)
+        for at, (phase, layers) in enumerate(self._in_each_of):
             for layer in layers:
-                sums[phase, layer and layer - layer % together].add(figures)
-        return sums
+                made_of[phase, layer and layer - layer % together].append(at)
+        sums = {distinct: Figures() for distinct in map(tuple, made_of.values())}
+        for distinct, figures in sums.items():
+            for at in distinct:
+                figures.add(parts[at])
+        return {row: sums[tuple(members)] for row, members in made_of.items()}
 
     def by_phase(self) -> dict[Phase, Figures]:
         sums: dict[Phase, Figures] = defaultdict(Figures)

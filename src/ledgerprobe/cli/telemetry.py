@@ -13,9 +13,9 @@ if TYPE_CHECKING:
 SPAN_INTERVAL = click.option(
     "--span-interval",
     type=click.FloatRange(0, 10**9),
-    default=60.0,
+    default=300.0,
     metavar="SECONDS",
-    help="Time between traced steps of one rank and phase; 0 sends all.  [default: 60]",
+    help="Time between traced steps of one rank and phase; 0 sends all.  [default: 300]",
 )
 LAYER_SERIES = click.option(
     "--layer-series",

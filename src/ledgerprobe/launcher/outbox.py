@@ -27,7 +27,7 @@ class Outbox:
         self, destination: Destination, progress: Progress, cumulative: bool, on_answer: Callable[[], None]
     ) -> None:
         self.destination = destination
-        self.queued = self.sent = self.refused = 0  # of parcels with a mark
+        self.queued = self.sent = 0  # of parcels with a mark
         self.error: SendError | None = None  # of the latest attempt
         self.refusal: SendError | None = None
         self.answered_at = time.monotonic()
@@ -95,7 +95,8 @@ class Outbox:
             for parcel in () if self._stopped else self._parcels:
                 size += len(parcel.request)
                 # A backend refuses a whole request for one point that is too old, so readings go one by one.
-                if batch and (size > _BYTES_PER_REQUEST or self._cumulative):
+                # So do traces after a failure, in case the collector is too slow for more.
+                if batch and (size > _BYTES_PER_REQUEST or self._cumulative or self.error):
                     break
                 batch.append(parcel)
             return batch
@@ -118,10 +119,7 @@ class Outbox:
                 whole = rank not in self._with_a_gap
                 if whole:
                     marks[rank] = mark
-                if whole if self._cumulative else taken:
-                    self.sent += 1
-                else:
-                    self.refused += 1
+                self.sent += whole if self._cumulative else taken
                 if self._cumulative:
                     self._with_a_gap.discard(rank)
         if marks:

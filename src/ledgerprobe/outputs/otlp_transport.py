@@ -6,6 +6,7 @@ of a failure nor a partial success.
 
 import gzip
 import math
+import re
 import ssl
 import time
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from pathlib import Path
 from typing import Any, Literal, Protocol
 from urllib.error import HTTPError, URLError
 from urllib.parse import SplitResult
-from urllib.request import HTTPRedirectHandler, HTTPSHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, HTTPSHandler, ProxyHandler, Request, build_opener
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
@@ -31,6 +32,7 @@ Failure = Literal["busy", "misconfigured", "refused"]
 _USER_AGENT = f"ledgerprobe/{__version__}"
 _PROTOBUF = "application/x-protobuf"
 _LONGEST_REPLY, _LONGEST_CAUSE = 2**16, 200
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")  # out of any proxy's reach
 _GRPC_METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
     "metrics": "/opentelemetry.proto.collector.metrics.v1.MetricsService/Export",
@@ -84,7 +86,8 @@ class HttpDestination:
         self.label = address._replace(query="").geturl()
         self._signal, self._url, self._connection = signal, address.geturl(), connection
         secure = [HTTPSHandler(context=connection.tls_context())] if address.scheme == "https" else []
-        self._opener = build_opener(_NoRedirects, *secure)
+        proxies = ProxyHandler({} if _LOOPBACK.fullmatch(address.netloc) else None)
+        self._opener = build_opener(_NoRedirects, proxies, *secure)
         self._headers = {"user-agent": _USER_AGENT, **connection.headers, "content-type": _PROTOBUF}
         if connection.gzip:
             self._headers["content-encoding"] = "gzip"
@@ -140,6 +143,7 @@ class GrpcDestination:
         self._signal, self._connection = signal, connection
         # By default a channel waits up to two minutes before it looks for a collector that has come back.
         options = [("grpc.primary_user_agent", _USER_AGENT), ("grpc.max_reconnect_backoff_ms", 2000)]
+        options.append(("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(target))))
         compression = grpc.Compression.Gzip if connection.gzip else grpc.Compression.NoCompression
         if secure:
             files = (connection.certificate, connection.client_key, connection.client_certificate)

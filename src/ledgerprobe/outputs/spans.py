@@ -1,6 +1,7 @@
 """A step as a trace (step > layer > kernel), and a start-up as one (start-up > stage)."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import lru_cache
 from itertools import accumulate
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -28,23 +29,25 @@ class _Trace:
     def __init__(self, source: Source, trace_id: bytes, shared: Attributes) -> None:
         self._request = ExportTraceServiceRequest()
         self._spans = self._request.resource_spans.add(resource=source.resource).scope_spans.add(scope=SCOPE).spans
-        self._id, self._shared = trace_id, encoded(Span, shared)
+        self._id = trace_id
+        self._shared = Span(trace_id=trace_id, kind=Span.SPAN_KIND_INTERNAL).SerializeToString() + encoded(Span, shared)
 
-    def add(self, name: str, parent: Span | None, start_ns: int, end_ns: int, attributes: bytes) -> Span:
-        span: Span = self._spans.add(
-            trace_id=self._id,
-            span_id=span_id(self._id, len(self._spans)),
-            parent_span_id=parent.span_id if parent else b"",
-            name=valid_text(name, _LONGEST_NAME),
-            kind=Span.SPAN_KIND_INTERNAL,
-            start_time_unix_nano=max(start_ns, 0),
-            end_time_unix_nano=max(start_ns, end_ns, 0),
-        )
-        span.MergeFromString(self._shared + attributes)
-        return span
+    def add(self, name: str, parent: bytes | None, start_ns: int, end_ns: int, attributes: bytes) -> bytes:
+        """Returns the span's id. Fields are merged or set one by one, which is quicker than passing them."""
+        span = self._spans.add()
+        span.MergeFromString(self._shared + _named(name) + attributes)
+        span.span_id = own_id = span_id(self._id, len(self._spans) - 1)
+        span.parent_span_id = parent or b""
+        span.start_time_unix_nano, span.end_time_unix_nano = max(start_ns, 0), max(start_ns, end_ns, 0)
+        return own_id
 
     def request(self) -> bytes:
         return bytes(self._request.SerializeToString())
+
+
+@lru_cache(maxsize=4096)
+def _named(name: str) -> bytes:
+    return bytes(Span(name=valid_text(name, _LONGEST_NAME)).SerializeToString())
 
 
 def span_id(trace_id: bytes, index: int = 0) -> bytes:
@@ -58,8 +61,7 @@ def startup_trace(source: Source, rank: RankReport, startup: Startup) -> bytes:
     cache, end = startup.cache, source.origin_ns
     facts = {
         names.KIND: "startup",
-        **{name: value for name, value in source.attributes.items() if name != names.RANK},
-        names.FINGERPRINT: rank.fingerprint,
+        **_root_facts(source, rank),
         names.CACHE_REASON: rank.cache.reason,
         names.CACHE_WHY_COLD: explain_miss(cache),
         names.CACHE_KEY: cache.key if cache else None,
@@ -71,9 +73,11 @@ def startup_trace(source: Source, rank: RankReport, startup: Startup) -> bytes:
     root = trace.add("start-up", None, at, end, encoded(Span, facts))
     for stage, length in startup_stages(startup).items():
         at = min(at, end - length)
-        span = trace.add(stage, root, at, at + length, encoded(Span, {names.KIND: "stage"}))
+        attributes = encoded(Span, {names.KIND: "stage"})
         if stage == "cache_load" and cache and cache.load_failures:
-            span.status.CopyFrom(Status(code=Status.STATUS_CODE_ERROR, message=valid_text(cache.load_failures[0])))
+            failed = Status(code=Status.STATUS_CODE_ERROR, message=valid_text(cache.load_failures[0]))
+            attributes += Span(status=failed).SerializeToString()
+        trace.add(stage, root, at, at + length, attributes)
         at += length
     return trace.request()
 
@@ -94,74 +98,84 @@ def step_trace(source: Source, rank: RankReport, step: Step) -> bytes:
     """Only the step is timed. Its launches share that time equally, in order, so that the tree is readable."""
     context = next((context.tokens for context in step.contexts if context.window == NO_WINDOW), None)
     batch = Batch(step.phase, step.tokens, step.padded_tokens, step.requests, context)
-    entries, merged_by = _within_limit(rank.ledger.step_entries(step))
-    edges = [step.wall_ns * at // max(len(entries), 1) for at in range(len(entries) + 1)]
-    facts: Attributes = {names.TIME_BASIS: "measured", names.OBSERVED: step.observed, names.MERGED_BY: merged_by}
-    trace, root = _begin(source, rank, step.start_ns, step.start_ns, step.wall_ns, "step", batch, entries, facts)
-    _add_launches(trace, root, entries, edges, timed=False)
+    launches = _Launches(rank.ledger.step_entries(step), timed=False)
+    count = len(launches.entries)
+    edges = [step.wall_ns * at // max(count, 1) for at in range(count + 1)]
+    facts = _step_facts(source, rank, batch)
+    facts |= {names.TIME_BASIS: "measured", names.OBSERVED: step.observed}
+    trace = _Trace(source, source.trace_id(step.start_ns), {names.RANK: rank.log.rank, names.PHASE: step.phase})
+    launches.add_to(trace, f"step {step.phase}", facts, source.origin_ns + step.start_ns, step.wall_ns, edges)
     return trace.request()
 
 
 def recorded_trace(source: Source, rank: RankReport, index: int, step: TracedStep) -> bytes:
     """A run keeps each kernel's length but not its start, so they stand end to end."""
-    entries, merged_by = _within_limit(rank.traces.entries([step]))
-    edges = [0, *accumulate(_device_time(entry.figures) or 0 for entry in entries)]
-    facts = {names.TIME_BASIS: "measured" if step.wall_ns else "not_measured", names.MERGED_BY: merged_by}
-    batch, length = rank.traces.batch_of(step), step.wall_ns or edges[-1]
-    trace, root = _begin(source, rank, index, step.start_ns, length, step.form, batch, entries, facts)
-    _add_launches(trace, root, entries, edges, timed=True)
+    launches, batch = _Launches(rank.traces.entries([step]), timed=True), rank.traces.batch_of(step)
+    edges = [0, *accumulate(_device_time(entry.figures) or 0 for entry in launches.entries)]
+    facts = _step_facts(source, rank, batch) | {names.TIME_BASIS: "measured" if step.wall_ns else "not_measured"}
+    trace = _Trace(source, source.trace_id(index), {names.RANK: rank.log.rank, names.PHASE: batch.phase})
+    start_ns, length_ns = source.origin_ns + step.start_ns, step.wall_ns or edges[-1]
+    launches.add_to(trace, f"{step.form} {batch.phase}", facts, start_ns, length_ns, edges)
     return trace.request()
 
 
-def _begin(
-    source: Source,
-    rank: RankReport,
-    position: int,
-    start_ns: int,
-    length_ns: int,
-    form: str,
-    batch: Batch,
-    entries: Sequence[Entry],
-    facts: Attributes,
-) -> tuple[_Trace, Span]:
-    trace = _Trace(source, source.trace_id(position), {names.RANK: rank.log.rank, names.PHASE: batch.phase})
-    attributes = {
+def _root_facts(source: Source, rank: RankReport) -> dict[str, Value]:
+    return {**source.attributes, names.RANK: None, names.FINGERPRINT: rank.fingerprint}  # every span has the rank
+
+
+def _step_facts(source: Source, rank: RankReport, batch: Batch) -> dict[str, Value]:
+    return {
         names.KIND: "step",
-        **{name: value for name, value in source.attributes.items() if name != names.RANK},
-        names.FINGERPRINT: rank.fingerprint,
+        **_root_facts(source, rank),
         names.TOKENS: batch.tokens,
         names.PADDED_TOKENS: batch.padded_tokens,
         names.REQUESTS: batch.requests,
         names.CONTEXT_TOKENS: batch.context_tokens,
-        **facts,
-        **_figures(total(entries)),
     }
-    start = source.origin_ns + start_ns
-    return trace, trace.add(f"{form} {batch.phase}", None, start, start + length_ns, encoded(Span, attributes))
 
 
-def _add_launches(trace: _Trace, root: Span, entries: Sequence[Entry], edges: Sequence[int], timed: bool) -> None:
-    start = root.start_time_unix_nano
-    for name, members in _layers(entries):
-        layer = encoded(Span, {names.LAYER: entries[members[0]].layer})
-        sums = _figures(total(entries[at] for at in members))
-        attributes = encoded(Span, {names.KIND: "layer", names.TIME_BASIS: "not_measured", **sums})
-        parent = trace.add(name, root, start + edges[members[0]], start + edges[members[-1] + 1], layer + attributes)
-        for at in members:
-            entry = entries[at]
-            time_basis = "duration" if timed and _device_time(entry.figures) is not None else "not_measured"
-            own = {names.KIND: "kernel", names.TIME_BASIS: time_basis, names.TERMS: "+".join(entry.terms)}
-            attributes = encoded(Span, own | _figures(entry.figures))
-            trace.add(entry.name, parent, start + edges[at], start + edges[at + 1], layer + attributes)
+class _Launches:
+    """A step's launches, by layer. Layers repeat, so each distinct launch and layer is summed and encoded once."""
 
+    def __init__(self, entries: list[Entry], timed: bool) -> None:
+        self.entries, self._merged_by = _within_limit(entries)
+        self._attributes: list[bytes] = []
+        self._layers: dict[str, list[int]] = {}  # and parts outside the layers, with their launches' positions
+        known: dict[Hashable, bytes] = {}
+        for at, (_, _, segment, layer, terms, _, _, figures) in enumerate(self.entries):
+            name = f"layer {layer}" if layer is not None else terms[0] if segment == "forward" else segment
+            self._layers.setdefault(name, []).append(at)
+            identity = (terms, figures.weight_spread, *figures.values.items(), *figures.basis.items(), *figures.partial)
+            if (attributes := known.get(identity)) is None:
+                time_basis = "duration" if timed and _device_time(figures) is not None else "not_measured"
+                own = {names.KIND: "kernel", names.TIME_BASIS: time_basis, names.TERMS: "+".join(terms)}
+                attributes = known[identity] = encoded(Span, own | _figures(figures))
+            self._attributes.append(attributes)
 
-def _layers(entries: Sequence[Entry]) -> Iterator[tuple[str, list[int]]]:
-    """Each layer and each part outside the layers, with the positions of its launches."""
-    members: dict[str, list[int]] = {}
-    for at, entry in enumerate(entries):
-        outside = entry.terms[0] if entry.segment == "forward" else entry.segment
-        members.setdefault(outside if entry.layer is None else f"layer {entry.layer}", []).append(at)
-    yield from members.items()
+    def add_to(
+        self, trace: _Trace, name: str, facts: Attributes, start_ns: int, length_ns: int, edges: Sequence[int]
+    ) -> None:
+        """Launch i lasts from `edges[i]` to `edges[i + 1]` after the start."""
+        whole, sums = Figures(), list(self._layer_sums())
+        for figures, _ in sums:
+            whole.add(figures)
+        attributes = encoded(Span, {**facts, names.MERGED_BY: self._merged_by, **_figures(whole)})
+        root = trace.add(name, None, start_ns, start_ns + length_ns, attributes)
+        times = [start_ns + edge for edge in edges]
+        for (name, members), (_, attributes) in zip(self._layers.items(), sums, strict=True):
+            layer = encoded(Span, {names.LAYER: self.entries[members[0]].layer})
+            parent = trace.add(name, root, times[members[0]], times[members[-1] + 1], layer + attributes)
+            for at in members:
+                trace.add(self.entries[at].name, parent, times[at], times[at + 1], layer + self._attributes[at])
+
+    def _layer_sums(self) -> Iterator[tuple[Figures, bytes]]:
+        known: dict[Hashable, tuple[Figures, bytes]] = {}
+        for members in self._layers.values():
+            if (identity := tuple([self._attributes[at] for at in members])) not in known:
+                figures = total(self.entries[at] for at in members)
+                own = {names.KIND: "layer", names.TIME_BASIS: "not_measured"}
+                known[identity] = (figures, encoded(Span, own | _figures(figures)))
+            yield known[identity]
 
 
 def _within_limit(entries: list[Entry]) -> tuple[list[Entry], str | None]:

@@ -13,7 +13,7 @@ from ledgerprobe.analysis.recent import RecentRank, Rows
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.outputs import text
-from ledgerprobe.outputs.report_table import cells_of
+from ledgerprobe.outputs.report_table import cells_of, describe_rank
 from ledgerprobe.outputs.text import count, duration, plural, printable, scaled
 
 _HEADINGS = {
@@ -61,9 +61,8 @@ def frame(ranks: Sequence[RecentRank], choice: Choice, height: int | None = None
         return _line("waiting for an engine to load its model")
     shown = choice.rank_of(ranks)
     log, phase = shown.ledger.log, choice.phase_of(shown)
-    engine = " ".join(filter(None, (log.worker.engine, log.worker.engine_version)))
     summary = _summary(ranks, shown)
-    parts: list[RenderableType] = [_line(f"{log.worker.model} on {engine}, {log.worker.device}", "bold"), summary]
+    parts: list[RenderableType] = [_line(describe_rank(shown.ledger.rank), "bold"), summary]
     notes = [_line(f"warning: {warning}", "yellow") for warning in log.warnings[-2:]]
     seconds, rows = shown.rows(phase)
     if phase is None or phase not in rows.phases:
