@@ -189,3 +189,9 @@ def test_a_segment_that_compiled_every_time_is_unknown_and_not_zero(tmp_path):
     assert document["totals"]["kernels"] is None
     assert "kernels" in document["totals"]["partial"]
     assert [late["function"] for late in document["ranks"][0]["compiles_while_serving"]] == ["<lambda>"]
+
+
+def test_a_bare_softmax_has_its_own_term(tmp_path):
+    x = torch.ones(4, 4)
+    launches_of(tmp_path, lambda: (x @ x).softmax(-1) @ x)
+    assert [row["kernels"] for row in select(report(tmp_path)["rows"], "softmax")] == [1]

@@ -44,7 +44,14 @@ def test_a_torn_last_record_loses_only_itself(run):
 
 
 @pytest.mark.parametrize(
-    "damage", [b"\xff\x00 not json", b'{"observation": 5}', b'{"steps": [[0,1,"decode",0,0,0,[],[]]]}']
+    "damage",
+    [
+        b"\xff\x00 not json",
+        b'{"observation": 5}',
+        b'{"steps": [[0,1,"decode",0,0,0,[],[]]]}',
+        b'{"steps": [[0,%d,"decode",1,1,1,[],[]]]}' % 10**400,
+    ],
+    ids=["not JSON", "wrong type", "no tokens", "overflows a float"],
 )
 def test_a_damaged_record_is_skipped_and_named(run, damage):
     intact = report(run)["rows"]

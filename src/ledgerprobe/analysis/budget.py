@@ -193,7 +193,7 @@ def _memory_of_plan(plan: PlanLedger, context: int) -> Memory | None:
     table = model.vocabulary * (1 if plan.build.sharded_embedding else plan.build.tensor_parallel)
     rows = table - (batch.tokens or 0) if plan.stage.start == 0 else 0  # those that the step did not read
     weights = (read.get("weight_bytes") or 0) + read.weight_spread[1] + rows * model.hidden * model.activation_bytes
-    own = replace(model, layers=model.layers[plan.stage.start :])
+    own = replace(model, layers=model.layers[plan.stage.start : plan.stage.stop])
     return Memory(round(weights), cache_bytes_per_request(own, context))
 
 

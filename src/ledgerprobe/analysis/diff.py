@@ -14,6 +14,7 @@ from ledgerprobe.analysis.report import RankReport, rank_reports
 from ledgerprobe.analysis.rows import model_order
 from ledgerprobe.analysis.step_time import FEWEST_STEPS, TimeChange, compare_step_time
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, TERMS, Figures, group, in_term_order, total
+from ledgerprobe.ledger.program import COMBO
 from ledgerprobe.ledger.startup import FactorChange, changed_factors
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import Run
@@ -170,7 +171,9 @@ def _kernel_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> It
 def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[FusionChange]:
     def fusion(kernels: Counter[KernelUse], term: str) -> Fusion:
         own = [kernel for kernel in kernels if term in kernel.terms]
-        partners = in_term_order(other for kernel in own for other in kernel.terms if other != term)
+        partners = in_term_order(
+            t for kernel in own if not kernel.name.endswith(COMBO) for t in kernel.terms if t != term
+        )
         return Fusion(sum(kernels[kernel] for kernel in own), partners)
 
     for term in TERMS:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from ledgerprobe.analysis.phase_view import PhaseView, activations_of, launches_of, names_of, time_of
 from ledgerprobe.attribution.flops import PER_ELEMENT
 from ledgerprobe.ledger.figures import Entry, in_term_order
+from ledgerprobe.ledger.program import COMBO
 
 TITLES = {
     "norm": "RMSNorm",
@@ -50,10 +51,14 @@ def _matches(pattern: str, name: str) -> bool:
 
 
 def does(entry: Entry, term: str) -> bool:
-    # A live run gives a bare softmax the term of its place between two products.
+    # A recording may give a bare softmax the term of its place between two products.
     if entry.terms in _PLACES_OF_SOFTMAX and _matches(_GENERAL_PURPOSE, entry.name) and _matches("softmax", entry.name):
         return term == "softmax"
     return term in entry.terms and bool(entry.figures.get("kernels"))
+
+
+def _is_fused(entry: Entry) -> bool:
+    return len(entry.terms) > 1 and not entry.name.endswith(COMBO)
 
 
 def judge_fusion(view: PhaseView) -> list[Verdict]:
@@ -72,8 +77,8 @@ def _softmax(view: PhaseView) -> Verdict:
 def _verdict(view: PhaseView, term: str) -> Verdict:
     blocks = [own for block in view.blocks if (own := [entry for entry in block if does(entry, term)])]
     entries = [entry for block in blocks for entry in block]
-    launches, fused = launches_of(entries), launches_of(entry for entry in entries if len(entry.terms) > 1)
-    partners = in_term_order(other for entry in entries if len(entry.terms) > 1 for other in entry.terms)
+    launches, fused = launches_of(entries), launches_of(filter(_is_fused, entries))
+    partners = in_term_order(other for entry in filter(_is_fused, entries) for other in entry.terms)
     seen = Verdict(term, "unknown", tuple(p for p in partners if p != term), names_of(entries), launches, fused)
     jobs = _jobs(view, term, blocks)
     if not launches or jobs is None:

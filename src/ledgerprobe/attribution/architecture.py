@@ -124,7 +124,10 @@ def read_architecture(
 def _check_sizes(config: dict[str, Any]) -> None:
     for name, value in config.items():
         is_size = name.endswith(("_size", "_heads", "_dim", "_layers", "_experts", "_rank", "_per_tok"))
-        if (is_size or name in ("sliding_window", "n_inner")) and isinstance(value, int | float | str):
+        if name in ("attention_bias", "qkv_bias") and value not in (False, True):
+            raise ValueError(f"{name} is neither true nor false")
+        may_be_list = name.endswith("_layers") or name.startswith(("image", "patch"))
+        if (is_size or name in ("sliding_window", "n_inner")) and not (may_be_list and isinstance(value, list | dict)):
             least = int(name in ("hidden_size", "vocab_size", "num_hidden_layers", "num_attention_heads"))
             if not (isinstance(value, int) and least <= value < (10**4 if "layers" in name else 10**8)):
                 raise ValueError(f"{name} is {value!r}")

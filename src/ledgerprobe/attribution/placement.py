@@ -43,6 +43,9 @@ def place_forward(
         terms[index] = frozenset({rule.term})
         if rule.joins_next or rule.term == "embedding":
             layers[index] = None if rule.term == "embedding" else _only(layers[other] for other in neighbours)
+    for index, launch in enumerate(launches):
+        if rules.is_softmax(launch.name) and "routing" not in terms[index]:  # a router's is part of routing
+            terms[index] = frozenset({"softmax"})
     return [Place(layer, in_term_order(own or {"other"})) for layer, own in zip(layers, terms, strict=True)]
 
 

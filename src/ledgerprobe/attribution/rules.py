@@ -47,6 +47,7 @@ class _Rules(msgspec.Struct, forbid_unknown_fields=True):
     copies: str
     layout_copies: str
     additions: str
+    softmaxes: str
     operators: list[_NameRule]
     tensors: list[_NameRule]
     positions: list[PositionRule]
@@ -88,6 +89,11 @@ def is_layout_copy(name: str) -> bool:
 @cache
 def is_addition(name: str) -> bool:
     return _matches(_RULES.additions, name)
+
+
+@cache
+def is_softmax(name: str) -> bool:
+    return _matches(_RULES.softmaxes, name)
 
 
 def touch(launch: Launch, operand: Operand) -> Touch:

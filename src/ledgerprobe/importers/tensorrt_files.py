@@ -134,7 +134,7 @@ def read_profile(source: Source) -> Profile:
         count = next((entry["count"] for entry in entries if "name" not in entry and "count" in entry), None)
         steps = msgspec.convert(count, int | None, strict=False)
         rows = msgspec.convert([entry for entry in entries if entry.keys() != {"count"}], list[_Row], strict=False)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{source.path}: is not a profile as trtexec writes it: {error}") from error
     if not rows or (steps is not None and not 0 < steps < 2**40):
         raise InputError(f"{source.path}: holds no timed step")

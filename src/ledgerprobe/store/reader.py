@@ -1,5 +1,6 @@
 """Reads runs, whole or while they grow."""
 
+import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,6 +19,8 @@ from ledgerprobe.store.rank_log import Line, RankLog
 
 __all__ = ["RankLog", "Run", "read_run"]
 
+_LONG_NUMBER = b"0" * 30  # no sum gets there, and a few multiplied would overflow a float
+_DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _decode = msgspec.json.Decoder(Line).decode
 
 
@@ -95,8 +98,15 @@ def _names_in(directory: Path) -> list[str]:
         return sorted(listdir(directory))
 
 
+def _check_length(number: str) -> None:
+    if len(number) >= len(_LONG_NUMBER):
+        raise ValueError("impossible number")
+
+
 def _parse(raw: bytes) -> Line | None:
     try:
+        if _LONG_NUMBER in raw.translate(_DIGITS_ALIKE):  # which may be inside a string
+            json.loads(raw, parse_int=_check_length)
         return _decode(raw.removeprefix(b"\xef\xbb\xbf"))
     except (msgspec.DecodeError, ValueError, RecursionError):
         return None

@@ -64,18 +64,18 @@ def from_the_start():
 def one_at_a_time(llm):
     """For each function that serving calls: the tokens, whether the probe went off, and the modes left behind."""
 
-    def serve():
-        probes[0].active = True
-        probes[0]._passes.observer.error = None
-        probes[0]._passes.keys.forget()
-        return engines.generate(llm, [5, 9], 8)
-
-    called.clear()
-    results = {"none": [serve(), not probes[0].active, 0]}
-    for name in sorted(called):
+    def turn_on_again():
         probes[0].drop_step()
+        probes[0].active, probes[0]._passes.observer.error = True, None
+        probes[0]._passes.keys.forget()
+
+    turn_on_again()
+    called.clear()
+    results = {"none": [briefly(llm), not probes[0].active, 0]}
+    for name in sorted(called):
+        turn_on_again()
         failing.add(name)
-        tokens = serve()
+        tokens = briefly(llm)
         failing.clear()
         engines.generate(llm, [3], 2)
         results[name] = [tokens, not probes[0].active, torch._C._len_torch_dispatch_stack()]
