@@ -3,19 +3,21 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 from ledgerprobe.importers.windows import read_windows
 from ledgerprobe.launcher.feeds import Feed, MetricFeed, Settings, TraceFeed
 from ledgerprobe.launcher.outbox import Outbox
 from ledgerprobe.launcher.progress import Progress
+from ledgerprobe.ledger.step import Step
 from ledgerprobe.outputs.otlp import Signal
 from ledgerprobe.outputs.otlp_transport import Destination
 from ledgerprobe.outputs.text import plural
-from ledgerprobe.store.reader import Run
+from ledgerprobe.store.reader import RankLog, Run
 
 _EXIT_SECONDS = 4.0  # so that all is over within 5
-_POLL_SECONDS = 1.0
+_SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.1, 5.0  # waking costs more than reading does
 _NOUNS = {"traces": "trace", "metrics": "metric reading"}
 
 
@@ -42,17 +44,35 @@ class _Reader:
         self._round = None
 
     def _read(self, live: bool) -> Iterator[None]:
-        for log, step in self.run.new_steps():
+        for log, steps in _new_batches(self.run):
             for feed in self.feeds:
-                feed.take(log, step)
-                if feed.outbox.is_full:
-                    yield
+                yield from self._while_ours(feed, feed.take(log, steps))
         self.is_read = not live
         read_windows(self.run)
         for log in self.run.ranks:
             for feed in self.feeds:
-                yield from feed.caught_up(log, live)
+                yield from self._while_ours(feed, feed.caught_up(log, live))
         self.done = not live
+
+    def _while_ours(self, feed: Feed, work: Iterator[None]) -> Iterator[None]:
+        """During a pause, the feed may have been handed to another reader."""
+        for _ in work if feed in self.feeds else ():
+            yield
+            if feed not in self.feeds:
+                return
+
+
+def _new_batches(run: Run) -> Iterator[tuple[RankLog, list[Step]]]:
+    """Steps as they were written together. After each batch, the log's sums stand at its last step."""
+    for _, pairs in groupby(run.new_steps(), lambda pair: pair[0].rank):
+        batch: list[Step] = []
+        for log, step in pairs:
+            batch.append(step)
+            if step.start_ns + step.wall_ns >= log.latest_ns:
+                yield log, batch
+                batch = []
+        if batch:  # the samples of a roll-up
+            yield log, batch
 
 
 class Export:
@@ -72,6 +92,7 @@ class Export:
         self.failure: Exception | None = None
         self._tell, self._told = tell, set[object]()
         self._live, self._stopped = live, False
+        self._poll_seconds = min(max(settings.metric_interval_ns / 6e9, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
         self._wake = threading.Event()
         self._feeds: dict[Signal, Feed] = {}
         for signal, destination in destinations.items():
@@ -157,7 +178,7 @@ class Export:
                 if live:
                     self._tell_of_trouble()
                 if live == self._live:
-                    self._wake.wait(_POLL_SECONDS if live else 0.05)
+                    self._wake.wait(self._poll_seconds if live else 0.05)
         except Exception as error:
             self.failure = error
             if self._live:

@@ -1,7 +1,7 @@
 """Decides what to send of a run as it is read: which steps become traces, and when metrics are taken."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ledgerprobe.analysis.report import RankReport
@@ -36,12 +36,11 @@ class _Sampler:
         self._interval_ns = max(interval_ns, 1)
         self._latest: dict[Phase, int] = {}
 
-    def chooses(self, step: Step) -> bool:
-        interval = step.start_ns // self._interval_ns
-        if self._latest.get(step.phase) == interval:
-            return False
-        self._latest[step.phase] = interval
-        return True
+    def chosen(self, steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if self._latest.get(step.phase) != (interval := step.start_ns // self._interval_ns):
+                self._latest[step.phase] = interval
+                yield step
 
 
 @dataclass
@@ -80,21 +79,13 @@ class Feed:
         self._progress = progress
         self._settings = settings
         self._ranks: dict[tuple[str, int, int, int], _Rank] = {}
-        self._latest: _Rank | None = None
 
-    def take(self, log: RankLog, step: Step) -> None:
-        rank = self._latest
-        if rank is None or rank.source.log is not log:
-            rank = self._latest = self._rank(log)
-        if step.start_ns > rank.taken_ns:
-            self._take(rank, step)
-            rank.taken_ns = step.start_ns
-
-    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
-        """All that the rank has written is read. Yields wherever it can be paused."""
+    def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
+        """Yields wherever it can be paused, as does `caught_up`."""
         raise NotImplementedError
 
-    def _take(self, rank: _Rank, step: Step) -> None:
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        """All that the rank has written is read."""
         raise NotImplementedError
 
     def _rank(self, log: RankLog) -> _Rank:
@@ -115,6 +106,7 @@ class Feed:
         rank = self._ranks[identity]
         if rank.source.log is not log:
             rank.source.log, rank.ledger = log, RunningLedger(log)
+            rank.sampler = _Sampler(self._settings.span_interval_ns)
         return rank
 
     def _begin(self, rank: _Rank) -> None:
@@ -131,10 +123,13 @@ class TraceFeed(Feed):
                 self._send(rank, index, spans.recorded_trace(rank.source, rank.report, index, step))
                 yield
 
-    def _take(self, rank: _Rank, step: Step) -> None:
-        if rank.sampler.chooses(step) and _is_new(rank, step.start_ns):
-            self._send_startup(rank)
-            self._send(rank, step.start_ns, spans.step_trace(rank.source, rank.report, step))
+    def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
+        rank = self._rank(log)
+        for step in rank.sampler.chosen(steps):
+            if _is_new(rank, step.start_ns):
+                self._send_startup(rank)
+                self._send(rank, step.start_ns, spans.step_trace(rank.source, rank.report, step))
+                yield
 
     def _send_startup(self, rank: _Rank) -> None:
         if (startup := rank.source.log.startup) and _is_new(rank, _STARTUP):
@@ -178,18 +173,23 @@ class MetricFeed(Feed):
         rank.due_ns = rank.mark.position + self._settings.metric_interval_ns if rank.mark else 0
         rank.exact_at = rank.mark.steps if rank.mark else None
 
-    def _take(self, rank: _Rank, step: Step) -> None:
-        rank.series.add_step(step.phase, step.wall_ns)
-        end_ns = rank.source.origin_ns + step.start_ns + step.wall_ns
-        if self.links_traces and rank.sampler.chooses(step):
+    def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
+        rank = self._rank(log)
+        if not (steps := [step for step in steps if step.start_ns > rank.taken_ns]):
+            return
+        rank.taken_ns, origin_ns = steps[-1].start_ns, rank.source.origin_ns
+        rank.series.add_steps((step.phase, step.wall_ns) for step in steps)
+        for step in rank.sampler.chosen(steps) if self.links_traces else ():
+            end_ns = origin_ns + step.start_ns + step.wall_ns
             rank.series.link_trace(step.phase, rank.source.trace_id(step.start_ns), end_ns, step.wall_ns)
-        if end_ns >= rank.due_ns and step.start_ns + step.wall_ns >= last_step_end_ns(rank.source.log):
-            self._send(rank, end_ns)
+        if origin_ns + log.latest_ns >= rank.due_ns:
+            self._send(rank, origin_ns + log.latest_ns)
+            yield
 
     def _add_recorded_steps(self, rank: _Rank) -> None:
         for index, step in enumerate(rank.source.log.traced_steps):
             if step.form == "step" and step.wall_ns is not None:
-                rank.series.add_step(step.batch.phase, step.wall_ns)
+                rank.series.add_steps([(step.batch.phase, step.wall_ns)])
                 if self.links_traces:
                     end_ns = rank.source.origin_ns + step.start_ns + step.wall_ns
                     rank.series.link_trace(step.batch.phase, rank.source.trace_id(index), end_ns, step.wall_ns)

@@ -36,10 +36,11 @@ class RankSeries:
         self._durations: dict[Phase, _Durations] = defaultdict(_Durations)
         self._durations_sent: set[Phase] = set()
 
-    def add_step(self, phase: Phase, wall_ns: int) -> None:
-        durations = self._durations[phase]
-        durations.counts[bisect_left(_BOUNDS_NS, wall_ns)] += 1
-        durations.sum_ns += wall_ns
+    def add_steps(self, steps: Iterable[tuple[Phase, int]]) -> None:
+        for phase, wall_ns in steps:
+            durations = self._durations[phase]
+            durations.counts[bisect_left(_BOUNDS_NS, wall_ns)] += 1
+            durations.sum_ns += wall_ns
 
     def link_trace(self, phase: Phase, trace_id: bytes, end_ns: int, wall_ns: int) -> None:
         self._durations[phase].exemplar = (trace_id, end_ns, wall_ns)
