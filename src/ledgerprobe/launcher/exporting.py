@@ -1,5 +1,6 @@
 """Exports one run directory, stored or growing, from a thread. The engine only ever writes to its files."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -7,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ledgerprobe.importers.windows import read_windows
-from ledgerprobe.launcher.feeds import Feed, MetricFeed, Settings, TraceFeed
+from ledgerprobe.launcher.feeds import Feed, Ledgers, MetricFeed, Settings, TraceFeed
 from ledgerprobe.launcher.outbox import Outbox
 from ledgerprobe.launcher.progress import Progress
 from ledgerprobe.ledger.step import Step
@@ -18,6 +19,7 @@ from ledgerprobe.store.reader import RankLog, Run
 
 _EXIT_SECONDS = 4.0  # so that all is over within 5
 _SHORTEST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.1, 5.0  # waking costs more than reading does
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 100_000  # steps are many small tuples, and form no cycles
 _NOUNS = {"traces": "trace", "metrics": "metric reading"}
 
 
@@ -95,11 +97,14 @@ class Export:
         self._poll_seconds = min(max(settings.metric_interval_ns / 6e9, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS)
         self._wake = threading.Event()
         self._feeds: dict[Signal, Feed] = {}
+        ledgers = Ledgers()
         for signal, destination in destinations.items():
             outbox = Outbox(destination, progress, signal == "metrics", self._wake_if_paused)
-            feed = self._feeds[signal] = (MetricFeed if signal == "metrics" else TraceFeed)(outbox, progress, settings)
+            kind = MetricFeed if signal == "metrics" else TraceFeed
+            feed = self._feeds[signal] = kind(outbox, progress, settings, ledgers)
             if isinstance(feed, MetricFeed):
                 feed.links_traces = "traces" in destinations
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         self._readers = [_Reader(directory, list(self._feeds.values()))]
         self._thread = threading.Thread(target=self._follow, daemon=True)
         self._thread.start()

@@ -29,6 +29,18 @@ class Settings:
     shift_ns: int = 0
 
 
+class Ledgers:
+    """Feeds share them, as working a program out is the dearest part of an export."""
+
+    def __init__(self) -> None:
+        self._by_log: dict[int, RunningLedger] = {}
+
+    def of(self, log: RankLog) -> RunningLedger:
+        if id(log) not in self._by_log:
+            self._by_log[id(log)] = RunningLedger(log)
+        return self._by_log[id(log)]
+
+
 class _Sampler:
     """The first step of each phase in each interval. It needs no memory of a run's past to choose the same again."""
 
@@ -74,7 +86,8 @@ def has_a_clock(log: RankLog) -> bool:
 class Feed:
     """Steps may be shown to a feed again, by a new reader of the same run."""
 
-    def __init__(self, outbox: Outbox, progress: Progress, settings: Settings) -> None:
+    def __init__(self, outbox: Outbox, progress: Progress, settings: Settings, ledgers: Ledgers) -> None:
+        self._ledgers = ledgers
         self.outbox = outbox
         self._progress = progress
         self._settings = settings
@@ -100,12 +113,12 @@ class Feed:
             source = Source(log, run, self._progress.origin_ns(key, origin_ns))
             mark = self._progress.mark(self.outbox.destination.label, key)
             rank = self._ranks[identity] = _Rank(
-                key, source, RunningLedger(log), _Sampler(self._settings.span_interval_ns), mark
+                key, source, self._ledgers.of(log), _Sampler(self._settings.span_interval_ns), mark
             )
             self._begin(rank)
         rank = self._ranks[identity]
         if rank.source.log is not log:
-            rank.source.log, rank.ledger = log, RunningLedger(log)
+            rank.source.log, rank.ledger = log, self._ledgers.of(log)
             rank.sampler = _Sampler(self._settings.span_interval_ns)
         return rank
 
