@@ -21,7 +21,7 @@ from torch import nn
 from ledgerprobe import Probe
 from ledgerprobe.probe import api
 
-DAY_NS, LAYERS, STEPS_A_FLUSH = 86_400 * 10**9, 32, 60
+DAY_NS, LAYERS, STEPS_A_FLUSH = 86_400 * 10**9, 32, 87
 COMMAND = Path(sys.executable).with_name("ledgerprobe")
 
 

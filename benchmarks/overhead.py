@@ -7,6 +7,7 @@ what they read with no probe between them is subtracted.
 """
 
 import argparse
+import gc
 import json
 import os
 import random
@@ -75,7 +76,7 @@ class Bench:
         self.hooks = next(value for value in cells if type(value).__name__ == "StepHooks")
         self.probe = self.hooks._probe
         self.timers.budget = self.probe.budget
-        self.requests = 0
+        self.requests, self.mode = 0, None
 
     def serve(self, mode, batch, steps):
         """Each step's kind, whole time and time in the probe; and the time of starting and stopping the mode."""
@@ -91,7 +92,11 @@ class Bench:
             self.requests += 1
             options = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
             self.engine.add_request(str(self.requests), {"prompt_token_ids": [5, 6, 7, 8]}, options)
-        rows, started = [], perf_counter_ns()
+        # One mode's garbage and records must not be charged to the next.
+        if mode != self.mode:
+            self.probe._writer.flush()
+            gc.collect()
+        rows, self.mode, started = [], mode, perf_counter_ns()
         with ExitStack() as stack:
             if mode == "torch.profiler":
                 stack.enter_context(torch.profiler.profile(record_shapes=True))
@@ -121,8 +126,9 @@ def percentile_99(values):
 def measure(bench, batch, rounds, steps):
     first = [row for _ in range(3) for row in bench.serve("ledgerprobe", batch, min(steps, 8))[0]]
     rows, means, writer = defaultdict(list), defaultdict(list), bench.probe._writer
+    modes = MODES if batch < 64 else MODES[:2]  # a profile of the CPU's attention, request by request, fills memory
     for _ in range(rounds):
-        for mode in random.sample(MODES, len(MODES)):
+        for mode in random.sample(modes, len(modes)):
             served, around_ns = bench.serve(mode, batch, steps)
             rows[mode] += served
             means[mode].append((sum(row[1] for row in served) + around_ns) / len(served) / 1e3)
@@ -133,7 +139,7 @@ def measure(bench, batch, rounds, steps):
         own = [(ns - timers_ns) / 1e3 for its, _, ns in rows["ledgerprobe"] if its == kind]
         print(f"  {kind}: median {interval(own)} µs in the probe, 99th percentile {percentile_99(own):.3g}")
     print(f"  a first observation: at most {statistics.median(n for k, _, n in first if k == 'observed') / 1e6:.3g} ms")
-    for mode in MODES:
+    for mode in modes:
         ratios = [own / bare for own, bare in zip(means[mode], means["no probe"], strict=True)]
         walls = [wall / 1e6 for _, wall, _ in rows[mode]]
         print(

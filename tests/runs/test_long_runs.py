@@ -106,11 +106,10 @@ def test_what_a_limit_leaves_unobserved_is_counted_and_estimated(tmp_path, monke
 
 def test_observing_settles_at_its_share_of_the_engines_time():
     spending = budget.Budget()
-    for _ in range(200_000):
-        spending.step_ns += 500_000_000
-        if spending.allows(is_forward=True):
+    for engine_ns in range(0, 10**14, 500_000_000):
+        if spending.allows(True, engine_ns):
             spending.charge_observing(200_000_000)
-    assert (spending.observing_ns - budget.ALLOWANCE_NS) / spending.step_ns == pytest.approx(0.002, rel=0.01)
+    assert (spending.observing_ns - budget.ALLOWANCE_NS) / engine_ns == pytest.approx(0.002, rel=0.01)
 
 
 def test_steps_that_a_hung_disk_cannot_take_are_dropped_and_counted(tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ STEPS = st.builds(
         0, wall, phase, tokens, tokens + padding, requests, (Context(0, *context), Context(16, 1, 1)), tuple(passes)
     ),
     *(SIZES, st.sampled_from(PHASES), st.integers(1, 3), st.integers(0, 1), st.integers(1, 2), st.tuples(SIZES, SIZES)),
-    st.lists(st.integers(0, 2) | st.builds(Pass, st.integers(0, 2), st.tuples(SIZES, SIZES)), max_size=3),
+    st.lists(st.integers(0, 2) | st.builds(Pass, st.integers(0, 2), st.tuples(SIZES, SIZES), st.none()), max_size=3),
 )
 
 

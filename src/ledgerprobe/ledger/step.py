@@ -45,6 +45,30 @@ class Step(NamedTuple):
         return any(not isinstance(entry, int) and entry.observation is not None for entry in self.passes)
 
 
+class Outline(NamedTuple):
+    """All of a step but its times and contexts. Decode steps share theirs for as long as the batch stays."""
+
+    phase: Phase
+    tokens: int
+    padded_tokens: int
+    requests: int
+    windows: tuple[int, ...]
+    passes: tuple[int | Pass, ...]
+
+    def step(self, numbers: Sequence[int]) -> Step:
+        """From its start, its wall time, and the tokens and pairs of each window."""
+        contexts = tuple(map(Context, self.windows, numbers[2::2], numbers[3::2]))
+        return Step(numbers[0], numbers[1], *self[:4], contexts, self.passes)
+
+
+def split_step(step: Step) -> tuple[Outline, tuple[int, ...]]:
+    windows, numbers = [], [step.start_ns, step.wall_ns]
+    for window, tokens, pairs in step.contexts:
+        windows.append(window)
+        numbers += (tokens, pairs)
+    return Outline(*step[2:6], tuple(windows), step.passes), tuple(numbers)
+
+
 def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:
     """Sum over requests that each add `new` tokens to `cached` ones."""
     tokens = pairs = 0

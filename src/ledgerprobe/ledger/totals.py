@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ledgerprobe.ledger.step import Context, Pass, Phase, Step, Tally
 
@@ -38,15 +38,19 @@ class Totals:
     passes: dict[tuple[Phase, int, int | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
     latest_ns: int = 0  # the end of the last step
 
-    def add_steps(self, steps: Sequence[tuple[Any, ...]]) -> None:
-        """Takes rows in the order of `Step`'s fields, and in the order of time."""
-        for count, summed, passes in [(n, step, self.passes_of(step)) for n, step in _sum_alike(steps)]:
-            self.phases[summed.phase].add(summed, None, count)
-            self.observed_steps[summed.phase] += count * summed.observed
-            for key, size, observation in passes:
-                self.passes[summed.phase, key, observation].add(summed, size, count)
+    def add_steps(self, steps: Sequence[Step]) -> None:
+        """All or none: `passes_of` may refuse one."""
+        sums = [(count, step, self.passes_of(step)) for count, step in _sum_alike(steps)]
+        for count, step, passes in sums:
+            self.add_alike(count, step, passes)
         if steps:
-            self.latest_ns = max(self.latest_ns, steps[-1][0] + steps[-1][1])
+            self.latest_ns = max(self.latest_ns, steps[-1].start_ns + steps[-1].wall_ns)
+
+    def add_alike(self, count: int, summed: Step, passes: list[Pass]) -> None:
+        self.phases[summed.phase].add(summed, None, count)
+        self.observed_steps[summed.phase] += count * summed.observed
+        for key, size, observation in passes:
+            self.passes[summed.phase, key, observation].add(summed, size, count)
 
     def passes_of(self, step: Step) -> list[Pass]:
         return step.full_passes()
@@ -57,9 +61,9 @@ class Totals:
         return Rollup(tuple(tallies), dict(self.observed_steps), self.latest_ns, tuple(samples))
 
 
-def _sum_alike(steps: Sequence[tuple[Any, ...]]) -> Iterable[tuple[int, Step]]:
+def _sum_alike(steps: Sequence[Step]) -> Iterable[tuple[int, Step]]:
     """Steps that differ only in time and context become one that holds their sums."""
-    groups: dict[object, list[tuple[Any, ...]]] = defaultdict(list)
+    groups: dict[object, list[Step]] = defaultdict(list)
     for step in steps:
         groups[step[2], step[3], step[4], step[5], step[7]].append(step)
     for alike in groups.values():

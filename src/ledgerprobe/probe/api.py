@@ -17,7 +17,7 @@ import torch
 from ledgerprobe.ledger.model import CacheLayer, Model, Worker
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context
+from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, measure_context
 from ledgerprobe.probe import ranges, settings
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.compiles import CompileWatch
@@ -63,6 +63,8 @@ class Probe:
         self._device = device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
         self._in_step = False
         self._phase: Phase = "unknown"
+        self._outline = Outline("unknown", 0, 0, 0, (), ())  # of the last step
+        self._last_replayed: deque[object] = deque()
         self._model: Model | None = None
         self._caches = tuple(caches)
         self._windows = sorted({cache.window for cache in self._caches if cache.window})
@@ -82,6 +84,7 @@ class Probe:
         )
         self._writer = StreamWriter(Path(run), rank, self.turn_off, self._gauges)
         self._writer.add("worker", worker)
+        self._add_row = self._writer.steps.append
         self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
         self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
         self._replayed = self._passes.graphs.replayed
@@ -231,16 +234,15 @@ class Probe:
 
     def repeat_step(self, start_ns: int, end_ns: int, cached: Sequence[int]) -> None:
         """Count a decode step, just finished, that took the last one's paths. No other call is made for it."""
-        wall_ns, budget, (tokens, padded, requests, passes) = end_ns - start_ns, self.budget, self._last
-        if self._replayed != self._last_replayed:
-            passes, self.repeats_until_ns = self._passes.as_estimates(passes), 0
-        self._replayed.clear()
-        contexts = self._decode_contexts(cached)
-        self._writer.add_step(
-            (start_ns - self._origin_ns, wall_ns, "decode", tokens, padded, requests, contexts, passes)
-        )
-        budget.steps += 1
-        budget.step_ns += wall_ns
+        outline = self._outline
+        if self._replayed or self._last_replayed:
+            if self._replayed != self._last_replayed:
+                outline, self.repeats_until_ns = self._passes.as_estimates(outline), 0
+            self._replayed.clear()
+        context = sum(cached) + len(cached)
+        numbers: tuple[int, ...] = (start_ns - self._origin_ns, end_ns - start_ns, context, context)
+        self._add_row((outline, numbers + self._in_windows(cached) if self._windows else numbers))
+        self.budget.steps += 1
 
     def new_recording(self, meter: Meter | None) -> Recording:
         self._compiles.listen()
@@ -273,22 +275,22 @@ class Probe:
         except Exception as error:
             self.turn_off(error)
 
-    def _decode_contexts(self, cached: Sequence[int]) -> list[Any]:
-        context = sum(cached) + len(cached)
-        contexts = [(NO_WINDOW, context, context)]
+    def _in_windows(self, cached: Sequence[int]) -> tuple[int, ...]:
+        """A decode step's tokens and pairs in each window, which are equal."""
+        numbers: tuple[int, ...] = ()
         for window in self._windows:
-            context = sum([before if before < window else window - 1 for before in cached]) + len(cached)
-            contexts.append((window, context, context))
-        return contexts
+            numbers += 2 * (sum([before if before < window else window - 1 for before in cached]) + len(cached),)
+        return numbers
 
     def _begin_step(self, phase: Phase, tokens: Sequence[int] | None, cached: Sequence[int]) -> None:
         now_ns, serving, timing = perf_counter_ns(), not self.starting_up, self.timing
         if serving and not self.budget.steps:
             self.budget.restart()  # what start-up cost is part of start-up's time
         if tokens is None:
-            self._contexts = self._decode_contexts(cached)
+            self._contexts = 2 * (sum(cached) + len(cached),) + self._in_windows(cached)
         else:
-            self._contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
+            contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
+            self._contexts = tuple([number for context in contexts for number in context[1:]])
         if rechecks := serving and now_ns >= self._recheck.due_ns:
             self._recheck.restart(now_ns)
         # A path's first pass is slower than its later ones.
@@ -302,24 +304,24 @@ class Probe:
         if self._timer and serving:
             self._timer.begin_step()
         if self._ranges and serving:
-            self._ranges.begin_step(phase, total, len(cached), self._contexts[0])
+            self._ranges.begin_step(phase, total, len(cached), *self._contexts[:2])
 
     def _end_step(self, counts: bool) -> None:
-        passes, step = self._passes, None
+        passes = self._passes
         if counts:
             wall_ns = perf_counter_ns() - self._start_ns
-            self._last = (passes.tokens, passes.padded_tokens, passes.requests, tuple(passes.noted))
-            start_ns, sizes = self._start_ns - self._origin_ns, self._last[:3]
-            self._writer.add_step(step := (start_ns, wall_ns, self._phase, *sizes, self._contexts, self._last[3]))
+            sizes, windows = (passes.tokens, passes.padded_tokens, passes.requests), (NO_WINDOW, *self._windows)
+            self._outline = Outline(self._phase, *sizes, windows, tuple(passes.noted))
+            numbers = (self._start_ns - self._origin_ns, wall_ns, *self._contexts)
+            self._add_row((self._outline, numbers))
             self.budget.steps += 1
-            self.budget.step_ns += wall_ns
             if self._timer and not passes.graphs.is_capturing:
                 self._timer.end_step(self._phase, wall_ns, passes.any_observed)
         if self._ranges:
             self._ranges.end_step()
         if self.timing and self.timing.is_open:
             started_ns = perf_counter_ns()
-            if timed := self.timing.close(step and Step._make(step)):
+            if timed := self.timing.close(self._outline.step(numbers) if counts else None):
                 self._writer.add_timed_step(timed)
             self.budget.charge_kernel_timing(perf_counter_ns() - started_ns)
         if counts and self._phase == "decode" and passes.all_known and not self._ranges:

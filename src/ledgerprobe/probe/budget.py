@@ -12,16 +12,15 @@ class Budget:
         self.restart()
 
     def restart(self) -> None:
-        self.step_ns = 0  # the engine's
         self.steps = 0
         self.hooks_ns = 0  # ours, with the observing and timing that was done inside hooks
         self.observing_ns = self.kernel_timing_ns = self.skipped = 0
         self._counted_twice_ns = self._settled_step_ns = 0
         self._credit_ns = float(ALLOWANCE_NS)
 
-    def allows(self, is_forward: bool) -> bool:
-        earned = (self.step_ns - self._settled_step_ns) * OBSERVING_SHARE
-        self._credit_ns, self._settled_step_ns = min(self._credit_ns + earned, ALLOWANCE_NS), self.step_ns
+    def allows(self, is_forward: bool, engine_ns: int) -> bool:
+        earned = (engine_ns - self._settled_step_ns) * OBSERVING_SHARE
+        self._credit_ns, self._settled_step_ns = min(self._credit_ns + earned, ALLOWANCE_NS), engine_ns
         return self._credit_ns > (0 if is_forward else _KEPT_FOR_FORWARDS * ALLOWANCE_NS)
 
     def charge_observing(self, in_hooks_ns: int, between_ns: int = 0) -> None:

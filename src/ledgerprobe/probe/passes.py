@@ -5,7 +5,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from ledgerprobe.ledger.program import Segment
-from ledgerprobe.ledger.step import Pass
+from ledgerprobe.ledger.step import Outline, Pass
 from ledgerprobe.probe.archive import Archive
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.graphs import GraphWatch, Owner
@@ -31,6 +31,7 @@ class Passes:
         self.all_known = True
         self.tokens = self.padded_tokens = self.requests = 0
         self._owner = owner
+        self._writer = writer
         self._budget = budget
         self._audits = audits
         self._archive = Archive(writer)
@@ -100,9 +101,10 @@ class Passes:
         if self.recording:
             self.recording.disturbed = True
 
-    def as_estimates(self, noted: tuple[int | Pass, ...]) -> tuple[int | Pass, ...]:
-        unobserved = self.keys.unobserved
-        return tuple(unobserved(p) if isinstance(p, int) else Pass(unobserved(p.key), p.size) for p in noted)
+    def as_estimates(self, outline: Outline) -> Outline:
+        twin = self.keys.unobserved
+        passes = (twin(each) if isinstance(each, int) else Pass(twin(each.key), each.size) for each in outline.passes)
+        return outline._replace(passes=tuple(passes))
 
     def _size_for(self, coverage: KeyCoverage | None, own_size: Size | None) -> Size:
         if own_size is not None:
@@ -114,7 +116,7 @@ class Passes:
             return True
         if self._archive.is_full or (coverage is None and self.keys.is_full):
             return False
-        return self._timing is not None or self._budget.allows(name == "forward")
+        return self._timing is not None or self._budget.allows(name == "forward", self._writer.engine_ns)
 
     def _store(self, recording: Recording, coverage: KeyCoverage, size: Size, is_irregular: bool) -> int | None:
         started_ns, self.any_observed = perf_counter_ns(), True

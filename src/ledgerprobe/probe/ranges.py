@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ledgerprobe.ledger.step import Context, Phase
+from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.timing import LAYER_RANGE
 from ledgerprobe.probe.patches import Patches
 
@@ -35,10 +35,9 @@ class Ranges:
         self._step: Any = None
         self._patches = Patches()
 
-    def begin_step(self, phase: Phase, tokens: int, requests: int, context: Context) -> None:
+    def begin_step(self, phase: Phase, tokens: int, requests: int, context: int, pairs: int) -> None:
         self.end_step()
-        _, covered, pairs = context
-        message = f"ledgerprobe step {phase} tokens={tokens} requests={requests} context={covered} pairs={pairs}"
+        message = f"ledgerprobe step {phase} tokens={tokens} requests={requests} context={context} pairs={pairs}"
         self._step = self._nvtx.start_range(message)
 
     def end_step(self) -> None:

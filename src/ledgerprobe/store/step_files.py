@@ -3,14 +3,18 @@
 import json
 from collections import deque
 from collections.abc import Iterable
+from functools import lru_cache
 from io import FileIO
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
-from ledgerprobe.ledger.step import Step
+from ledgerprobe.ledger.step import Outline, Step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, TimedStep
 from ledgerprobe.ledger.totals import Totals
 from ledgerprobe.store.directory import owner_only, steps_path
+
+Row = tuple[Outline, tuple[int, ...]]
 
 STEP_BYTES_PER_FILE = 2_000_000
 _FILES_KEPT = 2
@@ -30,10 +34,18 @@ def write_all(file: FileIO, data: bytes) -> None:
         unwritten = unwritten[file.write(unwritten) :]
 
 
+@lru_cache(maxsize=1024)
+def _template(outline: Outline) -> str:
+    """A step's JSON with its numbers left open, which is several times quicker to fill than to encode."""
+    contexts = ",".join(f"[{window},%d,%d]" for window in outline.windows)
+    return f"[%d,%d,{_encode(outline[:4])[1:-1]},[{contexts}],{_encode(outline.passes)}]"
+
+
 class StepFiles:
     def __init__(self, stream: Path) -> None:
         self._stream = stream
         self._totals = Totals()
+        self._unsummed: dict[Outline, tuple[int, list[int]]] = {}  # this file's steps
         self._samples: list[Step] = []
         self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
         self._sample_due_ns: dict[str, int] = {}
@@ -45,14 +57,18 @@ class StepFiles:
     def is_full(self) -> bool:
         return self._step_bytes >= STEP_BYTES_PER_FILE
 
-    def write(self, steps: list[tuple[Any, ...]], timed: list[TimedStep], others: Iterable[object]) -> None:
+    def write(self, rows: list[Row], timed: list[TimedStep], others: Iterable[object]) -> None:
         if self.is_full:
             self._start_next_file()
-        data = lines([*([{"steps": steps}] if steps else ()), *({"timed_step": step} for step in timed), *others])
+        texts: list[str] = []
+        for outline, group in groupby(rows, itemgetter(0)):
+            alike = list(map(itemgetter(1), group))
+            texts += map(_template(outline).__mod__, alike)
+            self._count(outline, alike)
+        data = f'{{"steps":[{",".join(texts)}]}}\n'.encode() if texts else b""
+        data += lines([*({"timed_step": step} for step in timed), *others])
         write_all(self._file, data)
         self._step_bytes += len(data)
-        self._totals.add_steps(steps)
-        self._sample(steps)
         self._timed += timed
         while len(self._timed) > TIMED_STEPS_KEPT:
             if trace := self._timed.popleft().trace:
@@ -61,11 +77,16 @@ class StepFiles:
     def close(self) -> None:
         self._file.close()
 
-    def _sample(self, steps: list[tuple[Any, ...]]) -> None:
-        for phase, step in {step[2]: step for step in reversed(steps)}.items():
-            if step[0] >= self._sample_due_ns.get(phase, 0):
-                self._sample_due_ns[phase] = step[0] + self._interval_ns
-                self._samples.append(Step(*step))
+    def _count(self, outline: Outline, alike: list[tuple[int, ...]]) -> None:
+        count, sums = self._unsummed.get(outline) or (0, [0] * len(alike[0]))
+        self._unsummed[outline] = (count + len(alike), list(map(sum, zip(sums, *alike, strict=True))))
+        self._totals.latest_ns = alike[-1][0] + alike[-1][1]
+        if alike[0][0] >= self._sample_due_ns.get(outline.phase, 0):
+            self._sample(outline.step(alike[0]))
+
+    def _sample(self, step: Step) -> None:
+        self._sample_due_ns[step.phase] = step.start_ns + self._interval_ns
+        self._samples.append(step)
         if len(self._samples) > _SAMPLES_KEPT:
             by_phase = sorted(self._samples, key=lambda step: (step.phase, step.start_ns))
             self._samples, self._interval_ns = by_phase[::2], 2 * self._interval_ns
@@ -74,6 +95,9 @@ class StepFiles:
         following = FileIO(steps_path(self._stream, self._number + 1), "x", opener=owner_only)
         self._file.close()
         self._file, self._number, self._step_bytes = following, self._number + 1, 0
+        while self._unsummed:
+            outline, (count, sums) = self._unsummed.popitem()
+            self._totals.add_alike(count, summed := outline.step(sums), summed.full_passes())
         rollup = self._totals.roll_up(sorted(self._samples, key=lambda step: step.start_ns))
         write_all(self._file, lines([{"rollup": rollup}, *({"timed_step": step} for step in self._timed)]))
         # Only now are the older files' steps safe without them.

@@ -9,15 +9,17 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import FileIO
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ledgerprobe.ledger.step import Step, split_step
 from ledgerprobe.ledger.timing import TimedStep
 from ledgerprobe.store.directory import join_run, owner_only, stop_marker
-from ledgerprobe.store.step_files import StepFiles, lines, write_all
+from ledgerprobe.store.step_files import Row, StepFiles, lines, write_all
 
-FLUSH_SECONDS = 0.5
-_GAUGE_SECONDS = 2.0
+FLUSH_SECONDS = 0.75
+_GAUGE_SECONDS = 5.0
 _STEPS_QUEUED = 50_000  # bounds memory while a disk hangs
 
 
@@ -49,9 +51,8 @@ class StreamWriter:
         self.path = stream_path(run.absolute(), rank)
         self.record_bytes = 0  # of all but steps, which are capped
         self.spent_ns = 0
-        self.steps_taken = 0
-        self.steps: deque[tuple[Any, ...]] = deque(maxlen=_STEPS_QUEUED)
-        self.add_step = self.steps.append
+        self.steps_taken = self.engine_ns = 0
+        self.steps: deque[Row] = deque(maxlen=_STEPS_QUEUED)
         self._file = FileIO(self.path, "x", opener=owner_only)
         self._step_files = StepFiles(self.path)
         self._on_error = on_error
@@ -69,6 +70,9 @@ class StreamWriter:
     def add(self, kind: str, record: object) -> None:
         self._records.append({kind: record})
 
+    def add_step(self, step: Step) -> None:
+        self.steps.append(split_step(step))
+
     def flush(self) -> None:
         if os.getpid() != self._pid:  # a forked child holds a copy of the parent's records
             return
@@ -77,6 +81,7 @@ class StreamWriter:
             # Steps are taken first and written last, as they refer to the other records.
             timed, steps, records = _drain(self._timed), _drain(self.steps), _drain(self._records)
             self.steps_taken += len(steps)
+            self.engine_ns += sum([numbers[1] for _, numbers in steps])
             if self._file.closed:
                 return
             try:
@@ -96,7 +101,7 @@ class StreamWriter:
             self.flush()
             self._close_files()
 
-    def _write(self, records: list[object], steps: list[tuple[Any, ...]], timed: list[TimedStep]) -> None:
+    def _write(self, records: list[object], steps: list[Row], timed: list[TimedStep]) -> None:
         if records:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
@@ -130,4 +135,4 @@ class StreamWriter:
 
 
 def _drain(queue: deque[Any]) -> list[Any]:
-    return [queue.popleft() for _ in range(len(queue))]
+    return list(islice(iter(queue.popleft, None), len(queue)))
