@@ -39,7 +39,7 @@ def serve(run, steps):
             rows = sum(added) if added else len(cached)
             if added is None and start < probe.repeats_until_ns:
                 clock[0] += DAY_NS // steps
-                probe.repeat_step(start, clock[0], cached)
+                probe.repeat_step(start, clock[0], probe.decode_contexts(cached))
             else:
                 probe.begin_step(phase := "mixed" if added else "decode", added, cached)
                 for segment in ("input_prep", "forward", "head", "sampler"):

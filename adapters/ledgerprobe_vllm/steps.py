@@ -34,7 +34,7 @@ class StepHooks:
         # With these, a step's padding or graph depends on more than its requests.
         self._ever_repeats = not (config.lora_config or config.parallel_config.data_parallel_size > 1)
         self._is_plain = False  # the step did nothing that the next one of its requests will not
-        self._repeating: tuple[int, list[int]] | None = None  # its start, and its requests' cached tokens
+        self._repeating: tuple[int, tuple[int, ...]] | None = None  # its start and its contexts
 
         self.inner = Patches()
         self._hooks = outer = Hooks(probe, patches)
@@ -67,7 +67,8 @@ class StepHooks:
                         and scheduler_output.total_num_scheduled_tokens == len(self._batch_ids)
                         and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
                     ):
-                        repeating = (start_ns, running.num_computed_tokens)
+                        # Summed now, while the scheduler's numbers are still in the processor's cache.
+                        repeating = (start_ns, probe.decode_contexts(running.num_computed_tokens))
                         if inner.placed:
                             inner.lift()
                         budget.hooks_ns += perf_counter_ns() - start_ns

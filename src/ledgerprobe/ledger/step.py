@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import add
+from operator import add, mul
 from typing import Literal, NamedTuple
 
 Phase = Literal["prefill", "decode", "mixed", "unknown"]
@@ -71,6 +71,9 @@ def split_step(step: Step) -> tuple[Outline, tuple[int, ...]]:
 
 def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:
     """Sum over requests that each add `new` tokens to `cached` ones."""
+    if window == NO_WINDOW and len(new) == len(cached):  # the same sums, without a loop in Python
+        pairs = sum(map(mul, new, cached)) + (sum(map(mul, new, new)) + sum(new)) // 2
+        return Context(window, sum(new) + sum(cached), pairs)
     tokens = pairs = 0
     for added, before in zip(new, cached, strict=True):
         length = before + added

@@ -232,16 +232,22 @@ class Probe:
         self._in_step = False
         self._safely(self._end_step, False)
 
-    def repeat_step(self, start_ns: int, end_ns: int, cached: Sequence[int]) -> None:
+    def decode_contexts(self, cached: Sequence[int]) -> tuple[int, ...]:
+        """A decode step's tokens and pairs, which are equal, with no window and then in each."""
+        context = sum(cached) + len(cached)
+        numbers: tuple[int, ...] = (context, context)
+        for window in self._windows:
+            numbers += 2 * (sum([before if before < window else window - 1 for before in cached]) + len(cached),)
+        return numbers
+
+    def repeat_step(self, start_ns: int, end_ns: int, contexts: tuple[int, ...]) -> None:
         """Count a decode step, just finished, that took the last one's paths. No other call is made for it."""
         outline = self._outline
         if self._replayed or self._last_replayed:
             if self._replayed != self._last_replayed:
                 outline, self.repeats_until_ns = self._passes.as_estimates(outline), 0
             self._replayed.clear()
-        context = sum(cached) + len(cached)
-        numbers: tuple[int, ...] = (start_ns - self._origin_ns, end_ns - start_ns, context, context)
-        self._add_row((outline, numbers + self._in_windows(cached) if self._windows else numbers))
+        self._add_row((outline, (start_ns - self._origin_ns, end_ns - start_ns) + contexts))  # noqa: RUF005 (quicker)
         self.budget.steps += 1
 
     def new_recording(self, meter: Meter | None) -> Recording:
@@ -275,19 +281,12 @@ class Probe:
         except Exception as error:
             self.turn_off(error)
 
-    def _in_windows(self, cached: Sequence[int]) -> tuple[int, ...]:
-        """A decode step's tokens and pairs in each window, which are equal."""
-        numbers: tuple[int, ...] = ()
-        for window in self._windows:
-            numbers += 2 * (sum([before if before < window else window - 1 for before in cached]) + len(cached),)
-        return numbers
-
     def _begin_step(self, phase: Phase, tokens: Sequence[int] | None, cached: Sequence[int]) -> None:
         now_ns, serving, timing = perf_counter_ns(), not self.starting_up, self.timing
         if serving and not self.budget.steps:
             self.budget.restart()  # what start-up cost is part of start-up's time
         if tokens is None:
-            self._contexts = 2 * (sum(cached) + len(cached),) + self._in_windows(cached)
+            self._contexts = self.decode_contexts(cached)
         else:
             contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
             self._contexts = tuple([number for context in contexts for number in context[1:]])
