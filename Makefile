@@ -7,7 +7,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 DEMO_PORT ?= 8123
 
-.PHONY: help setup demo test unit lint lock dashboards
+.PHONY: help setup demo test test-engines test-others unit lint lock dashboards
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' Makefile
@@ -24,7 +24,15 @@ demo: setup ## Print a real vLLM's ledger, then compare a cold start with a warm
 		$(BIN)/vllm serve $(MODEL) --dtype float32 --max-model-len 512 --host 127.0.0.1 --port $(DEMO_PORT)
 
 test: setup .tools/receivers/.installed .tools/programs/.installed .tools/triton/.installed .venv-0.32/.installed ## Run every test
-	$(BIN)/pytest
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-engines test-others
+
+# Engines run one at a time, with one thread, and everything else runs beside them.
+test-engines:
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integration tests/gpu
+
+test-others:
+	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/integration --ignore tests/gpu >.tools/tests.log 2>&1; \
+		status=$$?; cat .tools/tests.log; exit $$status
 
 unit: setup ## Run the tests that take seconds
 	$(BIN)/pytest tests/unit

@@ -36,6 +36,7 @@ class CacheWatch:
         self._in_model: Counter[str] | None = None
         self._artifact: Path | None = None
         self._loading = False
+        self._error: Exception | None = None
         self._modules: list[ModuleType] = []
         self._results: dict[str, list[Any]] = {}
         self._patches = Patches()
@@ -53,6 +54,8 @@ class CacheWatch:
     def finish(self) -> CacheEvidence | None:
         """None if the model was not compiled."""
         self.stop()
+        if self._error:
+            raise self._error
         compilation = self._config.compilation_config
         counts = self._in_model
         if counts is None:
@@ -107,19 +110,17 @@ class CacheWatch:
     def _monitor_hook(self, monitor: Callable[..., Any]) -> Callable[..., Any]:
         @contextmanager
         def hooked(*args: Any, **kwargs: Any) -> Iterator[None]:
-            before, start_ns = _counts(), time.perf_counter_ns()
-            earlier_modules = set(inductor.compiled_modules())
+            before, start_ns = self._safely(self._snapshot), time.perf_counter_ns()
             try:
                 with monitor(*args, **kwargs):
                     yield
             except Exception as error:
                 # vLLM swallows this and compiles instead. A missing file is an ordinary miss.
                 if self._loading and not isinstance(error, FileNotFoundError):
-                    self._evidence.load_failures.append(self._describe_failure(error))
+                    self._safely(self._note_failure, error)
                 raise
             else:
-                self._in_model = (self._in_model or Counter()) + (_counts() - before)
-                self._modules += set(inductor.compiled_modules()) - earlier_modules
+                self._safely(self._count_since, before)
             finally:
                 if self._loading:
                     self._evidence.load_ns += time.perf_counter_ns() - start_ns
@@ -128,7 +129,23 @@ class CacheWatch:
 
         return hooked
 
-    def _describe_failure(self, error: Exception) -> str:
+    def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
+        """An error of ours must not fail the engine's compile, so it waits for `finish`."""
+        try:
+            return action(*args)
+        except Exception as error:
+            self._error = self._error or error
+            return None
+
+    def _snapshot(self) -> tuple[Counter[str], set[ModuleType]]:
+        return _counts(), set(inductor.compiled_modules())
+
+    def _count_since(self, before: tuple[Counter[str], set[ModuleType]]) -> None:
+        counts, modules = self._snapshot()
+        self._in_model = (self._in_model or Counter()) + (counts - before[0])
+        self._modules += modules - before[1]
+
+    def _note_failure(self, error: Exception) -> None:
         reason = scrub(f"{type(error).__name__}: {error}".splitlines()[0])[:300]
         edited = cache_key.edited_sources(self._results)
-        return f"{reason} ({', '.join(edited)})" if edited else reason
+        self._evidence.load_failures.append(f"{reason} ({', '.join(edited)})" if edited else reason)

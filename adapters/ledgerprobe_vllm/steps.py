@@ -33,8 +33,9 @@ class StepHooks:
         config = worker.vllm_config
         # With these, a step's padding or graph depends on more than its requests.
         self._ever_repeats = not (config.lora_config or config.parallel_config.data_parallel_size > 1)
-        self._is_plain = False  # the step did nothing that the next one of its requests will not
-        self._repeating: tuple[int, tuple[int, ...]] | None = None  # its start and its contexts
+        self._repeatable = 0  # the step's requests, if it did nothing that their next step will not
+        self._batch_is_everyone = self._is_lifted = False
+        self._repeating: tuple[int, tuple[int, ...], int] | None = None  # its start, contexts, and hook's end
 
         self.inner = Patches()
         self._hooks = outer = Hooks(probe, patches)
@@ -54,24 +55,25 @@ class StepHooks:
         hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
 
     def _execute_hook(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
-        probe, run, budget, inner = self._probe, self._hooks.run, self._probe.budget, self.inner
+        probe, run, inner = self._probe, self._hooks.run, self.inner
 
         @wraps(execute_model)
         def hooked(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             start_ns, repeating = perf_counter_ns(), None
             try:
-                if start_ns < probe.repeats_until_ns and self._is_plain:
+                # A step has emptied the processor's caches, so each object touched here costs a microsecond.
+                if start_ns < probe.repeats_until_ns and (requests := self._repeatable):
                     running = scheduler_output.scheduled_cached_reqs
                     if (
-                        running.req_ids == self._batch_ids
-                        and scheduler_output.total_num_scheduled_tokens == len(self._batch_ids)
+                        scheduler_output.total_num_scheduled_tokens == len(running.req_ids) == requests
                         and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
+                        and (self._batch_is_everyone or running.req_ids == self._batch_ids)
                     ):
-                        # Summed now, while the scheduler's numbers are still in the processor's cache.
-                        repeating = (start_ns, probe.decode_contexts(running.num_computed_tokens))
-                        if inner.placed:
+                        if not self._is_lifted:
+                            self._is_lifted = True
                             inner.lift()
-                        budget.hooks_ns += perf_counter_ns() - start_ns
+                        contexts = probe.decode_contexts(running.num_computed_tokens)
+                        repeating = (start_ns, contexts, perf_counter_ns())
             except Exception as error:
                 probe.turn_off(error)
             self._repeating = repeating
@@ -111,7 +113,7 @@ class StepHooks:
                 probe.repeat_step(repeating[0], end_ns, repeating[1])
             except Exception as error:
                 probe.turn_off(error)
-            budget.hooks_ns += perf_counter_ns() - end_ns
+            budget.hooks_ns += perf_counter_ns() - end_ns + repeating[2] - repeating[0]
             return output
 
         return hooked
@@ -119,10 +121,10 @@ class StepHooks:
     def _begin(self, scheduled: Any) -> None:
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
-        self._is_plain = False
+        self._repeatable = 0
         if not scheduled.total_num_scheduled_tokens:
             return
-        self.inner.restore()
+        self._restore_inner_hooks()
         running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
         ids = running.req_ids
         if not new and scheduled.total_num_scheduled_tokens == len(ids) and 0 not in running.num_output_tokens:
@@ -132,8 +134,9 @@ class StepHooks:
             ids = ids + [request.req_id for request in new]
             self._begin_uneven_step(scheduled, ids)
         if not new and ids == self._batch_ids:
-            self._is_plain = self._ever_repeats and scheduled.total_num_scheduled_tokens == len(ids)
-            self._is_plain &= not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero)
+            if self._ever_repeats and not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero):
+                self._repeatable = len(ids) * (scheduled.total_num_scheduled_tokens == len(ids))
+                self._batch_is_everyone = self._requests.keys() == set(ids)
         else:
             self._batch_ids = list(ids)
             self._sampling = variant_of([self._requests.get(request_id, _UNKNOWN_REQUEST) for request_id in ids])
@@ -141,6 +144,10 @@ class StepHooks:
         self._forwards = self._heads = 0
         self._sampling_started = False
         self._probe.segment("input_prep", "update")
+
+    def _restore_inner_hooks(self) -> None:
+        self._is_lifted = False
+        self.inner.restore()
 
     def _begin_uneven_step(self, scheduled: Any, ids: list[str]) -> None:
         running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
@@ -159,7 +166,7 @@ class StepHooks:
 
     def _begin_dummy(self) -> None:
         """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
-        self.inner.restore()
+        self._restore_inner_hooks()
         self._phase = "unknown"
         self._forwards = 0
         self._probe.begin_step("unknown", None, [0])
@@ -177,7 +184,7 @@ class StepHooks:
         zeroed = len(scheduled.new_block_ids_to_zero or ())
         copied = len(getattr(scheduled, "kv_cache_block_copies", None) or ())
         if zeroed or copied:
-            self._is_plain = False
+            self._repeatable = 0
             self._probe.segment("input_prep", ("blocks", bool(zeroed), bool(copied)), (zeroed, copied))
         elif scheduled.scheduled_new_reqs:
             self._probe.segment("input_prep", "admitted")
@@ -247,5 +254,5 @@ class StepHooks:
             self._probe.end_step()
 
     def _drop(self) -> None:
-        self._repeating, self._scheduled, self._is_plain = None, None, False
+        self._repeating, self._scheduled, self._repeatable = None, None, 0
         self._probe.drop_step()

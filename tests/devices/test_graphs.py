@@ -1,6 +1,7 @@
 """CUDA graphs, with a stand-in for the graph class and the driver."""
 
 import gc
+import time
 import weakref
 from collections import Counter
 
@@ -321,3 +322,22 @@ def test_a_capture_during_a_step_leaves_later_steps_exact(tmp_path):
     assert [row["kernels"] for row in select(rows, phase="decode")] == [4]
     assert total(select(rows, phase="decode")) == 4 * 32
     assert select(rows, phase="prefill")[0]["basis"]["kernels"] == "estimated"
+
+
+def test_a_repeated_step_that_replays_other_graphs_is_estimated(tmp_path):
+    graphs, bases = [torch.cuda.CUDAGraph() for _ in range(2)], []
+    with Probe(nn.Identity(), tmp_path) as probe:
+        for graph in graphs:
+            with StandInStream(), capture(graph):
+                torch.ones(2)
+        for _ in range(2):
+            with probe.step([1], [9]):
+                graphs[0].replay()
+        for graph in graphs:
+            start_ns = time.perf_counter_ns()
+            assert probe.repeats_until_ns > start_ns
+            graph.replay()
+            probe.repeat_step(start_ns, time.perf_counter_ns(), probe.decode_contexts([9]))
+            probe._writer.flush()
+            bases.append(report(tmp_path)["totals"]["basis"]["kernels"])
+        assert (bases, probe.repeats_until_ns) == (["kernels", "estimated"], 0)

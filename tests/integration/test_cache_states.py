@@ -20,6 +20,7 @@ def starts(models, forks, tmp_path_factory):
     (artifact,) = caches.glob("torch_compile_cache/torch_aot_compile/*/rank_0_0/model")
     start("bare", probed=False)
     start("warm")
+    start("faulty", setup="failing_hooks:while_compiling")
     artifact.write_bytes(artifact.read_bytes()[:1000])
     start("load-failed")
     artifact.unlink()
@@ -51,6 +52,12 @@ def test_a_cache_filled_with_the_probe_is_warm_without_it(starts):
     assert starts["bare"].results[0]["cache_dir"].endswith(cache_of(starts["cold"])["key"])
 
 
+def test_an_error_in_the_caches_hooks_does_not_make_the_engine_compile(starts):
+    assert starts["faulty"].results[0]["artifacts_loaded"] == 1
+    assert starts["faulty"].results[0]["output"] == starts["warm"].results[0]["output"]
+    assert starts["faulty"].output.count("injected into CacheWatch") == 1
+
+
 def test_the_evidence_is_recorded(starts):
     cold, warm = cache_of(starts["cold"]), cache_of(starts["warm"])
     assert (cold["evidence"]["artifacts_built"], cold["evidence"]["graphs_compiled"]) == (1, 3)
@@ -77,7 +84,11 @@ def test_a_compile_while_serving_is_reported(starts):
 
 
 def test_the_fingerprint_follows_the_kernels_and_not_the_cache(starts):
-    prints = {name: report(start.run)["ranks"][0]["fingerprint"] for name, start in starts.items() if name != "bare"}
+    prints = {
+        name: report(start.run)["ranks"][0]["fingerprint"]
+        for name, start in starts.items()
+        if name not in ("bare", "faulty")
+    }
     eager = prints.pop("not-compiled")
     assert len(set(prints.values())) == 1
     assert eager not in (None, prints["cold"])

@@ -3,23 +3,27 @@
 import os
 import signal
 import sys
-from importlib import import_module
-from pkgutil import iter_modules
 
 import click
 
 from ledgerprobe import __version__
+from ledgerprobe.cli.attach import attach
+from ledgerprobe.cli.budget import budget
 from ledgerprobe.cli.common import tell
+from ledgerprobe.cli.diff import diff
+from ledgerprobe.cli.doctor import doctor
+from ledgerprobe.cli.export import export
+from ledgerprobe.cli.import_ import import_
+from ledgerprobe.cli.report import report
+from ledgerprobe.cli.run import run
+from ledgerprobe.cli.top import top
+from ledgerprobe.cli.warm_cold import warm_cold
 from ledgerprobe.errors import CommandError
 
-
-def _verbs() -> list[click.Command]:
-    """Each is the command of one module in this package."""
-    modules = (import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__))
-    return [value for module in modules for value in vars(module).values() if isinstance(value, click.Command)]
+_VERBS = [attach, budget, diff, doctor, export, import_, report, run, top, warm_cold]
 
 
-@click.group(commands=_verbs(), context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(commands=_VERBS, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ledgerprobe")
 def cli() -> None:
     """Show what an LLM inference engine really launches and moves, per layer and per term."""

@@ -64,7 +64,7 @@ class Probe:
         self._in_step = False
         self._phase: Phase = "unknown"
         self._outline = Outline("unknown", 0, 0, 0, (), ())  # of the last step
-        self._last_replayed: deque[object] = deque()
+        self._last_replayed: deque[object] | None = None  # None where there are no graphs
         self._model: Model | None = None
         self._caches = tuple(caches)
         self._windows = sorted({cache.window for cache in self._caches if cache.window})
@@ -243,7 +243,7 @@ class Probe:
     def repeat_step(self, start_ns: int, end_ns: int, contexts: tuple[int, ...]) -> None:
         """Count a decode step, just finished, that took the last one's paths. No other call is made for it."""
         outline = self._outline
-        if self._replayed or self._last_replayed:
+        if self._last_replayed is not None:
             if self._replayed != self._last_replayed:
                 outline, self.repeats_until_ns = self._passes.as_estimates(outline), 0
             self._replayed.clear()
@@ -324,7 +324,7 @@ class Probe:
                 self._writer.add_timed_step(timed)
             self.budget.charge_kernel_timing(perf_counter_ns() - started_ns)
         if counts and self._phase == "decode" and passes.all_known and not self._ranges:
-            self._last_replayed = deque(passes.replayed)
+            self._last_replayed = deque(passes.replayed) if passes.replayed or passes.graphs.captures else None
             due = (self._recheck, self._timer, self.timing)
             self.repeats_until_ns = min(part.due_ns if part else math.inf for part in due)
 

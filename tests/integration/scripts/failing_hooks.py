@@ -13,6 +13,7 @@ from ledgerprobe.probe.keys import Keys
 from ledgerprobe.probe.operators import Operator
 from ledgerprobe.probe.passes import Passes
 from ledgerprobe.probe.recording import Recording
+from ledgerprobe_vllm.compile_cache import CacheWatch
 from ledgerprobe_vllm.steps import StepHooks
 from ledgerprobe_vllm.worker import WorkerHooks
 
@@ -59,6 +60,13 @@ def while_serving():
 
 def from_the_start():
     failing.update(_arm(WorkerHooks))
+
+
+def while_compiling():
+    def fail(_watch):
+        raise RuntimeError("injected into CacheWatch")
+
+    CacheWatch._snapshot = fail
 
 
 def one_at_a_time(llm):
