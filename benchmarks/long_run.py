@@ -19,7 +19,7 @@ from graph_startup import HIDDEN, Layer, resident_mb
 from torch import nn
 
 from ledgerprobe import Probe
-from ledgerprobe.probe import api
+from ledgerprobe.probe import api, repeats
 
 DAY_NS, LAYERS, STEPS_A_FLUSH = 86_400 * 10**9, 32, 87
 COMMAND = Path(sys.executable).with_name("ledgerprobe")
@@ -28,7 +28,7 @@ COMMAND = Path(sys.executable).with_name("ledgerprobe")
 def serve(run, steps):
     """Returns the tokens served, and the resident memory at each tenth."""
     clock, choose, tokens, memory = [0], random.Random(0), 0, []
-    api.perf_counter_ns = lambda: clock[0]
+    api.perf_counter_ns = repeats.perf_counter_ns = lambda: clock[0]
     model, cached = nn.Sequential(*(Layer() for _ in range(LAYERS))), [1]
     with Probe(model, run) as probe, torch.inference_mode():
         for step in range(steps):
@@ -37,9 +37,10 @@ def serve(run, steps):
                 cached = [choose.randrange(1, 4000) for _ in range(choose.randrange(1, 65))]
                 added = [choose.randrange(2, 512)] + [1] * (len(cached) - 1)
             rows = sum(added) if added else len(cached)
-            if added is None and start < probe.repeats_until_ns:
+            if added is None and start < probe.repeats.until_ns:
                 clock[0] += DAY_NS // steps
-                probe.repeat_step(start, clock[0], probe.decode_contexts(cached))
+                probe.repeats.start_ns, probe.repeats.cached = start, sum(cached)
+                probe.repeats.finish()
             else:
                 probe.begin_step(phase := "mixed" if added else "decode", added, cached)
                 for segment in ("input_prep", "forward", "head", "sampler"):

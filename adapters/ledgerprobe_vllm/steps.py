@@ -33,9 +33,8 @@ class StepHooks:
         config = worker.vllm_config
         # With these, a step's padding or graph depends on more than its requests.
         self._ever_repeats = not (config.lora_config or config.parallel_config.data_parallel_size > 1)
-        self._repeatable = 0  # the step's requests, if it did nothing that their next step will not
-        self._batch_is_everyone = self._is_lifted = False
-        self._repeating: tuple[int, tuple[int, ...], int] | None = None  # its start, contexts, and hook's end
+        self._is_repeatable = False  # the step did nothing that the next one of its requests will not
+        self._batch_is_everyone = False
 
         self.inner = Patches()
         self._hooks = outer = Hooks(probe, patches)
@@ -55,29 +54,25 @@ class StepHooks:
         hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
 
     def _execute_hook(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
-        probe, run, inner = self._probe, self._hooks.run, self.inner
+        probe, run, repeats = self._probe, self._hooks.run, self._probe.repeats
 
         @wraps(execute_model)
         def hooked(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-            start_ns, repeating = perf_counter_ns(), None
+            repeats.start_ns = 0
             try:
-                # A step has emptied the processor's caches, so each object touched here costs a microsecond.
-                if start_ns < probe.repeats_until_ns and (requests := self._repeatable):
+                if (start_ns := perf_counter_ns()) < repeats.until_ns:
                     running = scheduler_output.scheduled_cached_reqs
+                    cached = running.num_computed_tokens
                     if (
-                        scheduler_output.total_num_scheduled_tokens == len(running.req_ids) == requests
+                        scheduler_output.total_num_scheduled_tokens == len(cached) == repeats.requests
                         and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
                         and (self._batch_is_everyone or running.req_ids == self._batch_ids)
                     ):
-                        if not self._is_lifted:
-                            self._is_lifted = True
-                            inner.lift()
-                        contexts = probe.decode_contexts(running.num_computed_tokens)
-                        repeating = (start_ns, contexts, perf_counter_ns())
+                        repeats.cached, repeats.start_ns = repeats.summarise(cached), start_ns
+                        repeats.own_ns += perf_counter_ns() - start_ns
             except Exception as error:
                 probe.turn_off(error)
-            self._repeating = repeating
-            if repeating is None and probe.active:
+            if not repeats.start_ns and probe.active:
                 run(self._begin, scheduler_output)
             try:
                 output = execute_model(scheduler_output, *args, **kwargs)
@@ -86,34 +81,28 @@ class StepHooks:
                 raise
             if output is not None:  # or else `sample_tokens` finishes the step
                 run(self._end)
-            elif repeating is None:
+            elif not repeats.start_ns:
                 run(probe.pause)
             return output
 
         return hooked
 
     def _sample_hook(self, sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
-        probe, run, budget = self._probe, self._hooks.run, self._probe.budget
+        probe, run, repeats = self._probe, self._hooks.run, self._probe.repeats
 
         @wraps(sample_tokens)
         def hooked(*args: Any, **kwargs: Any) -> Any:
-            repeating = self._repeating
-            if repeating is None and probe.active:
+            if not repeats.start_ns and probe.active:
                 run(self._before_sampling)
             try:
                 output = sample_tokens(*args, **kwargs)
             except BaseException:
                 run(self._drop)
                 raise
-            if repeating is None:
-                run(self._end)
-                return output
-            end_ns, self._repeating = perf_counter_ns(), None
             try:
-                probe.repeat_step(repeating[0], end_ns, repeating[1])
+                repeats.finish() if repeats.start_ns else run(self._end)
             except Exception as error:
                 probe.turn_off(error)
-            budget.hooks_ns += perf_counter_ns() - end_ns + repeating[2] - repeating[0]
             return output
 
         return hooked
@@ -121,10 +110,10 @@ class StepHooks:
     def _begin(self, scheduled: Any) -> None:
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
-        self._repeatable = 0
+        self._is_repeatable, self._probe.repeats.until_ns = False, 0
         if not scheduled.total_num_scheduled_tokens:
             return
-        self._restore_inner_hooks()
+        self.inner.restore()
         running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
         ids = running.req_ids
         if not new and scheduled.total_num_scheduled_tokens == len(ids) and 0 not in running.num_output_tokens:
@@ -135,7 +124,7 @@ class StepHooks:
             self._begin_uneven_step(scheduled, ids)
         if not new and ids == self._batch_ids:
             if self._ever_repeats and not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero):
-                self._repeatable = len(ids) * (scheduled.total_num_scheduled_tokens == len(ids))
+                self._is_repeatable = scheduled.total_num_scheduled_tokens == len(ids)
                 self._batch_is_everyone = self._requests.keys() == set(ids)
         else:
             self._batch_ids = list(ids)
@@ -144,10 +133,6 @@ class StepHooks:
         self._forwards = self._heads = 0
         self._sampling_started = False
         self._probe.segment("input_prep", "update")
-
-    def _restore_inner_hooks(self) -> None:
-        self._is_lifted = False
-        self.inner.restore()
 
     def _begin_uneven_step(self, scheduled: Any, ids: list[str]) -> None:
         running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
@@ -166,7 +151,7 @@ class StepHooks:
 
     def _begin_dummy(self) -> None:
         """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
-        self._restore_inner_hooks()
+        self.inner.restore()
         self._phase = "unknown"
         self._forwards = 0
         self._probe.begin_step("unknown", None, [0])
@@ -184,7 +169,7 @@ class StepHooks:
         zeroed = len(scheduled.new_block_ids_to_zero or ())
         copied = len(getattr(scheduled, "kv_cache_block_copies", None) or ())
         if zeroed or copied:
-            self._repeatable = 0
+            self._is_repeatable = False
             self._probe.segment("input_prep", ("blocks", bool(zeroed), bool(copied)), (zeroed, copied))
         elif scheduled.scheduled_new_reqs:
             self._probe.segment("input_prep", "admitted")
@@ -247,12 +232,16 @@ class StepHooks:
         self._probe.segment("sampler", None if irregular else self._sampling)
 
     def _end(self) -> None:
-        repeating, self._repeating, self._scheduled = self._repeating, None, None
-        if repeating:
-            self._probe.repeat_step(repeating[0], perf_counter_ns(), repeating[1])
-        else:
-            self._probe.end_step()
+        repeats, self._scheduled = self._probe.repeats, None
+        if repeats.start_ns:
+            repeats.finish()
+            return
+        self._probe.end_step()
+        if not self._is_repeatable:
+            repeats.until_ns = 0
+        elif repeats.until_ns:
+            self.inner.lift()
 
     def _drop(self) -> None:
-        self._repeating, self._scheduled, self._repeatable = None, None, 0
+        self._scheduled, self._is_repeatable = None, False
         self._probe.drop_step()

@@ -334,10 +334,10 @@ def test_a_repeated_step_that_replays_other_graphs_is_estimated(tmp_path):
             with probe.step([1], [9]):
                 graphs[0].replay()
         for graph in graphs:
-            start_ns = time.perf_counter_ns()
-            assert probe.repeats_until_ns > start_ns
+            probe.repeats.start_ns, probe.repeats.cached = time.perf_counter_ns(), 9
+            assert probe.repeats.until_ns > probe.repeats.start_ns
             graph.replay()
-            probe.repeat_step(start_ns, time.perf_counter_ns(), probe.decode_contexts([9]))
+            probe.repeats.finish()
             probe._writer.flush()
             bases.append(report(tmp_path)["totals"]["basis"]["kernels"])
-        assert (bases, probe.repeats_until_ns) == (["kernels", "estimated"], 0)
+        assert (bases, probe.repeats.until_ns) == (["kernels", "estimated"], 0)

@@ -1,11 +1,9 @@
 """The probe: `Probe.step` for a plain PyTorch model, and the finer calls that adapters make."""
 
-import math
 import os
 import socket
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +22,7 @@ from ledgerprobe.probe.compiles import CompileWatch
 from ledgerprobe.probe.kernel_timing import KernelTiming
 from ledgerprobe.probe.passes import Passes
 from ledgerprobe.probe.recording import Meter, Recording
+from ledgerprobe.probe.repeats import Repeats
 from ledgerprobe.probe.schedule import RecheckTimer
 from ledgerprobe.probe.step_timer import StepTimer
 from ledgerprobe.probe.tensors import TensorMap
@@ -57,14 +56,11 @@ class Probe:
         self.starting_up = False  # while set, passes are not steps, and only the forward is observed
         self.capture_ns: int | None = None
         self.budget = Budget()
-        self.repeats_until_ns = 0.0  # until then, a decode step like the last needs only `repeat_step`
         self._origin_ns = perf_counter_ns()
         self._recheck = RecheckTimer(recheck_seconds, self._origin_ns)
         self._device = device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        self._in_step = False
+        self._in_step = self._has_served = False
         self._phase: Phase = "unknown"
-        self._outline = Outline("unknown", 0, 0, 0, (), ())  # of the last step
-        self._last_replayed: deque[object] | None = None  # None where there are no graphs
         self._model: Model | None = None
         self._caches = tuple(caches)
         self._windows = sorted({cache.window for cache in self._caches if cache.window})
@@ -84,10 +80,10 @@ class Probe:
         )
         self._writer = StreamWriter(Path(run), rank, self.turn_off, self._gauges)
         self._writer.add("worker", worker)
-        self._add_row = self._writer.steps.append
         self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
         self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
-        self._replayed = self._passes.graphs.replayed
+        self.repeats = Repeats(self._passes, self._writer.steps.append, self._origin_ns, self._windows)
+        self._writer.complete_rows = self.repeats.complete
         self.library_calls = self._passes.observer.direct_calls.library_calls
         self._compiles = CompileWatch(self._passes.disturb, self._on_compile_end)
         self.map_model(model)
@@ -155,7 +151,7 @@ class Probe:
         if self._timer and self.active and not self._passes.graphs.is_capturing:
             with suppress(Exception):  # CUDA may have been shut down
                 self._timer.read_finished()
-        self.active, self.repeats_until_ns = False, 0
+        self.active, self.repeats.until_ns = False, 0
         for part in (self._compiles, self._passes.graphs, self._ranges, self._writer):
             if part:
                 self._safely(part.close)
@@ -169,7 +165,7 @@ class Probe:
             names = {name for name, _ in model.named_modules()} | {cache.module for cache in self._caches}
             self._passes.observer.module_names = names
             if (described := Model(self._tensors.tensors, self._caches)) != self._model:
-                self._model, self.repeats_until_ns = described, 0
+                self._model, self.repeats.until_ns = described, 0
                 self._passes.keys.forget()
                 self._writer.add("model", described)
         except Exception as error:
@@ -199,7 +195,7 @@ class Probe:
         """`tokens` is None when every request adds one token, which spares the common step a loop."""
         if self._in_step:
             self.end_step()
-        self.repeats_until_ns = 0
+        self.repeats.until_ns = 0
         if self.active and (len(cached) if tokens is None else any(tokens)):
             self._safely(self._begin_step, phase, tokens, cached)
 
@@ -227,28 +223,11 @@ class Probe:
 
     def drop_step(self) -> None:
         """Forget a step that the engine did not finish."""
+        self.repeats.start_ns = self.repeats.until_ns = 0
         self._passes.disturb()
         self.pause()
         self._in_step = False
         self._safely(self._end_step, False)
-
-    def decode_contexts(self, cached: Sequence[int]) -> tuple[int, ...]:
-        """A decode step's tokens and pairs, which are equal, with no window and then in each."""
-        context = sum(cached) + len(cached)
-        numbers: tuple[int, ...] = (context, context)
-        for window in self._windows:
-            numbers += 2 * (sum([before if before < window else window - 1 for before in cached]) + len(cached),)
-        return numbers
-
-    def repeat_step(self, start_ns: int, end_ns: int, contexts: tuple[int, ...]) -> None:
-        """Count a decode step, just finished, that took the last one's paths. No other call is made for it."""
-        outline = self._outline
-        if self._last_replayed is not None:
-            if self._replayed != self._last_replayed:
-                outline, self.repeats_until_ns = self._passes.as_estimates(outline), 0
-            self._replayed.clear()
-        self._add_row((outline, (start_ns - self._origin_ns, end_ns - start_ns) + contexts))  # noqa: RUF005 (quicker)
-        self.budget.steps += 1
 
     def new_recording(self, meter: Meter | None) -> Recording:
         self._compiles.listen()
@@ -256,7 +235,7 @@ class Probe:
 
     def on_capture(self, replaces_graph: bool) -> None:
         self._passes.disturb()
-        self.repeats_until_ns = 0
+        self.repeats.until_ns = 0
         if replaces_graph:
             self._passes.keys.forget_graphs()
 
@@ -271,7 +250,7 @@ class Probe:
     def turn_off(self, error: Exception) -> None:
         """An open observation stays until the engine's next call to us: a mode is left on its own thread."""
         if self.active:
-            self.active, self.repeats_until_ns = False, 0
+            self.active, self.repeats.until_ns = False, 0
             cause = f"{type(error).__name__}: {error}".splitlines()[0]
             self.warn(f"the probe turned itself off, so later steps are missing; the engine is unaffected ({cause})")
 
@@ -283,17 +262,17 @@ class Probe:
 
     def _begin_step(self, phase: Phase, tokens: Sequence[int] | None, cached: Sequence[int]) -> None:
         now_ns, serving, timing = perf_counter_ns(), not self.starting_up, self.timing
-        if serving and not self.budget.steps:
+        if serving and not self._has_served:
             self.budget.restart()  # what start-up cost is part of start-up's time
         if tokens is None:
-            self._contexts = self.decode_contexts(cached)
+            self._contexts = self.repeats.contexts(cached)
         else:
             contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
             self._contexts = tuple([number for context in contexts for number in context[1:]])
         if rechecks := serving and now_ns >= self._recheck.due_ns:
             self._recheck.restart(now_ns)
         # A path's first pass is slower than its later ones.
-        if timing and serving and now_ns >= timing.due_ns and self.budget.steps and self._phase == phase:
+        if timing and serving and now_ns >= timing.due_ns and self._has_served and self._phase == phase:
             timing.open()
             self.budget.charge_kernel_timing(perf_counter_ns() - now_ns)
             now_ns = perf_counter_ns()
@@ -310,30 +289,27 @@ class Probe:
         if counts:
             wall_ns = perf_counter_ns() - self._start_ns
             sizes, windows = (passes.tokens, passes.padded_tokens, passes.requests), (NO_WINDOW, *self._windows)
-            self._outline = Outline(self._phase, *sizes, windows, tuple(passes.noted))
+            outline = Outline(self._phase, *sizes, windows, tuple(passes.noted))
             numbers = (self._start_ns - self._origin_ns, wall_ns, *self._contexts)
-            self._add_row((self._outline, numbers))
-            self.budget.steps += 1
+            self._writer.add_row((outline, numbers))
+            self._has_served = True
             if self._timer and not passes.graphs.is_capturing:
                 self._timer.end_step(self._phase, wall_ns, passes.any_observed)
         if self._ranges:
             self._ranges.end_step()
         if self.timing and self.timing.is_open:
             started_ns = perf_counter_ns()
-            if timed := self.timing.close(self._outline.step(numbers) if counts else None):
+            if timed := self.timing.close(outline.step(numbers) if counts else None):
                 self._writer.add_timed_step(timed)
             self.budget.charge_kernel_timing(perf_counter_ns() - started_ns)
         if counts and self._phase == "decode" and passes.all_known and not self._ranges:
-            self._last_replayed = deque(passes.replayed) if passes.replayed or passes.graphs.captures else None
             due = (self._recheck, self._timer, self.timing)
-            self.repeats_until_ns = min(part.due_ns if part else math.inf for part in due)
+            self.repeats.allow(outline, min(part.due_ns for part in due if part))
 
     def _gauges(self) -> dict[str, object]:
         """On the writer's thread."""
-        writer = self._writer
-        dropped = max(self.budget.steps - writer.steps_taken - len(writer.steps), 0)
-        step_times = {"step_times": list(self._timer.sums.copy().values())} if self._timer else {}
-        return {"overhead": self.budget.overhead(writer.spent_ns, dropped), **step_times}
+        overhead = self.budget.overhead(self.repeats.own_ns, self._writer.spent_ns, self._writer.dropped_steps)
+        return {"overhead": overhead, **({"step_times": list(self._timer.sums.copy().values())} if self._timer else {})}
 
     def _on_compile_end(self, late: LateCompile) -> None:
         if self.active and not self.starting_up:

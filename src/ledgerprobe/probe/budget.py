@@ -12,7 +12,6 @@ class Budget:
         self.restart()
 
     def restart(self) -> None:
-        self.steps = 0
         self.hooks_ns = 0  # ours, with the observing and timing that was done inside hooks
         self.observing_ns = self.kernel_timing_ns = self.skipped = 0
         self._counted_twice_ns = self._settled_step_ns = 0
@@ -32,6 +31,6 @@ class Budget:
         self.kernel_timing_ns += in_hooks_ns
         self._counted_twice_ns += in_hooks_ns
 
-    def overhead(self, writing_ns: int, dropped_steps: int) -> Overhead:
-        counting_ns = max(self.hooks_ns - self._counted_twice_ns, 0)
+    def overhead(self, repeats_ns: int, writing_ns: int, dropped_steps: int) -> Overhead:
+        counting_ns = max(self.hooks_ns - self._counted_twice_ns, 0) + repeats_ns
         return Overhead(counting_ns, self.observing_ns, writing_ns, self.kernel_timing_ns, self.skipped, dropped_steps)

@@ -51,8 +51,9 @@ class StreamWriter:
         self.path = stream_path(run.absolute(), rank)
         self.record_bytes = 0  # of all but steps, which are capped
         self.spent_ns = 0
-        self.steps_taken = self.engine_ns = 0
-        self.steps: deque[Row] = deque(maxlen=_STEPS_QUEUED)
+        self.engine_ns = self.dropped_steps = 0
+        self.steps: deque[Any] = deque()
+        self.complete_rows: Callable[[list[Any]], list[Row]] = list  # for those put straight into `steps`
         self._file = FileIO(self.path, "x", opener=owner_only)
         self._step_files = StepFiles(self.path)
         self._on_error = on_error
@@ -71,7 +72,12 @@ class StreamWriter:
         self._records.append({kind: record})
 
     def add_step(self, step: Step) -> None:
-        self.steps.append(split_step(step))
+        self.add_row(split_step(step))
+
+    def add_row(self, row: Row) -> None:
+        if (queued := len(self.steps)) >= _STEPS_QUEUED:
+            self.dropped_steps += len(_drain(self.steps, queued - _STEPS_QUEUED + 1))
+        self.steps.append(row)
 
     def flush(self) -> None:
         if os.getpid() != self._pid:  # a forked child holds a copy of the parent's records
@@ -80,12 +86,10 @@ class StreamWriter:
             started_ns = time.thread_time_ns()
             # Steps are taken first and written last, as they refer to the other records.
             timed, steps, records = _drain(self._timed), _drain(self.steps), _drain(self._records)
-            self.steps_taken += len(steps)
-            self.engine_ns += sum([numbers[1] for _, numbers in steps])
             if self._file.closed:
                 return
             try:
-                self._write(records, steps, timed)
+                self._write(records, self.complete_rows(steps), timed)
             except Exception as error:
                 self._stop(error)
             self.spent_ns += time.thread_time_ns() - started_ns
@@ -106,7 +110,8 @@ class StreamWriter:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
         closing = self._closing.is_set()
-        if not (steps or timed or (closing and self.steps_taken)):
+        self.engine_ns += sum([numbers[1] for _, numbers in steps])
+        if not (steps or timed or (closing and self.engine_ns)):
             return
         gauges: dict[str, object] = {}
         if closing or self._step_files.is_full or time.monotonic() >= self._gauges_due:
@@ -134,5 +139,8 @@ class StreamWriter:
             self.flush()
 
 
-def _drain(queue: deque[Any]) -> list[Any]:
-    return list(islice(iter(queue.popleft, None), len(queue)))
+def _drain(queue: deque[Any], count: int | None = None) -> list[Any]:
+    taken: list[Any] = []
+    with suppress(IndexError):  # the other thread took some too
+        taken += islice(iter(queue.popleft, None), len(queue) if count is None else count)
+    return taken

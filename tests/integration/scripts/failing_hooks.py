@@ -13,6 +13,7 @@ from ledgerprobe.probe.keys import Keys
 from ledgerprobe.probe.operators import Operator
 from ledgerprobe.probe.passes import Passes
 from ledgerprobe.probe.recording import Recording
+from ledgerprobe.probe.repeats import Repeats
 from ledgerprobe_vllm.compile_cache import CacheWatch
 from ledgerprobe_vllm.steps import StepHooks
 from ledgerprobe_vllm.worker import WorkerHooks
@@ -27,6 +28,7 @@ _SPARED = {
     "warn",
     "record",
     "_gauges",
+    "complete",
     "watch_captures",
 }
 failing, called, probes = set(), set(), []
@@ -55,7 +57,7 @@ def _arm(*classes):
 
 
 def while_serving():
-    _arm(StepHooks, Probe, Passes, Keys, Archive, Recording, Operator, DirectCalls)
+    _arm(StepHooks, Probe, Passes, Keys, Archive, Recording, Operator, DirectCalls, Repeats)
 
 
 def from_the_start():
