@@ -3,6 +3,7 @@
 python benchmarks/footprint.py [MODEL]
 """
 
+import compileall
 import multiprocessing
 import os
 import statistics
@@ -20,11 +21,11 @@ MODEL = sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def serve(run):
-    """In a fork of a process that has imported only vLLM."""
+    """In a fork of a process that has imported only vLLM and its compiler."""
     start = time.perf_counter()
     if run:
         os.environ["LEDGERPROBE_RUN"] = run
-        import_module("ledgerprobe_vllm.worker")
+        import_module("ledgerprobe_vllm.worker"), import_module("ledgerprobe_vllm.compile_cache")
     import_ms = 1e3 * (time.perf_counter() - start)
     from vllm import LLM, SamplingParams
 
@@ -42,10 +43,18 @@ def python_start_ms(environment):
 
 if __name__ == "__main__":
     os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR")
+    for package in ("src", "adapters"):  # as an installer does
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
         probed = probed_environment(Path(scratch), None)
         boot_ms = statistics.median(python_start_ms(probed) - python_start_ms(None) for _ in range(30))
-        for module in ("vllm.v1.engine.llm_engine", "vllm.v1.worker.gpu_worker", "vllm.compilation.decorators"):
+        for module in (
+            "vllm.v1.engine.llm_engine",
+            "vllm.v1.worker.gpu_worker",
+            "vllm.compilation.backends",
+            "vllm.compilation.caching",
+            "vllm.compilation.decorators",
+        ):
             import_module(module)
         context = multiprocessing.get_context("fork")
         results = []

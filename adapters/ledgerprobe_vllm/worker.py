@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import wraps
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm
 
@@ -16,8 +16,10 @@ from ledgerprobe.probe.patches import Patches
 from ledgerprobe.probe.ranges import numbered_layers
 from ledgerprobe.probe.secrets import scrub
 from ledgerprobe_vllm import facts, libraries
-from ledgerprobe_vllm.compile_cache import CacheWatch
 from ledgerprobe_vllm.steps import StepHooks
+
+if TYPE_CHECKING:
+    from ledgerprobe_vllm.compile_cache import CacheWatch
 
 _MOVES_WEIGHTS = ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
 
@@ -28,6 +30,7 @@ class WorkerHooks:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._created_ns = time.perf_counter_ns()
+        self._has_started = False
         self._weights_ns: int | None = None
         self._probe: Probe | None = None
         self._steps: StepHooks | None = None
@@ -75,7 +78,11 @@ class WorkerHooks:
                 self._failure = self._failure or error
 
     def _watch_cache(self) -> None:
-        self._cache_watch = CacheWatch(self._worker.vllm_config)
+        # It imports vLLM's compiler, which an eager engine would not.
+        if self._worker.vllm_config.compilation_config.mode.name != "NONE":
+            from ledgerprobe_vllm.compile_cache import CacheWatch
+
+            self._cache_watch = CacheWatch(self._worker.vllm_config)
 
     def _note_load_time(self, elapsed_ns: int) -> None:
         self._weights_ns = elapsed_ns
@@ -114,7 +121,8 @@ class WorkerHooks:
         self._probe.end_step()
         self._probe.starting_up = False
         self._probe.mark_layers(self._layers_in_python)
-        if watch:
+        if not self._has_started:  # a second warm-up is not a start
+            self._has_started = True
             startup = Startup(
                 wall_ns=time.perf_counter_ns() - self._created_ns,
                 weights_ns=self._weights_ns,
