@@ -61,7 +61,8 @@ def test_a_stored_run_is_replayed_at_its_own_times(tmp_path, collector, monkeypa
     with Probe(model, tmp_path) as probe:
         for _ in range(3):
             serve(probe, model, 4)
-            time.sleep(0.7)  # for the writer to flush
+            probe._writer.flush()
+            time.sleep(0.7)
     ended = time.time_ns()
     monkeypatch.setenv("OTEL_METRIC_EXPORT_INTERVAL", "100")
     export(tmp_path, collector)
