@@ -12,9 +12,10 @@ from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.plan import ENGINE, HOW_TO_TIME, Plan, kept_config
 from ledgerprobe.ledger.startup import Startup
 from ledgerprobe.probe import settings
+from ledgerprobe.probe.messages import say
 from ledgerprobe.store.directory import join_run
 from ledgerprobe.store.writer import append_records, stream_path
-from ledgerprobe_trtllm.wrapping import Call, around, engine_version, say
+from ledgerprobe_trtllm.wrapping import Call, around, engine_version
 
 _WORKERS = ("GenerationExecutorWorker", "ExecutorBindingsWorker")  # the second before 0.20
 _RUNNERS = {

@@ -8,9 +8,10 @@ from weakref import WeakKeyDictionary
 from ledgerprobe import Probe
 from ledgerprobe.ledger.plan import ENGINE
 from ledgerprobe.ledger.startup import CacheEvidence, Startup
+from ledgerprobe.probe.messages import say
 from ledgerprobe_trtllm import facts
 from ledgerprobe_trtllm.steps import StepHooks
-from ledgerprobe_trtllm.wrapping import Call, around, engine_version, say
+from ledgerprobe_trtllm.wrapping import Call, around, engine_version
 
 _PACKAGE = "tensorrt_llm._torch.pyexecutor"
 

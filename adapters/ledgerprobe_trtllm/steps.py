@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ledgerprobe import Probe
-from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.step import Phase, phase_of
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.patches import Patches
 
@@ -59,7 +59,7 @@ class StepHooks:
         prompts, running = scheduled.context_requests, scheduled.generation_requests
         # With data-parallel attention, an idle rank runs a made-up request to keep in step with the others.
         if not all(getattr(request, "is_dummy", False) for request in (*prompts, *running)):
-            self._phase = "mixed" if prompts and running else "prefill" if prompts else "decode"
+            self._phase = phase_of(len(prompts), len(running))
         else:
             self._phase = "unknown"
         tokens = [request.context_chunk_size for request in prompts]

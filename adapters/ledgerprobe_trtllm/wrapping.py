@@ -3,20 +3,16 @@
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from time import perf_counter_ns
 from typing import Any, NamedTuple
+
+from ledgerprobe.probe.messages import say
 
 
 class Call(NamedTuple):
     arguments: dict[str, Any]  # by name, since their order changes between versions
     started_ns: int
-
-
-def say(message: str) -> None:
-    with suppress(OSError, ValueError):  # the engine may have closed its stderr
-        print(f"ledgerprobe: {message}", file=sys.stderr, flush=True)
 
 
 def engine_version() -> str | None:

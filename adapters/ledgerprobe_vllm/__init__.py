@@ -1,11 +1,11 @@
 """ledgerprobe's adapter for vLLM. Importing it does nothing."""
 
 import os
-import sys
 from functools import wraps
 from typing import Any
 
 from ledgerprobe.probe import settings
+from ledgerprobe.probe.messages import say
 
 
 def install() -> None:
@@ -26,7 +26,7 @@ def install() -> None:
 
             WorkerHooks(worker)
         except Exception as error:
-            print(f"ledgerprobe: cannot attach to vLLM, which is unaffected: {error!r}", file=sys.stderr)
+            say(f"cannot attach to vLLM, which is unaffected: {error!r}")
 
     vars(construct_and_attach)["_probed"] = True
     WorkerBase.__init__ = construct_and_attach

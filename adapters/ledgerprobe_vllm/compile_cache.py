@@ -15,6 +15,7 @@ from vllm.compilation.counter import compilation_counter
 
 from ledgerprobe.ledger.startup import CacheEvidence
 from ledgerprobe.probe import inductor
+from ledgerprobe.probe.messages import cause_of
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe.probe.secrets import scrub
 from ledgerprobe_vllm import cache_key, cache_key_0_32
@@ -146,6 +147,6 @@ class CacheWatch:
         self._modules += modules - before[1]
 
     def _note_failure(self, error: Exception) -> None:
-        reason = scrub(f"{type(error).__name__}: {error}".splitlines()[0])[:300]
+        reason = scrub(cause_of(error))[:300]
         edited = cache_key.edited_sources(self._results)
         self._evidence.load_failures.append(f"{reason} ({', '.join(edited)})" if edited else reason)

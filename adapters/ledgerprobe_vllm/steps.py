@@ -8,7 +8,7 @@ from typing import Any
 from vllm import forward_context
 
 from ledgerprobe import Probe
-from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.step import Phase, phase_of
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe_vllm.sampling import Options, options_of, variant_of
@@ -142,7 +142,7 @@ class StepHooks:
             outputs > 0 and count <= 1 + len(drafts.get(request_id, ()))
             for request_id, count, outputs in zip(ids, tokens, running.num_output_tokens, strict=False)
         )
-        self._phase = "decode" if decodes == len(ids) else "mixed" if decodes else "prefill"
+        self._phase = phase_of(len(ids) - decodes, decodes)
         for request in new:
             self._requests[request.req_id] = options_of(request.sampling_params)
         self._new_requests = new[::-1]

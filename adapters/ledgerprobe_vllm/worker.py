@@ -1,10 +1,8 @@
 """Follows a worker through its life: start-up, weight changes and shutdown."""
 
 import re
-import sys
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +10,7 @@ import vllm
 
 from ledgerprobe import Probe
 from ledgerprobe.ledger.startup import Startup
+from ledgerprobe.probe.messages import say
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe.probe.ranges import numbered_layers
 from ledgerprobe.probe.secrets import scrub
@@ -69,10 +68,7 @@ class WorkerHooks:
             if self._probe:
                 self._probe.turn_off(error)
             elif action == self._start_probe:
-                with suppress(Exception):  # the engine may have closed its stderr
-                    print(
-                        f"ledgerprobe: the probe could not start; the engine is unaffected ({error})", file=sys.stderr
-                    )
+                say(f"the probe could not start; the engine is unaffected ({error})")
                 self._safely(self._close)
             else:
                 self._failure = self._failure or error

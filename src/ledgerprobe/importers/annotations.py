@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ledgerprobe.attribution.layer_names import NVTX_PREFIX
 from ledgerprobe.importers.timeline import Range
-from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.step import Phase, phase_of
 from ledgerprobe.ledger.trace import Batch
 
 TENSORRT_STEP = f"{NVTX_PREFIX}ExecutionContext::enqueue"
@@ -19,10 +19,6 @@ class Mark(NamedTuple):
     start_ns: int
     batch: Batch
     engine: str | None
-
-
-def phase_of(prefilling: int, decoding: int) -> Phase:
-    return "mixed" if prefilling and decoding else "prefill" if prefilling else "decode" if decoding else "unknown"
 
 
 def _from_sums(*numbers: int) -> Batch:

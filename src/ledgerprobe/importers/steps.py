@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple
 
 from ledgerprobe.attribution.kernel_rules import KernelRules
 from ledgerprobe.attribution.sequence import KernelSequence
-from ledgerprobe.importers.annotations import Mark, phase_of, step_marks
+from ledgerprobe.importers.annotations import Mark, step_marks
 from ledgerprobe.importers.capture import Captures
 from ledgerprobe.importers.operators import Context, in_context, operators_around
 from ledgerprobe.importers.timeline import Call, DeviceEvent, Timeline
-from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.step import Phase, phase_of
 from ledgerprobe.ledger.timing import LAYER_RANGE
 from ledgerprobe.ledger.trace import Activity, Batch
 

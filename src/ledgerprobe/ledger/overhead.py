@@ -13,7 +13,3 @@ class Overhead:
     kernel_timing_ns: int = 0
     skipped_observations: int = 0  # passes that the budget left unobserved
     dropped_steps: int = 0  # while the disk took nothing
-
-    @property
-    def total_ns(self) -> int:
-        return self.counting_ns + self.observing_ns + self.writing_ns + self.kernel_timing_ns

@@ -11,6 +11,10 @@ PHASES: tuple[Phase, ...] = ("prefill", "mixed", "decode", "unknown")
 NO_WINDOW = 0
 
 
+def phase_of(prefilling: int, decoding: int) -> Phase:
+    return "mixed" if prefilling and decoding else "prefill" if prefilling else "decode" if decoding else "unknown"
+
+
 class Context(NamedTuple):
     """How much of the cache a step's attention covers, summed over requests."""
 

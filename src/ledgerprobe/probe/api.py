@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,11 +14,12 @@ import torch
 from ledgerprobe.ledger.model import CacheLayer, Model, Worker
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, measure_context
+from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, measure_context, phase_of
 from ledgerprobe.probe import ranges, settings
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.compiles import CompileWatch
 from ledgerprobe.probe.kernel_timing import KernelTiming
+from ledgerprobe.probe.messages import cause_of, say
 from ledgerprobe.probe.passes import Passes
 from ledgerprobe.probe.recording import Meter, Recording
 from ledgerprobe.probe.repeats import Repeats
@@ -122,7 +122,7 @@ class Probe:
         try:
             cached = [0] * len(tokens) if cached is None else cached
             decodes = sum(added == 1 and before > 0 for added, before in zip(tokens, cached, strict=True))
-            phase: Phase = "decode" if decodes == len(tokens) else "mixed" if decodes else "prefill"
+            phase = phase_of(len(tokens) - decodes, decodes)
             self.begin_step(phase, tokens, cached)
             # With no paged cache, operands grow with the context.
             self.segment("forward", (phase, variant), (sum(tokens), len(tokens), sum(cached)))
@@ -243,15 +243,14 @@ class Probe:
         self._writer.add(kind, record)
 
     def warn(self, message: str) -> None:
-        with suppress(OSError, ValueError):  # the engine may have closed its stderr
-            print(f"ledgerprobe: {message}", file=sys.stderr, flush=True)
+        say(message)
         self.record("warning", message)
 
     def turn_off(self, error: Exception) -> None:
         """An open observation stays until the engine's next call to us: a mode is left on its own thread."""
         if self.active:
             self.active, self.repeats.until_ns = False, 0
-            cause = f"{type(error).__name__}: {error}".splitlines()[0]
+            cause = cause_of(error)
             self.warn(f"the probe turned itself off, so later steps are missing; the engine is unaffected ({cause})")
 
     def _safely(self, action: Callable[..., None], *args: Any) -> None:

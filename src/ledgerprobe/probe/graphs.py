@@ -14,6 +14,7 @@ import torch
 
 from ledgerprobe.ledger.program import CapturedGraph, Launch
 from ledgerprobe.probe.graph_nodes import NodeLister
+from ledgerprobe.probe.messages import cause_of
 from ledgerprobe.probe.node_ties import TiedGraph
 from ledgerprobe.probe.observer import Observer
 from ledgerprobe.probe.patches import Patches
@@ -180,7 +181,7 @@ class GraphWatch:
         return self._lister
 
     def _cannot_list(self, error: Exception) -> None:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        cause = cause_of(error)
         self._warn_once(
             f"graph nodes cannot be listed, so graphs count operators, not kernels ({cause})", "cannot list"
         )

@@ -6,6 +6,8 @@ from importlib import import_module, metadata
 from importlib.util import find_spec
 from typing import Any
 
+from ledgerprobe.probe.messages import cause_of
+
 _PACKAGES = ("torch", "triton", "cuda-bindings", "nvtx", "flashinfer-python")
 
 
@@ -38,7 +40,7 @@ def _why_absent(places: tuple[str, ...]) -> str | None:
         try:
             reduce(getattr, path.split("."), import_module(module))
         except Exception as error:
-            causes.append(f"{type(error).__name__}: {error}".splitlines()[0])
+            causes.append(cause_of(error))
         else:
             return None
     return causes[0]

@@ -1,0 +1,13 @@
+"""What the probe says from inside an engine."""
+
+import sys
+from contextlib import suppress
+
+
+def say(message: str) -> None:
+    with suppress(OSError, ValueError):  # the engine may have closed its stderr
+        print(f"ledgerprobe: {message}", file=sys.stderr, flush=True)
+
+
+def cause_of(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
