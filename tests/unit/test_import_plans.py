@@ -297,3 +297,10 @@ def test_a_plan_against_another_engines_recording(tmp_path):
         "residual": "unfused",
     }
     assert not document["warnings"]
+
+
+def test_a_plan_does_not_claim_that_its_step_ran_in_a_graph(planned):
+    run = planned()
+    (term,) = report(run)["launches"]
+    assert (term["steps"], term["graph_steps"]) == (1, None)
+    assert "outside graphs" not in ledgerprobe("report", run).stdout

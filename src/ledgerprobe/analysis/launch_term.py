@@ -40,7 +40,8 @@ def launch_term(rank: RankReport, phase: Phase) -> LaunchTerm:
     for entry in entries:
         values = entry.figures.values
         eager_kernels[_where(entry)] += values.get("kernels", 0) - values.get("graph_kernels", values.get("kernels", 0))
-    is_known = sums.steps is not None and whole.get("graph_kernels") is not None
+    is_plan = rank.is_recording and not rank.log.traced_steps  # which has no steps to tell graphs from
+    is_known = not is_plan and sums.steps is not None and whole.get("graph_kernels") is not None
     return LaunchTerm(
         kernels=whole.get("kernels"),
         graph_kernels=whole.get("graph_kernels"),
