@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ledgerprobe.ledger.program import Node, Observation, Program
-from ledgerprobe.probe.recording import Recording
+from ledgerprobe.probe.assembly import Assembly
 from ledgerprobe.store.writer import StreamWriter
 
 MOST_BYTES = 64_000_000
@@ -26,7 +26,7 @@ class Archive:
 
     def store(
         self,
-        recording: Recording,
+        assembly: Assembly,
         key: int,
         size: tuple[int, ...],
         step_size: tuple[int, int],
@@ -34,7 +34,7 @@ class Archive:
         is_spare: bool,
     ) -> int | None:
         """Returns the observation's id. A spare one, which re-checks a known program, is kept only a few times."""
-        launches, extents, operands = tuple(recording.launches), tuple(recording.extents), tuple(recording.operands)
+        launches, extents, operands = tuple(assembly.launches), tuple(assembly.extents), tuple(assembly.operands)
         code = hash(launches)
         identity = hash((key, code, size, step_size, extents, operands, during_startup))
         if identity in self._observations:
@@ -52,7 +52,7 @@ class Archive:
         nodes: dict[Node, int] = {}
         launch_nodes = [
             None if own is None else tuple(nodes.setdefault(node, len(nodes)) for node in own)
-            for own in map(recording.nodes.get, range(len(launches) if recording.nodes else 0))
+            for own in map(assembly.nodes.get, range(len(launches) if assembly.nodes else 0))
         ]
         number = self._observations[identity] = len(self._observations)
         observation = Observation(

@@ -8,8 +8,8 @@ from types import ModuleType
 from typing import Any
 
 from ledgerprobe.probe import inductor, libraries, triton_kernels
-from ledgerprobe.probe.operators import Describe
 from ledgerprobe.probe.patches import Patches
+from ledgerprobe.probe.signatures import Describe, Described, Signature
 
 Watch = Callable[[Describe, Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
 
@@ -30,7 +30,7 @@ class DirectCalls:
         modules = set(inductor.compiled_modules()) - self._watched
         self._watched |= modules
         for module, kernel in inductor.kernels_of(modules):
-            self._patches.wrap(module, kernel.name, partial(self._watcher, kernel.launch))
+            self._patches.wrap(module, kernel.name, partial(self._watcher, partial(_as_declared, kernel)))
         for target, describe in triton_kernels.CALLS.items():
             if found := self._unwatched(target):
                 self._patches.wrap(*found, partial(self._watcher, describe))
@@ -74,3 +74,7 @@ class DirectCalls:
             return watch(describe, original, args, kwargs)
 
         return watched
+
+
+def _as_declared(kernel: Signature, args: Sequence[Any], _kwargs: Mapping[str, Any], _result: Any) -> Described:
+    return kernel, args

@@ -41,8 +41,8 @@ class NodeLister:
         self._kernel_type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
     def begin(self) -> Frontier:
-        status, _, _, _, nodes, _, count = self._capture_info(self._stream(self._device))
-        return () if status or not count else tuple(map(int, nodes[:count]))
+        nodes = self._capture_info(self._stream(self._device))[4]  # None if the call failed
+        return (*map(int, nodes),) if nodes else ()
 
     def end(self, begun: Frontier) -> tuple[Frontier, Frontier]:
         return begun, self.begin()

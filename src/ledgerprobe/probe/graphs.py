@@ -1,28 +1,28 @@
 """Hooks `torch.cuda.CUDAGraph`: observes each graph while it is captured, and then only notes its replays."""
 
 import hashlib
-from array import array
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache, partial, wraps
-from itertools import chain
+from itertools import chain, compress
 from threading import get_ident
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 
-from ledgerprobe.ledger.program import CapturedGraph, Launch
+from ledgerprobe.ledger.program import CapturedGraph
 from ledgerprobe.probe.graph_nodes import NodeLister
 from ledgerprobe.probe.messages import cause_of
 from ledgerprobe.probe.node_ties import TiedGraph
 from ledgerprobe.probe.observer import Observer
 from ledgerprobe.probe.patches import Patches
-from ledgerprobe.probe.recording import GraphProgram, Meter, Recording, Scope
+from ledgerprobe.probe.recording import Meter, Notes, Recording, Scope
+from ledgerprobe.probe.signatures import signature
+from ledgerprobe.probe.tensors import TensorMap
 
 _REPLAYS_NOTED = 4096  # bounds those that happen outside any step
 _GRAPHS_RECORDED = 20_000
-_Value = TypeVar("_Value")
 
 
 class Owner(Protocol):
@@ -37,18 +37,16 @@ class Owner(Protocol):
 
 
 class Graph:
-    """Kept on the engine's graph object, and gone with it. It holds addresses, but no tensor."""
+    """Kept on the engine's graph object, and gone with it."""
 
-    __slots__ = ("broke_in", "program")
+    __slots__ = ("broke_in", "notes")
 
-    def __init__(self, program: GraphProgram, broke_in: Scope | None = None) -> None:
-        self.program = program
+    def __init__(self, notes: Notes, broke_in: Scope | None = None) -> None:
+        self.notes = notes
         self.broke_in = broke_in  # the wrapper operator inside which its capture ended
 
 
-_UNSEEN = Graph(GraphProgram((Launch("unobserved graph", "graph", ()),), (), (), (), None))
-
-
+_UNSEEN = Graph(Notes(TensorMap(torch.nn.Module()), [(signature("unobserved graph", "graph", None, ()), Scope(), 0)]))
 _text_of = lru_cache(maxsize=4096)(repr)
 
 
@@ -61,7 +59,8 @@ class GraphWatch:
         self._device = device
         self._lister: NodeLister | None = None
         self._warned: set[str] = set()
-        self._interned: dict[Any, Any] = {}
+        self._shared: dict[Any, Any] = {}
+        self._summaries: dict[tuple[int, int, bool], CapturedGraph] = {}
         self._capture: tuple[Recording, Recording | None] | None = None  # and the recording that it interrupts
         self._started_observer = self._in_break = False
         self._patches = Patches()
@@ -93,7 +92,7 @@ class GraphWatch:
         observer = self._observer
         if observer.thread != get_ident():
             return replay()
-        observer.replay(graph.program, replay)
+        observer.replay(graph.notes, replay)
         # Between breakable graphs the engine calls the operator's body itself, so no scope would show.
         if graph.broke_in or self._in_break:
             observer.scope, self._in_break = graph.broke_in or Scope(), graph.broke_in is not None
@@ -147,28 +146,32 @@ class GraphWatch:
         if observer.error:
             raise observer.error
         self.captures += 1
-        program = self._program_of(recording)
-        graph._ledgerprobe = Graph(program, observer.scope if observer.depth and observer.scope.wrappers else None)
-        nodes = list(chain.from_iterable(program.nodes or ()))
-        if any(node.kind == "nested" for node in nodes):
-            self._warn_once("some graphs hold child or conditional graphs, whose kernels are not counted")
+        notes = self._notes_of(recording)
+        graph._ledgerprobe = Graph(notes, observer.scope if observer.depth and observer.scope.wrappers else None)
         if self.captures <= _GRAPHS_RECORDED:
-            content = " ".join([*(launch.code or launch.name for launch in program.launches), *map(_text_of, nodes)])
-            kernels = None if program.nodes is None else sum(node.kind == "kernel" for node in nodes)
-            digest = hashlib.sha256(content.encode()).hexdigest()[:12]
-            self._owner.record("graph", CapturedGraph(len(program.launches), kernels, digest, self._owner.starting_up))
+            self._owner.record("graph", self._summary(notes))
 
-    def _program_of(self, recording: Recording) -> GraphProgram:
-        launches, operands, nodes = recording.launches, recording.operands, None
+    def _notes_of(self, recording: Recording) -> Notes:
         if self._lister and recording.meter:
             try:
                 tied = TiedGraph(recording, self._lister.topology(), self._observer.scope)
-                launches, operands, nodes = tied.launches, tied.operands, tuple(map(self._intern, tied.nodes))
+                return recording.packed(tied.calls, tied.nodes, self._shared)
             except Exception as error:
                 self._cannot_list(error)
-        extents = tuple(map(self._intern, recording.extents))
-        spans = array("Q", chain.from_iterable(recording.spans))
-        return GraphProgram(self._intern(tuple(launches)), extents, self._intern(tuple(operands)), spans, nodes)
+        return recording.packed(recording.calls, None, self._shared)
+
+    def _summary(self, notes: Notes) -> CapturedGraph:
+        identity = (id(notes.calls), id(notes.nodes), self._owner.starting_up)  # `_shared` keeps both alive
+        if identity not in self._summaries:
+            calls = notes.calls if notes.nodes is None else list(compress(notes.calls, notes.nodes))
+            nodes = list(chain.from_iterable(notes.nodes or ()))
+            if any(node.kind == "nested" for node in nodes):
+                self._warn_once("some graphs hold child or conditional graphs, whose kernels are not counted")
+            content = " ".join([*(called.code or called.name for called, _, _ in calls), *map(_text_of, nodes)])
+            kernels = None if notes.nodes is None else sum(node.kind == "kernel" for node in nodes)
+            digest = hashlib.sha256(content.encode()).hexdigest()[:12]
+            self._summaries[identity] = CapturedGraph(len(calls), kernels, digest, self._owner.starting_up)
+        return self._summaries[identity]
 
     def _working_lister(self) -> NodeLister | None:
         if self._lister is None and "cannot list" not in self._warned:
@@ -191,8 +194,3 @@ class GraphWatch:
             self._warned.add(topic or message)
             with suppress(Exception):
                 self._owner.warn(message)
-
-    def _intern(self, value: _Value) -> _Value:
-        """Graphs of one piece at many sizes share their launches."""
-        interned: _Value = self._interned.setdefault(value, value)
-        return interned

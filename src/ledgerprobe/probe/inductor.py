@@ -3,32 +3,16 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
 
 from ledgerprobe.ledger.program import Access
-from ledgerprobe.probe.operators import Described
-from ledgerprobe.probe.tensors import has_memory
+from ledgerprobe.probe.signatures import Signature, signature
 
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''(.*?)'''\)", re.MULTILINE | re.DOTALL)
 _SIGNATURE = re.compile(r'extern "C"\s+void\s+\w+\((.*?)\)\s*\{', re.DOTALL)
-
-
-class Kernel(NamedTuple):
-    name: str
-    code: str
-    parameters: tuple[tuple[str, Access, bool], ...]
-
-    def launch(self, args: Sequence[Any], _kwargs: Mapping[str, Any], _result: Any) -> Described:
-        uses = [
-            (name, value, access, indirect)
-            for (name, access, indirect), value in zip(self.parameters, args, strict=True)
-            if has_memory(value)
-        ]
-        return self.name, "compiled", self.code, uses
 
 
 def compiled_modules() -> list[ModuleType]:
@@ -36,7 +20,7 @@ def compiled_modules() -> list[ModuleType]:
     return list(codecache.PyCodeCache.modules) if codecache else []
 
 
-def kernels_of(modules: Iterable[ModuleType]) -> Iterator[tuple[ModuleType, Kernel]]:
+def kernels_of(modules: Iterable[ModuleType]) -> Iterator[tuple[ModuleType, Signature]]:
     for module in modules:
         for kernel in _kernels_in(module.__file__):
             yield module, kernel
@@ -56,21 +40,21 @@ def autotuner_lookups(modules: Iterable[ModuleType]) -> tuple[int | None, int | 
 
 
 @cache
-def _kernels_in(path: str) -> list[Kernel]:
+def _kernels_in(path: str) -> list[Signature]:
     return [parse_kernel(name, source) for name, source in _DEFINITION.findall(Path(path).read_text())]
 
 
-def parse_kernel(name: str, source: str) -> Kernel:
-    signature = _SIGNATURE.search(source)
-    if signature is None:
+def parse_kernel(name: str, source: str) -> Signature:
+    declared = _SIGNATURE.search(source)
+    if declared is None:
         raise ValueError(f"cannot read the signature of the compiled kernel {name}")
     parameters = []
-    for declaration in signature[1].split(","):
+    for declaration in declared[1].split(","):
         parameter = declaration.split()[-1].lstrip("*")
         access: Access = "read" if "const" in declaration else "mutate" if parameter.startswith("in_out") else "write"
         # Loop counters are x0, x1...; an index that holds a tmpN was itself loaded from memory.
-        indices = re.findall(rf"\b{parameter}(?:\[| \+ )(.*?)(?:\]|, |;)", source[signature.end() :])
+        indices = re.findall(rf"\b{parameter}(?:\[| \+ )(.*?)(?:\]|, |;)", source[declared.end() :])
         parameters.append((parameter, access, bool(indices) and all("tmp" in index for index in indices)))
     # Older versions include their header by its path in the cache.
     code = hashlib.sha256(re.sub(r"#include .*", "", source).encode()).hexdigest()[:12]
-    return Kernel(name, code, tuple(parameters))
+    return signature(name, "compiled", code, tuple(parameters))

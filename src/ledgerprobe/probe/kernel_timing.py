@@ -11,7 +11,6 @@ import torch
 
 from ledgerprobe.ledger.step import Step
 from ledgerprobe.ledger.timing import MARK, LaunchTime, TimedStep
-from ledgerprobe.probe.recording import Recording
 from ledgerprobe.store.directory import trace_path
 
 SHARE = 0.01  # of elapsed time
@@ -79,8 +78,8 @@ class KernelTiming:
             self.meter = _Marker()
         self.is_open = True
 
-    def note(self, observation: int, recording: Recording) -> None:
-        self._readings[observation] = recording.readings
+    def note(self, observation: int, readings: list[Any]) -> None:
+        self._readings[observation] = readings
 
     def close(self, step: Step | None) -> TimedStep | None:
         """`step` is None if the engine did not finish it."""

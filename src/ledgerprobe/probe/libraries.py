@@ -7,7 +7,8 @@ from functools import cache
 from typing import Any
 
 from ledgerprobe.ledger.program import Access
-from ledgerprobe.probe.operators import Described, tensors_in, with_results
+from ledgerprobe.probe.signatures import Described, Signature, signature
+from ledgerprobe.probe.tensors import fresh_results
 
 _WRITTEN = re.compile(r"(out|output|o|d|lse)(_tensor)?$")
 
@@ -30,14 +31,22 @@ CALLS: list[tuple[str, str]] = [
 def launch(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
 ) -> Described:
-    parameters = _parameters(function)
-    named = [(parameters[at] if at < len(parameters) else f"arg{at}", value) for at, value in enumerate(args)]
-    uses = [(key, t, _access(name, key), False) for key, value in (*named, *kwargs.items()) for t in tensors_in(value)]
-    uses = with_results(uses, result)
+    values = (*args, *kwargs.values())
     # A native function's parameters have no names. Products take their output after their two inputs.
-    if not parameters and len(args) > 2 and all(access == "read" for _, _, access, _ in uses):
-        uses = [(key, tensor, "write" if key == "arg2" else "read", False) for key, tensor, _, _ in uses]
-    return name, "library", None, uses
+    writes_third = not _parameters(function) and len(args) > 2 and not fresh_results(values, result)
+    return _signature(name, function, len(args), tuple(kwargs), writes_third), values
+
+
+@cache
+def _signature(
+    name: str, function: Callable[..., Any], positional: int, keywords: tuple[str, ...], writes_third: bool
+) -> Signature:
+    known = _parameters(function)
+    names = [*(known[at] if at < len(known) else f"arg{at}" for at in range(positional)), *keywords]
+    parameters = [(parameter, _access(name, parameter), False) for parameter in names]
+    if writes_third and all(access == "read" for _, access, _ in parameters):
+        parameters[2] = ("arg2", "write", False)
+    return signature(name, "library", None, tuple(parameters))
 
 
 def _access(name: str, parameter: str) -> Access:

@@ -10,8 +10,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ledgerprobe.probe.direct_calls import DirectCalls
-from ledgerprobe.probe.operators import Describe, Operator, describe, tensors_in
-from ledgerprobe.probe.recording import GraphProgram, Recording, Scope
+from ledgerprobe.probe.operators import Operator, describe
+from ledgerprobe.probe.recording import Notes, Recording, Scope
+from ledgerprobe.probe.signatures import Describe
+from ledgerprobe.probe.tensors import tensors_in
 
 
 class Observer(TorchDispatchMode):
@@ -72,12 +74,8 @@ class Observer(TorchDispatchMode):
         self._operators[id(func)] = describe(func)  # whose own cache keeps `func`, and so its id
         return self._operators[id(func)]
 
-    def replay(self, graph: GraphProgram, replay: Callable[[], Any]) -> Any:
-        recording = self._live_recording()
-        result, reading = self._measure(recording, replay, (), {})
-        if recording and recording is self.recording:
-            self._try(recording.add_replay, graph, reading)
-        return result
+    def replay(self, graph: Notes, replay: Callable[[], Any]) -> Any:
+        return self._run_launch(graph, replay, (), {})
 
     def _watch_direct_call(
         self, describe_call: Describe, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -87,44 +85,50 @@ class Observer(TorchDispatchMode):
         return self._run_launch(describe_call, call, args, kwargs)
 
     def _run_launch(
-        self, describe_call: Describe, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, what: Describe | Notes, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
-        recording, outer = self._live_recording(), self._inside_launch
+        # This runs for each of a start-up's 100,000 launches, hence no helpers.
+        recording, outer = self.recording, self._inside_launch
+        if outer or (recording and recording.disturbed):
+            recording = None
+        meter = recording.meter if recording else None
+        try:
+            begun = meter.begin() if meter else None
+        except Exception as error:
+            meter = self._fail(error)
         self._inside_launch = True  # an autotuner, for one, clones operands and launches trials
         self.depth += 1
-        try:
-            result, reading = self._measure(recording, call, args, kwargs)
-        finally:
-            self._inside_launch = outer
-            self.depth -= 1
-        if recording and recording is self.recording:
-            self._try(self._add, recording, describe_call, (args, kwargs, result), reading)
-        return result
-
-    def _measure(
-        self, recording: Recording | None, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Any, Any]:
-        if recording is None:
-            return call(*args, **kwargs), None
-        meter = recording.meter
-        begun = self._try(meter.begin) if meter else None
-        engine_ns, started_ns = recording.engine_ns, perf_counter_ns()
+        started_ns = perf_counter_ns()
         try:
             result = call(*args, **kwargs)
         finally:
-            elapsed_ns = perf_counter_ns() - started_ns
-            reading = self._try(meter.end, begun) if meter else elapsed_ns
-        recording.engine_ns = engine_ns + elapsed_ns
-        return result, reading
+            reading = elapsed_ns = perf_counter_ns() - started_ns
+            self._inside_launch = outer
+            self.depth -= 1
+            try:
+                if meter:
+                    reading = meter.end(begun)
+            except Exception as error:
+                self._fail(error)
+        if recording and recording is self.recording and not recording.disturbed:
+            recording.engine_ns += elapsed_ns
+            try:
+                if type(what) is Notes:
+                    recording.add_replay(what, reading)
+                else:
+                    recording.add(what(args, kwargs, result), result, self.scope, reading)
+            except Exception as error:
+                self._fail(error)
+        return result
 
     def _run_wrapper(
         self, operator: Operator, body: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         recording, outer = self._live_recording(), self.scope
-        launches = len(recording.launches) if recording else 0
+        calls = len(recording.calls) if recording else 0
         self._try(self._note_scope_change)
         module = self._try(self._module_among, (*args, *kwargs.values()))
-        self.scope = Scope((*outer.wrappers, operator.name), module or outer.module)
+        self.scope = Scope((*outer.wrappers, operator.signature.name), module or outer.module)
         meter = recording.meter if recording else None
         begun, started_ns = self._try(meter.begin) if meter else None, perf_counter_ns()
         self.depth += 1
@@ -136,9 +140,9 @@ class Observer(TorchDispatchMode):
             finally:
                 reading = self._try(meter.end, begun) if meter else perf_counter_ns() - started_ns
             # A wrapper that wrote something with no launch in sight called a kernel that we cannot see.
-            if recording and recording is self.recording and len(recording.launches) == launches:
+            if recording and recording is self.recording and len(recording.calls) == calls:
                 inner, self.scope = self.scope, self.scope._replace(wrappers=outer.wrappers)
-                if self._try(self._add, recording, operator.opaque_launch, (args, kwargs, result), reading):
+                if self._try(self._add_opaque, recording, operator, (args, kwargs, result), reading):
                     return result
                 self.scope = inner
             self._try(self._note_scope_change)
@@ -147,16 +151,15 @@ class Observer(TorchDispatchMode):
             self.scope = outer
             self.depth -= 1
 
-    def _add(self, recording: Recording, describe_call: Describe, call: tuple[Any, Any, Any], reading: Any) -> bool:
-        if recording.disturbed:
+    def _add_opaque(self, recording: Recording, operator: Operator, call: tuple[Any, Any, Any], reading: Any) -> bool:
+        if recording.disturbed or not operator.wrote_something(*call):
             return False
-        name, kind, code, uses = describe_call(*call)
-        return bool(uses) and recording.add(name, kind, code, self.scope, uses, reading)
+        return recording.add(operator.launch(*call), call[2], self.scope, reading)
 
     def _note_scope_change(self) -> None:
         """So that a graph's unclaimed nodes can be given the scope in which they were made."""
         if (recording := self._live_recording()) and (meter := recording.meter):
-            recording.scope_changes.append((len(recording.launches), meter.end(meter.begin()), self.scope))
+            recording.scope_changes.append((len(recording.calls), meter.end(meter.begin()), self.scope))
 
     def _module_among(self, values: Sequence[Any]) -> str | None:
         # Only a module's own name is kept: any other string might be the user's data.
@@ -171,8 +174,11 @@ class Observer(TorchDispatchMode):
         try:
             return action(*args)
         except Exception as error:
-            self.error, self.recording = self.error or error, None
+            self._fail(error)
             return None
+
+    def _fail(self, error: Exception) -> None:
+        self.error, self.recording = self.error or error, None
 
 
 def _backend_keys(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.step import Outline, Pass
 from ledgerprobe.probe.archive import Archive
+from ledgerprobe.probe.assembly import Assembly
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.graphs import GraphWatch, Owner
 from ledgerprobe.probe.kernel_timing import KernelTiming
@@ -125,15 +126,13 @@ class Passes:
         observation = None
         if not recording.disturbed:
             is_spare = coverage.knows(size) and not (is_irregular or self._audits or self._timing)
-            step_size = (self.padded_tokens, self.requests)
-            observation = self._archive.store(
-                recording, coverage.id, size, step_size, self._owner.starting_up, is_spare
-            )
+            step_size, assembly = (self.padded_tokens, self.requests), Assembly(recording.notes())
+            observation = self._archive.store(assembly, coverage.id, size, step_size, self._owner.starting_up, is_spare)
             coverage.observed_at(size)
             # Graphs alone are the same at every size that they serve.
-            coverage.settled |= bool(recording.replays) and all(each.graph is not None for each in recording.launches)
+            coverage.settled |= bool(assembly.replays) and all(each.graph is not None for each in assembly.launches)
             if self._timing and observation is not None:
-                self._timing.note(observation, recording)
+                self._timing.note(observation, [recording.readings[call] for call in assembly.calls])
         # The engine's own Python between launches cannot be told from ours, so this is an upper bound.
         watching_ns = 0 if recording.disturbed else started_ns - self._recording_since_ns - recording.engine_ns
         self._budget.charge_observing(perf_counter_ns() - started_ns, max(watching_ns, 0))

@@ -1,18 +1,21 @@
-"""Collects the launches of one observed segment, or of one graph while it is captured."""
+"""Notes the calls of one observed segment, or of one graph while it is captured.
 
-import math
-from functools import cache
+This runs for each of a start-up's 100,000 launches, so it only copies facts down. `Assembly` makes sense of them.
+"""
+
+from array import array
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
 import torch
 
-from ledgerprobe.ledger.program import Extent, Kind, Launch, Node, Operand
-from ledgerprobe.probe.operators import Use
-from ledgerprobe.probe.tensors import TensorMap, address_range
+from ledgerprobe.ledger.program import Node
+from ledgerprobe.probe.signatures import RESULT, Described, Signature, signature
+from ledgerprobe.probe.tensors import TensorMap, tensors_in
 
-Span = tuple[int, int]
-_make: Any = tuple.__new__
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_REPLAY = signature("replay", "graph", None, ())
 
 
 class Scope(NamedTuple):
@@ -28,133 +31,102 @@ class Meter(Protocol):
     def end(self, begun: Any) -> Any: ...
 
 
-class GraphProgram(NamedTuple):
-    launches: tuple[Launch, ...]
-    extents: tuple[Extent, ...]
-    operands: tuple[int, ...]
-    spans: Any  # each buffer's start and end, in one flat array
-    nodes: tuple[tuple[Node, ...], ...] | None  # for each launch
+Call = tuple[Signature, Scope, "int | Notes"]  # with the number of its operands, or the graph that it replays
+
+
+class Notes:
+    """They hold addresses, but no tensor."""
+
+    __slots__ = ("calls", "nodes", "places", "spans", "tensors", "views")
+
+    def __init__(
+        self,
+        tensors: TensorMap,
+        calls: Sequence[Call],
+        views: Sequence[Any] = (),
+        places: Sequence[int] = (),
+        spans: Sequence[int] = (),
+        nodes: Sequence[tuple[Node, ...]] | None = None,
+    ) -> None:
+        self.tensors = tensors
+        self.calls = calls
+        self.views = views  # for each operand of each call: its parameter, dtype, shape and strides
+        self.places = places  # for each operand, its address and its storage's number
+        self.spans = spans  # for each storage, its address and bytes
+        self.nodes = nodes  # for each call; one with none did no device work
 
 
 class Recording:
     def __init__(self, tensors: TensorMap, on_cpu: bool, meter: Meter | None = None) -> None:
-        self.launches: list[Launch] = []
-        self.extents: dict[Extent, int] = {}
-        self.operands: list[int] = []
-        self.spans: list[Span] = []  # of each buffer
-        self.nodes: dict[int, tuple[Node, ...]] = {}  # by launch
+        self.calls: list[Call] = []
         self.meter = meter
-        self.readings: list[Any] = []  # for each launch
-        self.scope_changes: list[tuple[int, Any, Scope]] = []  # launches so far, a reading, the scope until then
+        self.readings: list[Any] = []  # for each call
+        self.scope_changes: list[tuple[int, Any, Scope]] = []  # calls so far, a reading, the scope until then
         self.engine_ns = 0  # inside the calls that were watched
-        self.replays = 0
         self.disturbed = False  # something compiled or was captured, so the calls seen are not the program's
         self._tensors = tensors
         self._on_cpu = on_cpu
-        self._buffers: dict[int, tuple[int, ref[Any]]] = {}  # a storage keeps one Python object while it lives
-        # A graph's tensors are gone by its replay, and the engine hands on new ones at their addresses.
-        self._at_address: dict[int, int] = {}
-        self._in_graphs: dict[int, int] = {}
-        self._last_graph: list[int] = []
+        # Flat, as a tuple for each operand would cost a third more.
+        self._views: list[Any] = []
+        self._places: list[int] = []
+        self._spans: list[int] = []
+        self._storages: dict[int, tuple[int, ref[Any]]] = {}  # a storage keeps one Python object while it lives
 
-    def add(self, name: str, kind: Kind, code: str | None, scope: Scope, uses: list[Use], reading: Any) -> bool:
-        """Add a launch with these uses as its operands, unless it is host work beside an accelerator."""
-        # This runs for each of a start-up's 100,000 launches, hence the bare tuples and local names.
-        on_cpu, extents, name_at, buffer_of = self._on_cpu, self.extents, self._tensors.name_at, self._buffer_of
-        operands: list[Operand] = []
-        sizes: list[Any] = []
-        buffers: set[int] = set()
-        for argument, tensor, access, indirect in uses:
-            if tensor.is_cpu == on_cpu:
-                buffers.add(buffer := buffer_of(tensor.untyped_storage()))
-                dtype, item_bytes = _describe(tensor.dtype)
-                fields = (argument, dtype, item_bytes, access, buffer, name_at(tensor.data_ptr()), indirect)
-                operands.append(_make(Operand, fields))
-                sizes.append(
-                    (tuple(tensor.shape), tensor.numel() if tensor.is_contiguous() else _distinct_elements(tensor))
-                )
-        if not operands:
+    def add(self, described: Described, result: Any, scope: Scope, reading: Any) -> bool:
+        """Add a launch, unless it did no work or is host work beside an accelerator."""
+        launched, values = described
+        views, places, spans, storages = self._views, self._places, self._spans, self._storages
+        works, given, count = launched.always_works, [], 0
+        for parameter, value in (*zip(launched.parameters, values, strict=False), (RESULT, result)):
+            if parameter is None or value is None:
+                continue
+            for tensor in (value,) if type(value) in _PLAIN else tensors_in(value):
+                try:
+                    address, shape, storage = tensor.data_ptr(), tensor.shape, tensor.untyped_storage()
+                except RuntimeError:  # it is sparse or nested
+                    continue
+                known = storages.get(id(storage))
+                if known is None or known[1]() is not storage:
+                    known = storages[id(storage)] = (len(spans) // 2, ref(storage))
+                    spans += (storage.data_ptr(), storage.nbytes())
+                if parameter is not RESULT:
+                    given += (known, address)
+                # A no-op `to` and a copying `reshape` look alike in their schemas; only the storage tells them apart.
+                # An engine's weak reference is a new storage at the same address.
+                elif known in given or (address and address in given):
+                    continue
+                else:
+                    works = True
+                if tensor.is_cpu == self._on_cpu and (address or not tensor.is_meta):
+                    views += (parameter, tensor.dtype, shape, tensor.stride())
+                    places += (address, known[0])
+                    count += 1
+        if not count:
             return False
-        if len(buffers) < len(operands):
-            sizes = _count_shared_once([tensor for _, tensor, _, _ in uses if tensor.is_cpu == on_cpu], operands, sizes)
-        self.operands += [extents.setdefault(size, len(extents)) for size in sizes]
-        self.launches.append(_make(Launch, (name, kind, tuple(operands), scope[0], scope[1], code, None)))
+        if not works:
+            del views[-4 * count :], places[-2 * count :]
+            return False
+        self.calls.append((launched, scope, count))
         self.readings.append(reading)
         return True
 
-    def add_replay(self, graph: GraphProgram, reading: Any) -> None:
-        buffers = self._join_buffers(graph)
-        for index, launch in enumerate(graph.launches):
-            if graph.nodes is not None:
-                self.nodes[len(self.launches)] = graph.nodes[index]
-            operands = tuple([_make(Operand, (*o[:4], buffers[o.buffer], *o[5:])) for o in launch.operands])
-            self.launches.append(_make(Launch, (*launch[:2], operands, *launch[3:6], self.replays)))
-            self.readings.append(reading)
-        extents = [self.extents.setdefault(extent, len(self.extents)) for extent in graph.extents]
-        self.operands += [extents[index] for index in graph.operands]
-        self.replays += 1
+    def add_replay(self, graph: Notes, reading: Any) -> None:
+        self.calls.append((_REPLAY, Scope(), graph))
+        self.readings.append(reading)
 
-    def _buffer_of(self, storage: torch.UntypedStorage) -> int:
-        if self._in_graphs and (buffer := self._held_by_graphs(storage.data_ptr())) is not None:
-            self._at_address[storage.data_ptr()] = buffer
-            return buffer
-        known = self._buffers.get(id(storage))
-        if known is None or known[1]() is not storage:
-            start = storage.data_ptr()
-            known = self._buffers[id(storage)] = (self._new_buffer((start, start + storage.nbytes())), ref(storage))
-        return known[0]
+    def notes(self) -> Notes:
+        return Notes(self._tensors, self.calls, self._views, self._places, self._spans)
 
-    def _new_buffer(self, span: Span) -> int:
-        self._at_address[span[0]] = len(self.spans)
-        self.spans.append(span)
-        return len(self.spans) - 1
-
-    def _held_by_graphs(self, address: int) -> int | None:
-        if address in self._in_graphs:
-            return self._in_graphs[address]
-        return next((b for b in reversed(self._last_graph) if self.spans[b][0] <= address < self.spans[b][1]), None)
-
-    def _join_buffers(self, graph: GraphProgram) -> list[int]:
-        """Our number for each of the graph's buffers: an earlier one at that address, unless the graph fills it."""
-        spans = list(zip(graph.spans[::2], graph.spans[1::2], strict=True))
-        first_access = {o.buffer: o.access for launch in reversed(graph.launches) for o in reversed(launch.operands)}
-        earlier = [
-            None if first_access.get(at) == "write" else self._at_address.get(start, self._held_by_graphs(start))
-            for at, (start, _) in enumerate(spans)
-        ]
-        buffers = [self._new_buffer(span) if old is None else old for span, old in zip(spans, earlier, strict=True)]
-        self._in_graphs.update((start, buffer) for (start, _), buffer in zip(spans, buffers, strict=True))
-        self._last_graph = buffers
-        return buffers
+    def packed(self, calls: list[Call], nodes: list[tuple[Node, ...]] | None, shared: dict[Any, Any]) -> Notes:
+        """Notes small enough to keep for thousands of graphs, whose pieces and sizes have much in common."""
+        places, spans = array("Q", self._places), array("Q", self._spans)
+        own_nodes = None if nodes is None else _share(nodes, shared)
+        return Notes(self._tensors, _share(calls, shared), _share(self._views, shared), places, spans, own_nodes)
 
 
-@cache
-def _describe(dtype: torch.dtype) -> tuple[str, int]:
-    return str(dtype).removeprefix("torch."), dtype.itemsize
-
-
-def _count_shared_once(tensors: list[torch.Tensor], operands: list[Operand], sizes: list[Any]) -> list[Any]:
-    def is_repeated(index: int) -> bool:
-        return any(
-            _covers(tensors[at], tensors[index], earlier=at < index)
-            for at, other in enumerate(operands)
-            if at != index and (other.buffer, other.access) == (operands[index].buffer, operands[index].access)
-        )
-
-    return [(shape, 0 if is_repeated(index) else elements) for index, (shape, elements) in enumerate(sizes)]
-
-
-def _distinct_elements(tensor: torch.Tensor) -> int:
-    elements, strides = int(tensor.numel()), tensor.stride()
-    if not elements or 0 not in strides:
-        return elements
-    return math.prod(length for length, stride in zip(tensor.shape, strides, strict=True) if stride)
-
-
-def _covers(outer: torch.Tensor, inner: torch.Tensor, earlier: bool) -> bool:
-    """Whether `outer` holds every element of `inner`. Of two equal views, the earlier covers the later."""
-    (start, end), (inner_start, inner_end) = address_range(outer), address_range(inner)
-    if (start, end) == (inner_start, inner_end) and _distinct_elements(outer) == _distinct_elements(inner):
-        return earlier
-    has_no_gaps = bool(_distinct_elements(outer) * outer.element_size() == end - start)
-    return has_no_gaps and start <= inner_start and inner_end <= end
+def _share(values: list[Any], shared: dict[Any, Any]) -> Any:
+    whole = tuple(values)
+    if (known := shared.get(whole)) is None:
+        known = tuple(map(shared.setdefault, whole, whole))
+        shared[known] = known
+    return known

@@ -1,7 +1,7 @@
 """Finds which of a model's tensors an operand lies in, by address. Keeps no tensor alive."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,15 +11,16 @@ from ledgerprobe.ledger.model import NamedTensor, TensorKind
 _CACHE_ATTRIBUTE = "kv_cache"
 
 
-def address_range(tensor: torch.Tensor) -> tuple[int, int]:
+def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 0 if 0 in shape else 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
+
+
+def _address_range(tensor: torch.Tensor) -> tuple[int, int]:
     start = tensor.data_ptr()
-    if not tensor.numel():
-        return start, start
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.element_size()
+    return start, start + elements_spanned(tensor.shape, tensor.stride()) * tensor.element_size()
 
 
-def has_memory(value: object) -> bool:
+def _has_memory(value: object) -> bool:
     """False for sparse, meta and wrapper tensors, which have no address of their own."""
     return (
         isinstance(value, torch.Tensor)
@@ -27,6 +28,18 @@ def has_memory(value: object) -> bool:
         and not (value.is_meta or value.is_nested)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return [value] if _has_memory(value) else []
+
+
+def fresh_results(values: Sequence[Any], result: Any) -> list[torch.Tensor]:
+    """The results that are not views of a value."""
+    given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(values)}
+    return [tensor for tensor in tensors_in(result) if tensor.untyped_storage().data_ptr() not in given]
 
 
 def _held_by(module: torch.nn.Module) -> Iterator[tuple[str, TensorKind, Any]]:
@@ -43,9 +56,9 @@ class TensorMap:
         found: dict[tuple[int, int], NamedTensor] = {}
         for path, module in model.named_modules(remove_duplicate=False):
             for attribute, kind, tensor in _held_by(module):
-                if has_memory(tensor) and tensor.numel():
+                if _has_memory(tensor) and tensor.numel():
                     new = NamedTensor((), type(module).__name__, kind, tensor.numel() * tensor.element_size())
-                    entry = found.get(span := address_range(tensor), new)
+                    entry = found.get(span := _address_range(tensor), new)
                     entry = entry._replace(names=(*entry.names, f"{path}.{attribute}".lstrip(".")))
                     found[span] = entry._replace(kind=kind) if kind == "parameter" else entry
         self.tensors = tuple(found.values())

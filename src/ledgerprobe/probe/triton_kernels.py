@@ -4,25 +4,28 @@ import ast
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from ledgerprobe.ledger.program import COMBO, Access
-from ledgerprobe.probe.operators import Describe, Described
-from ledgerprobe.probe.tensors import has_memory
+from ledgerprobe.probe.signatures import Describe, Described, Signature, signature
 
+_KERNELS_REMEMBERED = 16_384
 _WORKSPACES = ("ws_ptr", "semaphores_ptr")
 _OUTPUT_NAME = re.compile(r"(out|output|dst)(_|$)")
 
 
 def _compiled_launch(args: Sequence[Any], _kwargs: Mapping[str, Any], _result: Any) -> Described:
-    autotuner, *values = args
-    source, meta = autotuner.fn.src, autotuner.inductor_meta
-    named = [(n, v) for n, v in zip(autotuner.triton_meta["signature"], values, strict=False) if has_memory(v)]
+    return _compiled_signature(args[0], *args[0].launchers), args[1:]
+
+
+@lru_cache(maxsize=_KERNELS_REMEMBERED)
+def _compiled_signature(autotuner: Any, *launchers: Any) -> Signature:
+    source, meta, names = autotuner.fn.src, autotuner.inductor_meta, tuple(autotuner.triton_meta["signature"])
     name = meta.get("kernel_name", autotuner.fn.__name__)
-    code = _digest(source, "".join(str(launcher.config) for launcher in autotuner.launchers))
+    configuration = "".join(str(launcher.config) for launcher in launchers)
     if autotuner.custom_kernel:  # hand-written, and called from compiled code
-        return name, "triton", code, [(n, v, _accesses(source).get(n) or _guess(n), False) for n, v in named]
+        return _bare_signature(name, source, configuration, names)
 
     def access(parameter: str) -> Access:
         if parameter.startswith("out_ptr"):
@@ -31,8 +34,10 @@ def _compiled_launch(args: Sequence[Any], _kwargs: Mapping[str, Any], _result: A
         is_mutated = parameter.startswith("in_out_ptr") or parameter in autotuner.mutated_arg_names
         return _accesses(source).get(parameter) or ("mutate" if is_mutated else "read")
 
-    uses = [(n, v, access(n), _is_indirect(source, n)) for n, v in named if not n.startswith(_WORKSPACES)]
-    return name + COMBO * ("combo_grid_meta" in meta), "compiled", code, uses
+    parameters = [None if n.startswith(_WORKSPACES) else (n, access(n), _is_indirect(source, n)) for n in names]
+    return signature(
+        name + COMBO * ("combo_grid_meta" in meta), "compiled", _digest(source, configuration), tuple(parameters)
+    )
 
 
 def _bare_launch(args: Sequence[Any], kwargs: Mapping[str, Any], _result: Any) -> Described:
@@ -40,10 +45,15 @@ def _bare_launch(args: Sequence[Any], kwargs: Mapping[str, Any], _result: Any) -
     configuration = str(getattr(kernel, "best_config", ""))
     while not hasattr(kernel, "src"):  # autotuners and heuristics wrap the function
         kernel = kernel.fn
-    named = [*zip(kernel.arg_names, values, strict=False), *kwargs.items()] if not kwargs.get("warmup") else []
-    accesses = _accesses(kernel.src)
-    uses = [(n, v, accesses.get(n) or _guess(n), False) for n, v in named if has_memory(v)]
-    return kernel.__name__, "triton", _digest(kernel.src, configuration), uses
+    names = (*kernel.arg_names[: len(values)], *kwargs)
+    found = _bare_signature(kernel.__name__, kernel.src, configuration, names)
+    return found, () if kwargs.get("warmup") else (*values, *kwargs.values())
+
+
+@cache
+def _bare_signature(name: str, source: str, configuration: str, names: tuple[str, ...]) -> Signature:
+    parameters = tuple((n, _accesses(source).get(n) or _guess(n), False) for n in names)
+    return signature(name, "triton", _digest(source, configuration), parameters)
 
 
 # Inductor's static launcher bypasses Triton's own path. Triton's autotuner runs its trials through `JITFunction.run`.
@@ -54,12 +64,10 @@ CALLS: dict[str, Describe] = {
 }
 
 
-@cache
 def _digest(source: str, configuration: str) -> str:
     return hashlib.sha256((source + configuration).encode()).hexdigest()[:12]
 
 
-@cache
 def _is_indirect(source: str, parameter: str) -> bool:
     """An index that holds a tmpN was itself loaded from memory."""
     indices = re.findall(rf"\b{parameter} \+ (.*?)(?:, |$)", source, re.MULTILINE)
