@@ -1,26 +1,31 @@
-"""What the probe adds to a large model's capture, and to a replay, over the tests' stand-in graphs and driver.
+"""What the probe adds to a large model's capture, and to a replay.
 
-python benchmarks/graph_startup.py
+    python benchmarks/graph_startup.py [--no-driver]
+
+The graphs and the driver are the tests' stand-ins; the operators and cuda-bindings are real. Every size is captured
+without the probe and with it in turn, as the machine's speed drifts. All times are CPU time.
 """
 
 import gc
-import multiprocessing
 import statistics
 import sys
 import tempfile
 import time
 import timeit
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 import torch._dynamo
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import stand_in_libcuda
 from ledgerprobe import Probe
-from stand_in_cuda import StandInGraph, StandInStream, capture, stand_in_graphs
+from ledgerprobe.probe.graph_nodes import NodeLister
+from stand_in_cuda import StandInGraph, StandInStream, capture
 
 LAYERS, SIZES, HIDDEN = 80, range(1, 55), 16
 
@@ -37,48 +42,88 @@ class Layer(nn.Module):
         return x + self.down_proj(F.silu(self.up_proj(self.norm2(x))) * x)
 
 
+class Floor(TorchDispatchMode):
+    """What no probe that ties nodes to operators is spared: it sees each operator, and asks the driver."""
+
+    def __init__(self):
+        super().__init__()
+        self.lister = NodeLister(0)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.is_view:
+            return function(*args, **kwargs or {})
+        begun, result = self.lister.begin(), function(*args, **kwargs or {})
+        self.lister.end(begun)
+        return result
+
+
 def resident_mb():
     gc.collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
 
 
-def start_up(probed):
-    """At each size a graph for each layer and one for the whole, as vLLM captures."""
+def capture_size(model, size, graph_class, floor=None):
+    """A graph for each layer and one for the whole, as vLLM captures; their launches; and the seconds taken."""
+    x, graphs, launches, start = torch.ones(size, HIDDEN), [], 0, time.process_time()
+    with StandInStream():
+        for piece in (*model, model):
+            with capture(graph := graph_class()), floor or nullcontext():
+                piece(x)
+                if floor:
+                    floor.lister.topology()
+            launches += len(graph.calls)
+            graph.calls = ()
+            graphs.append(graph)
+    return graphs, launches, time.process_time() - start
+
+
+def replay_us(replay, graphs):
+    times = timeit.repeat(lambda: [replay(graph) for graph in graphs], number=1, repeat=30, timer=time.process_time)
+    return statistics.median(times) / len(graphs) * 1e6
+
+
+def first_replay_ms(probe, graph):
+    start = time.process_time()
+    with probe.step([1], variant=id(graph)):
+        graph.replay()
+    return 1e3 * (time.process_time() - start)
+
+
+@torch.inference_mode()
+def main(run):
     torch.set_num_threads(1)
-    model, graphs, launches = nn.Sequential(*(Layer() for _ in range(LAYERS)), nn.RMSNorm(HIDDEN)), [], 0
-    with stand_in_graphs(), torch.inference_mode(), ExitStack() as stack:
-        memory, start = resident_mb(), time.process_time()
-        gc.disable()  # as vLLM does while it captures
-        if probed:
-            probe = stack.enter_context(Probe(model, stack.enter_context(tempfile.TemporaryDirectory())))
-            probe.starting_up = True
-            stack.enter_context(probe.watch_captures())
-        with StandInStream():
+    stand_in_libcuda.install(has_driver := "--no-driver" not in sys.argv)
+    StandInGraph.replay = unhooked_replay = lambda _: None
+    model = nn.Sequential(*(Layer() for _ in range(LAYERS)), nn.RMSNorm(HIDDEN))
+    unhooked, floor, floor_s = stand_in_libcuda.StandInDriverGraph, Floor(), 0.0
+    capture_size(model, SIZES[-1], unhooked)
+
+    memory, start = resident_mb(), time.process_time()
+    gc.disable()  # as vLLM does while it captures
+    with Probe(model, run) as probe:
+        graphs, launches, bare_s, probed_s = [], 0, 0.0, time.process_time() - start
+        probe.starting_up = True
+        with probe.watch_captures():
             for size in SIZES:
-                x = torch.ones(size, HIDDEN)
-                for piece in (*model, model):
-                    with capture(graph := torch.cuda.CUDAGraph()):
-                        piece(x)
-                    launches += len(graph.calls)
-                    graph.calls = graph.nodes = graph.edges = ()
-                    graphs.append(graph)
-        result = (time.process_time() - start, resident_mb() - memory, len(graphs), launches)
-    with stand_in_graphs(), ExitStack() as stack:
-        StandInGraph.replay = lambda _: None
-        if probed:
-            stack.enter_context(Probe(model, stack.enter_context(tempfile.TemporaryDirectory())))
-        replay = torch.cuda.CUDAGraph.replay
-        step = timeit.repeat(lambda: [replay(graph) for graph in graphs], number=1, repeat=30, timer=time.process_time)
-    return (*result, statistics.median(step) / len(graphs) * 1e6)
+                bare_s += capture_size(model, size, unhooked)[2]
+                floor_s += capture_size(model, size, unhooked, floor)[2] if has_driver else 0
+                captured, count, seconds = capture_size(model, size, torch.cuda.CUDAGraph)
+                graphs, launches, probed_s = graphs + captured, launches + count, probed_s + seconds
+        probe.starting_up = False
+        gc.enable()
+        megabytes = resident_mb() - memory
+        each_us = replay_us(torch.cuda.CUDAGraph.replay, graphs) - replay_us(unhooked_replay, graphs)
+        first_ms = statistics.median(first_replay_ms(probe, graph) for graph in graphs[LAYERS + 1 :: LAYERS + 2])
+        assert probe.active
+    print(f"{len(graphs):,} graphs and {launches:,} launches take {bare_s:.2f} s without the probe")
+    print(
+        f"it adds {probed_s - bare_s:.2f} s and {megabytes:.0f} MB to their capture, and {each_us:.2f} µs to a replay"
+    )
+    if has_driver:
+        print(f"{floor_s - bare_s:.2f} s of that is added by an empty dispatch mode and the driver's calls alone")
+    print(f"the first replay of the whole model at a size takes it {first_ms:.1f} ms")
 
 
 if __name__ == "__main__":
-    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
-        results = pool.map(start_up, [False, True] * 3, chunksize=1)
-    added = [
-        [probed - bare for bare, probed in zip(*pair, strict=True)]
-        for pair in zip(results[::2], results[1::2], strict=True)
-    ]
-    seconds, megabytes, _, _, replay_us = map(statistics.median, zip(*added, strict=True))
-    print(f"{results[0][2]:,} graphs and {results[0][3]:,} launches; medians of 3 pairs, in CPU time")
-    print(f"the probe adds {seconds:.2f} s and {megabytes:.0f} MB to their capture, and {replay_us:.2f} µs to a replay")
+    with tempfile.TemporaryDirectory() as scratch:
+        main(scratch)

@@ -72,7 +72,7 @@ class CacheWatch:
         evidence.graphs_loaded = counts[f"{cache}_hit"]
         evidence.graphs_compiled = counts[f"{cache}_miss"] + counts[f"{cache}_bypass"]
         evidence.autotuner_hits, evidence.autotuner_misses = inductor.autotuner_lookups(self._modules)
-        evidence.kernels = tuple(sorted({kernel.code for _, kernel in inductor.kernels_of(self._modules)}))
+        evidence.kernels = tuple(sorted({str(kernel.code) for _, kernel in inductor.kernels_of(self._modules)}))
         if evidence.enabled:
             unsaved = evidence.artifacts_built - counts["num_aot_artifacts_saved"]
             evidence.failed_saves = unsaved + counts["fxgraph_cache_write_error"] + counts["fxgraph_cache_pickle_error"]

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,7 +11,9 @@ import pytest
 import torch
 from cuda.bindings import driver
 
+from helpers import BIN, ROOT, clean_environment, report
 from ledgerprobe.probe import graph_nodes
+from ledgerprobe.store.reader import read_run
 from ledgerprobe_vllm import libraries
 from stand_in_cuda import STAND_IN_DRIVER, StandInGraph
 
@@ -43,6 +46,43 @@ def test_a_driver_call_takes_and_returns_what_the_stand_in_does(name):
     if name in STAND_IN_DRIVER:
         parameters = documentation.splitlines()[0].count(",") + 1
         assert len(inspect.signature(STAND_IN_DRIVER[name]).parameters) == parameters
+
+
+THROUGH_THE_BINDINGS = """
+import sys, torch, stand_in_libcuda
+from ledgerprobe import Probe
+from stand_in_cuda import TYPES, StandInStream, capture
+
+stand_in_libcuda.install()
+model, x = torch.nn.Linear(4, 6, bias=False), torch.ones(2, 4)
+stream = StandInStream(lambda name, args: [f"{name}_kernel", *["split_k_reduce"] * (name == "linear")])
+with Probe(model, sys.argv[1]) as probe, torch.inference_mode():
+    with stream, capture(graph := torch.cuda.CUDAGraph()):
+        y = model(x)
+        graph.add_node("", TYPES.CU_GRAPH_NODE_TYPE_EVENT_RECORD)
+        graph.add_node("", TYPES.CU_GRAPH_NODE_TYPE_MEMSET)
+        graph.add_node("unseen_kernel", grid=7)
+        y.sin()
+    with probe.step([2]):
+        graph.replay()
+"""
+
+
+def test_nodes_are_listed_and_tied_through_the_real_bindings(tmp_path):
+    environment = clean_environment({"PYTHONPATH": ROOT / "tests"})
+    subprocess.run([BIN / "python", "-c", THROUGH_THE_BINDINGS, tmp_path], env=environment, check=True)
+    (rank,) = read_run([tmp_path]).ranks
+    (observation,), (program,) = rank.observations.values(), rank.programs.values()
+    assert [
+        (launch.name, [(node.kind, node.name, node.grid, node.block) for node in observation.nodes_of(index)])
+        for index, launch in enumerate(program.launches)
+    ] == [
+        ("aten::linear", [("kernel", name, (12, 1, 1), (128, 1, 1)) for name in ("linear_kernel", "split_k_reduce")]),
+        ("memset", [("memset", "memset", None, None)]),
+        ("unseen_kernel", [("kernel", "unseen_kernel", (7, 1, 1), (128, 1, 1))]),
+        ("aten::sin", [("kernel", "sin_kernel", (12, 1, 1), (128, 1, 1))]),
+    ]
+    assert [report(tmp_path)["totals"][count] for count in ("graph_kernels", "host_launches")] == [4, 1]
 
 
 def test_the_node_types_exist():

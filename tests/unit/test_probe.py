@@ -71,6 +71,14 @@ def wrapper(x: torch.Tensor, note: str) -> torch.Tensor:
     return x.sin().cos()
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_tensor_with_no_memory_of_its_own_is_no_operand(tmp_path):
+    x, meta = torch.ones(4, 4), torch.ones(4, 4, device="meta")
+    sparse, nested = x.to_sparse(), torch.nested.nested_tensor([x[0], x[0, :2]])
+    launches = launches_of(tmp_path, lambda: (meta.sin(), nested.sin(), torch.mm(sparse, x)))
+    assert launches == [("aten::mm", 2 * 64)]
+
+
 def test_a_wrapper_operator_is_a_scope_and_its_strings_are_not_stored(tmp_path):
     x = torch.ones(4)
     assert launches_of(tmp_path / "run", lambda: wrapper(x, "my prompt")) == [("aten::sin", 32), ("aten::cos", 32)]

@@ -9,9 +9,9 @@ from typing import Any
 
 from ledgerprobe.probe import inductor, libraries, triton_kernels
 from ledgerprobe.probe.patches import Patches
-from ledgerprobe.probe.signatures import Describe, Described, Signature
+from ledgerprobe.probe.signatures import Describe, Signature
 
-Watch = Callable[[Describe, Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
+Watch = Callable[[Signature | Describe, Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
 
 
 class DirectCalls:
@@ -30,7 +30,7 @@ class DirectCalls:
         modules = set(inductor.compiled_modules()) - self._watched
         self._watched |= modules
         for module, kernel in inductor.kernels_of(modules):
-            self._patches.wrap(module, kernel.name, partial(self._watcher, partial(_as_declared, kernel)))
+            self._patches.wrap(module, kernel.name, partial(self._watcher, kernel))
         for target, describe in triton_kernels.CALLS.items():
             if found := self._unwatched(target):
                 self._patches.wrap(*found, partial(self._watcher, describe))
@@ -66,15 +66,11 @@ class DirectCalls:
     def _library_watcher(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
         return self._watcher(partial(libraries.launch, name, original), original)
 
-    def _watcher(self, describe: Describe, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _watcher(self, what: Signature | Describe, original: Callable[..., Any]) -> Callable[..., Any]:
         watch = self._watch
 
         @wraps(original)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            return watch(describe, original, args, kwargs)
+            return watch(what, original, args, kwargs)
 
         return watched
-
-
-def _as_declared(kernel: Signature, args: Sequence[Any], _kwargs: Mapping[str, Any], _result: Any) -> Described:
-    return kernel, args

@@ -1,5 +1,6 @@
 """Lists the nodes of a graph under capture, through the CUDA driver. Every call here only reads."""
 
+import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -36,7 +37,6 @@ class NodeLister:
         # In CUDA 12 the plain calls refuse the edges of programmatic launches. CUDA 13 gives these the plain names.
         self._capture_info = getattr(driver, "cuStreamGetCaptureInfo_v3", driver.cuStreamGetCaptureInfo)
         self._edges = getattr(driver, "cuGraphGetEdges_v2", driver.cuGraphGetEdges)
-        self._names: dict[int, str] = {}
         self._nodes: dict[object, Node] = {}
         self._kernel_type = driver.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL
 
@@ -45,7 +45,8 @@ class NodeLister:
         return (*map(int, nodes),) if nodes else ()
 
     def end(self, begun: Frontier) -> tuple[Frontier, Frontier]:
-        return begun, self.begin()
+        nodes = self._capture_info(self._stream(self._device))[4]
+        return begun, (*map(int, nodes),) if nodes else ()
 
     def topology(self) -> Topology:
         driver = self._driver
@@ -59,30 +60,30 @@ class NodeLister:
             sources, targets, *_ = _checked(self._edges(graph, edges))
             for source, target in zip(sources, targets, strict=True):
                 parents[int(target)].append(int(source))
-        return Topology({int(handle): self._node(handle) for handle in handles}, parents)
+        return Topology(dict(zip(map(int, handles), map(self._node, handles), strict=True)), parents)
 
     def _node(self, handle: Any) -> Node | None:
-        (node_type,) = _checked(self._driver.cuGraphNodeGetType(handle))
+        status, node_type = self._driver.cuGraphNodeGetType(handle)
+        if status:
+            raise DriverError(status.name)
         if node_type != self._kernel_type:
             type_name = node_type.name.removeprefix("CU_GRAPH_NODE_TYPE_")
             return Node(_KINDS[type_name], type_name.lower()) if type_name in _KINDS else None
         status, p = self._driver.cuGraphKernelNodeGetParams(handle)
         if status:
             return Node("kernel", "unnamed kernel")
-        fields = (self._name(p), (p.gridDimX, p.gridDimY, p.gridDimZ), (p.blockDimX, p.blockDimY, p.blockDimZ))
-        return self._nodes.get(fields) or self._nodes.setdefault(fields, Node("kernel", *fields))
+        fields = (int(p.func) or int(p.kern), p.gridDimX, p.gridDimY, p.gridDimZ, p.blockDimX, p.blockDimY, p.blockDimZ)
+        if (node := self._nodes.get(fields)) is None:
+            node = self._nodes[fields] = Node("kernel", self._name(p), fields[1:4], fields[4:])
+        return node
 
     def _name(self, parameters: Any) -> str:
-        function = int(parameters.func)
-        handle = function or int(parameters.kern)
-        if handle not in self._names:
-            try:
-                driver = self._driver
-                result = driver.cuFuncGetName(parameters.func) if function else driver.cuKernelGetName(parameters.kern)
-                self._names[handle] = _checked(result)[0].decode()
-            except (DriverError, RuntimeError):  # drivers before 12.3 have neither call
-                self._names[handle] = "unnamed kernel"
-        return self._names[handle]
+        driver, function = self._driver, parameters.func
+        try:
+            result = driver.cuFuncGetName(function) if int(function) else driver.cuKernelGetName(parameters.kern)
+            return sys.intern(_checked(result)[0].decode())
+        except (DriverError, RuntimeError):  # drivers before 12.3 have neither call
+            return "unnamed kernel"
 
 
 def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:

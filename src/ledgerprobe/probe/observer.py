@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ledgerprobe.probe.direct_calls import DirectCalls
 from ledgerprobe.probe.operators import Operator, describe
 from ledgerprobe.probe.recording import Notes, Recording, Scope
-from ledgerprobe.probe.signatures import Describe
+from ledgerprobe.probe.signatures import Describe, Signature
 from ledgerprobe.probe.tensors import tensors_in
 
 
@@ -66,7 +66,7 @@ class Observer(TorchDispatchMode):
             return func(*args, **kwargs)
         if operator.is_wrapper and (keys := self._try(_backend_keys, args, kwargs)) is not None:
             return self._run_wrapper(operator, partial(func.redispatch, keys), args, kwargs)
-        return self._run_launch(operator.launch, func, args, kwargs)
+        return self._run_launch(operator.launch if kwargs else operator.signature, func, args, kwargs)
 
     def _describe(self, func: Any) -> Operator | None:
         if not isinstance(func, torch._ops.OpOverload):
@@ -78,14 +78,18 @@ class Observer(TorchDispatchMode):
         return self._run_launch(graph, replay, (), {})
 
     def _watch_direct_call(
-        self, describe_call: Describe, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, what: Signature | Describe, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         if self.thread != get_ident():
             return call(*args, **kwargs)
-        return self._run_launch(describe_call, call, args, kwargs)
+        return self._run_launch(what, call, args, kwargs)
 
     def _run_launch(
-        self, what: Describe | Notes, call: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self,
+        what: Signature | Describe | Notes,
+        call: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
     ) -> Any:
         # This runs for each of a start-up's 100,000 launches, hence no helpers.
         recording, outer = self.recording, self._inside_launch
@@ -95,7 +99,8 @@ class Observer(TorchDispatchMode):
         try:
             begun = meter.begin() if meter else None
         except Exception as error:
-            meter = self._fail(error)
+            meter = None
+            self._fail(error)
         self._inside_launch = True  # an autotuner, for one, clones operands and launches trials
         self.depth += 1
         started_ns = perf_counter_ns()
@@ -113,10 +118,12 @@ class Observer(TorchDispatchMode):
         if recording and recording is self.recording and not recording.disturbed:
             recording.engine_ns += elapsed_ns
             try:
-                if type(what) is Notes:
+                if isinstance(what, Signature):
+                    recording.add(what, args, result, self.scope, reading)
+                elif isinstance(what, Notes):
                     recording.add_replay(what, reading)
                 else:
-                    recording.add(what(args, kwargs, result), result, self.scope, reading)
+                    recording.add(*what(args, kwargs, result), result, self.scope, reading)
             except Exception as error:
                 self._fail(error)
         return result
@@ -154,7 +161,7 @@ class Observer(TorchDispatchMode):
     def _add_opaque(self, recording: Recording, operator: Operator, call: tuple[Any, Any, Any], reading: Any) -> bool:
         if recording.disturbed or not operator.wrote_something(*call):
             return False
-        return recording.add(operator.launch(*call), call[2], self.scope, reading)
+        return recording.add(*operator.launch(*call), call[2], self.scope, reading)
 
     def _note_scope_change(self) -> None:
         """So that a graph's unclaimed nodes can be given the scope in which they were made."""

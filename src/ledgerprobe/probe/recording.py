@@ -11,7 +11,7 @@ from weakref import ref
 import torch
 
 from ledgerprobe.ledger.program import Node
-from ledgerprobe.probe.signatures import RESULT, Described, Signature, signature
+from ledgerprobe.probe.signatures import RESULT, Signature, signature
 from ledgerprobe.probe.tensors import TensorMap, tensors_in
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -66,19 +66,18 @@ class Recording:
         self.disturbed = False  # something compiled or was captured, so the calls seen are not the program's
         self._tensors = tensors
         self._on_cpu = on_cpu
-        # Flat, as a tuple for each operand would cost a third more.
+        # As in `Notes`. They are flat, which spares a tuple for each operand.
         self._views: list[Any] = []
         self._places: list[int] = []
         self._spans: list[int] = []
         self._storages: dict[int, tuple[int, ref[Any]]] = {}  # a storage keeps one Python object while it lives
 
-    def add(self, described: Described, result: Any, scope: Scope, reading: Any) -> bool:
+    def add(self, launched: Signature, values: Sequence[Any], result: Any, scope: Scope, reading: Any) -> bool:
         """Add a launch, unless it did no work or is host work beside an accelerator."""
-        launched, values = described
-        views, places, spans, storages = self._views, self._places, self._spans, self._storages
-        works, given, count = launched.always_works, [], 0
-        for parameter, value in (*zip(launched.parameters, values, strict=False), (RESULT, result)):
-            if parameter is None or value is None:
+        views, places, storages = self._views, self._places, self._storages
+        works, given, first = launched.always_works, len(values), len(places)
+        for at, parameter in launched.operands:
+            if at >= given or (value := result if at == RESULT else values[at]) is None:
                 continue
             for tensor in (value,) if type(value) in _PLAIN else tensors_in(value):
                 try:
@@ -87,24 +86,20 @@ class Recording:
                     continue
                 known = storages.get(id(storage))
                 if known is None or known[1]() is not storage:
-                    known = storages[id(storage)] = (len(spans) // 2, ref(storage))
-                    spans += (storage.data_ptr(), storage.nbytes())
-                if parameter is not RESULT:
-                    given += (known, address)
-                # A no-op `to` and a copying `reshape` look alike in their schemas; only the storage tells them apart.
-                # An engine's weak reference is a new storage at the same address.
-                elif known in given or (address and address in given):
-                    continue
-                else:
+                    known = storages[id(storage)] = (len(self._spans) // 2, ref(storage))
+                    self._spans += (storage.data_ptr(), storage.nbytes())
+                if at == RESULT:
+                    # A no-op `to` and a copying `reshape` have like schemas; only the storage tells them apart.
+                    # An engine's weak reference is a new storage at the same address.
+                    if known[0] in places[first + 1 :: 2] or (address and address in places[first::2]):
+                        continue
                     works = True
                 if tensor.is_cpu == self._on_cpu and (address or not tensor.is_meta):
                     views += (parameter, tensor.dtype, shape, tensor.stride())
                     places += (address, known[0])
-                    count += 1
-        if not count:
-            return False
-        if not works:
-            del views[-4 * count :], places[-2 * count :]
+        count = (len(places) - first) // 2
+        if not (works and count):
+            del views[2 * first :], places[first:]
             return False
         self.calls.append((launched, scope, count))
         self.readings.append(reading)

@@ -7,21 +7,23 @@ from typing import Any
 from ledgerprobe.ledger.program import Access, Kind
 
 Parameter = tuple[str, Access, bool]  # its name, and whether it is reached only by computed indices
-RESULT: Parameter = ("result", "write", False)
+RESULT = -1  # in place of a parameter's position
 
 
 class Signature:
     """Compared by identity, so that thousands of graphs are quick to match. Take one from `signature`."""
 
-    __slots__ = ("always_works", "code", "kind", "name", "parameters")
+    __slots__ = ("always_works", "code", "kind", "name", "operands", "parameters")
 
     def __init__(self, name: str, kind: Kind, code: str | None, parameters: tuple[Parameter | None, ...]) -> None:
         self.name = name
         self.kind = kind
         self.code = code
         self.parameters = parameters  # None for one that holds no operand
+        given = [(at, parameter) for at, parameter in enumerate(parameters) if parameter]
+        self.operands: list[tuple[int, Parameter]] = [*given, (RESULT, ("result", "write", False))]
+        writes = any(access != "read" for _, (_, access, _) in given)
         # Any other operator works only if a result of it is no view.
-        writes = any(parameter[1] != "read" for parameter in parameters if parameter)
         self.always_works = writes or kind != "operator" or name == "c10d::send"
 
 
