@@ -1,13 +1,13 @@
 """Who ran, and the tensors and caches of the model that it ran."""
 
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from ledgerprobe.ledger.record import Record
 
 TensorKind = Literal["parameter", "buffer", "cache"]
 
 
-@dataclass(frozen=True)
-class Worker:
+class Worker(Record):
     """One rank of one engine."""
 
     engine: str
@@ -29,8 +29,7 @@ class NamedTensor(NamedTuple):
     bytes: int
 
 
-@dataclass(frozen=True)
-class CacheLayer:
+class CacheLayer(Record):
     """What one attention or state-space module keeps between steps, on this rank."""
 
     module: str
@@ -43,7 +42,6 @@ class CacheLayer:
     value_size: int = 0
 
 
-@dataclass(frozen=True)
-class Model:
+class Model(Record):
     tensors: tuple[NamedTensor, ...] = ()
     caches: tuple[CacheLayer, ...] = ()

@@ -1,10 +1,9 @@
 """What the probe itself cost, and what it let go."""
 
-from dataclasses import dataclass
+from ledgerprobe.ledger.record import Record
 
 
-@dataclass(frozen=True)
-class Overhead:
+class Overhead(Record):
     """Sums since the engine began to serve. Times are measured in the engine's process."""
 
     counting_ns: int = 0  # in the hooks of ordinary steps

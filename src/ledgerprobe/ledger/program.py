@@ -1,8 +1,9 @@
 """What the probe sees when it observes a segment of a step."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from ledgerprobe.ledger.record import Record
 
 Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
 Access = Literal["read", "write", "mutate"]
@@ -41,8 +42,7 @@ class Node(NamedTuple):
     block: tuple[int, ...] | None = None
 
 
-@dataclass(frozen=True)
-class CapturedGraph:
+class CapturedGraph(Record):
     launches: int
     kernels: int | None  # None if its nodes could not be listed
     digest: str  # of its launches, and its kernels' names, grids and blocks
@@ -54,14 +54,12 @@ class Extent(NamedTuple):
     elements: int  # leaves out broadcasts, and elements that another operand of the launch covers
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Record):
     id: int
     launches: tuple[Launch, ...]
 
 
-@dataclass(frozen=True)
-class Key:
+class Key(Record):
     """A path through a segment, which is expected to run one program."""
 
     id: int
@@ -74,8 +72,7 @@ class Key:
     padded_tokens: int | None = None  # fixed by the graphs, so its passes are sized by real tokens and requests
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(Record):
     """One run of a program, with the size of every operand."""
 
     id: int

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from ledgerprobe.ledger.record import Record
 
-@dataclass(frozen=True)
-class FactorChange:
+
+class FactorChange(Record):
     name: str
     before: str | None
     after: str | None
@@ -32,8 +33,7 @@ class CacheEvidence:
     nearest_changes: list[FactorChange] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Startup:
+class Startup(Record):
     wall_ns: int  # from the worker's creation until it was ready to serve
     weights_ns: int | None = None
     cache: CacheEvidence | None = None  # None when the model is not compiled
@@ -42,8 +42,7 @@ class Startup:
     capture_ns: int | None = None  # None where no CUDA graph was captured
 
 
-@dataclass(frozen=True)
-class LateCompile:
+class LateCompile(Record):
     """A compile after start-up, which stalls the step that meets it."""
 
     function: str | None

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ledgerprobe.ledger.record import Record
 from ledgerprobe.ledger.step import Context, Pass, Phase, Step, Tally
 
 
@@ -21,8 +22,7 @@ class StoredTally(NamedTuple):
         return Tally(*self.sums, self.size, context_tokens, pairs, by_tokens)
 
 
-@dataclass(frozen=True)
-class Rollup:
+class Rollup(Record):
     """All steps so far."""
 
     tallies: tuple[StoredTally, ...]
