@@ -15,6 +15,7 @@ import statistics
 import tempfile
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import wraps
 from pathlib import Path
 from time import perf_counter_ns
 
@@ -37,6 +38,7 @@ class Timers:
             setattr(worker_class, name, self._below(getattr(worker_class, name)))
 
     def _below(self, method):
+        @wraps(method)
         def timed(*args, **kwargs):
             start = perf_counter_ns()
             budget = self.budget
@@ -73,7 +75,7 @@ class Bench:
         self.worker = self.engine.engine_core.engine_core.model_executor.driver_worker.worker
         self.hooked = {name: getattr(self.worker, name) for name in METHODS}
         cells = (cell.cell_contents for cell in self.worker.execute_model.__closure__)
-        self.hooks = next(value for value in cells if type(value).__name__ == "StepHooks")
+        self.hooks = next(value for value in cells if type(value).__name__ == "StepCalls").steps
         self.probe = self.hooks._probe
         self.timers.budget = self.probe.budget
         self.requests, self.mode = 0, None

@@ -1,8 +1,5 @@
 """Marks where vLLM's steps and their segments begin. Sizes come from the scheduler's output, on the host."""
 
-from collections.abc import Callable
-from functools import wraps
-from time import perf_counter_ns
 from typing import Any
 
 from vllm import forward_context
@@ -12,6 +9,7 @@ from ledgerprobe.ledger.step import Phase, phase_of
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe_vllm.sampling import Options, options_of, variant_of
+from ledgerprobe_vllm.step_calls import StepCalls
 
 _UNKNOWN_REQUEST = Options(frozenset({"unknown"}), frozenset(), 0, 0)
 
@@ -34,13 +32,13 @@ class StepHooks:
         # With these, a step's padding or graph depends on more than its requests.
         self._ever_repeats = not (config.lora_config or config.parallel_config.data_parallel_size > 1)
         self._is_repeatable = False  # the step did nothing that the next one of its requests will not
-        self._batch_is_everyone = False
 
         self.inner = Patches()
-        self._hooks = outer = Hooks(probe, patches)
-        patches.wrap(worker, "execute_model", self._execute_hook)
-        patches.wrap(worker, "sample_tokens", self._sample_hook)
-        outer.add(worker, "execute_dummy_batch", before=self._begin_dummy, after=self._end, on_error=self._drop)
+        outer = Hooks(probe, patches)
+        calls = StepCalls(probe, self, outer.run)
+        patches.wrap(worker, "execute_model", calls.wrap_execute)
+        patches.wrap(worker, "sample_tokens", calls.wrap_sample)
+        outer.add(worker, "execute_dummy_batch", before=self._begin_dummy, after=self.end, on_error=self.drop)
         hook = Hooks(probe, self.inner).add
         hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
         hook(forward_context, "override_forward_context", before=self._before_forward)
@@ -53,61 +51,7 @@ class StepHooks:
         hook(runner, "prepare_inputs", before=self._before_inputs)
         hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
 
-    def _execute_hook(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
-        probe, run, repeats = self._probe, self._hooks.run, self._probe.repeats
-
-        @wraps(execute_model)
-        def hooked(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-            repeats.start_ns = 0
-            try:
-                if (start_ns := perf_counter_ns()) < repeats.until_ns:
-                    running = scheduler_output.scheduled_cached_reqs
-                    cached = running.num_computed_tokens
-                    if (
-                        scheduler_output.total_num_scheduled_tokens == len(cached) == repeats.requests
-                        and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
-                        and (self._batch_is_everyone or running.req_ids == self._batch_ids)
-                    ):
-                        repeats.cached, repeats.start_ns = repeats.summarise(cached), start_ns
-                        repeats.own_ns += perf_counter_ns() - start_ns
-            except Exception as error:
-                probe.turn_off(error)
-            if not repeats.start_ns and probe.active:
-                run(self._begin, scheduler_output)
-            try:
-                output = execute_model(scheduler_output, *args, **kwargs)
-            except BaseException:
-                run(self._drop)
-                raise
-            if output is not None:  # or else `sample_tokens` finishes the step
-                run(self._end)
-            elif not repeats.start_ns:
-                run(probe.pause)
-            return output
-
-        return hooked
-
-    def _sample_hook(self, sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
-        probe, run, repeats = self._probe, self._hooks.run, self._probe.repeats
-
-        @wraps(sample_tokens)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            if not repeats.start_ns and probe.active:
-                run(self._before_sampling)
-            try:
-                output = sample_tokens(*args, **kwargs)
-            except BaseException:
-                run(self._drop)
-                raise
-            try:
-                repeats.finish() if repeats.start_ns else run(self._end)
-            except Exception as error:
-                probe.turn_off(error)
-            return output
-
-        return hooked
-
-    def _begin(self, scheduled: Any) -> None:
+    def begin(self, scheduled: Any) -> None:
         for request_id in scheduled.finished_req_ids:
             self._requests.pop(request_id, None)
         self._is_repeatable, self._probe.repeats.until_ns = False, 0
@@ -125,7 +69,7 @@ class StepHooks:
         if not new and ids == self._batch_ids:
             if self._ever_repeats and not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero):
                 self._is_repeatable = scheduled.total_num_scheduled_tokens == len(ids)
-                self._batch_is_everyone = self._requests.keys() == set(ids)
+                self._probe.repeats.only_ids = None if self._requests.keys() == set(ids) else self._batch_ids
         else:
             self._batch_ids = list(ids)
             self._sampling = variant_of([self._requests.get(request_id, _UNKNOWN_REQUEST) for request_id in ids])
@@ -212,7 +156,7 @@ class StepHooks:
         if self._scheduled and not self._runner.is_pooling_model:
             self._probe.segment("head", "drafts" if self._scheduled.scheduled_spec_decode_tokens else "")
 
-    def _before_sampling(self) -> None:
+    def before_sampling(self) -> None:
         self._sampling_started = True
         if self._heads or not getattr(self._runner, "is_last_pp_rank", True):
             self._probe.segment("sampler", self._sampling)
@@ -231,7 +175,7 @@ class StepHooks:
         irregular = self._heads > 1 or ("prompt_logprobs" in self._sampling and self._phase != "decode")
         self._probe.segment("sampler", None if irregular else self._sampling)
 
-    def _end(self) -> None:
+    def end(self) -> None:
         repeats, self._scheduled = self._probe.repeats, None
         if repeats.start_ns:
             repeats.finish()
@@ -242,6 +186,6 @@ class StepHooks:
         elif repeats.until_ns:
             self.inner.lift()
 
-    def _drop(self) -> None:
+    def drop(self) -> None:
         self._scheduled, self._is_repeatable = None, False
         self._probe.drop_step()

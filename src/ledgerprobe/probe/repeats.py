@@ -18,8 +18,8 @@ class Repeats:
     """
 
     __slots__ = (
-        "_add_row", "_graphs", "_origin_ns", "_outline", "_passes", "_windows", "cached", "own_ns", "requests",
-        "start_ns", "summarise", "until_ns",
+        "_add_row", "_graphs", "_origin_ns", "_outline", "_passes", "_windows", "cached", "only_ids", "own_ns",
+        "requests", "start_ns", "summarise", "until_ns",
     )  # fmt: skip
 
     def __init__(self, passes: Passes, add_row: Callable[[Any], None], origin_ns: int, windows: list[int]) -> None:
@@ -27,6 +27,7 @@ class Repeats:
         self.start_ns = 0  # while no such step is under way
         self.summarise: Callable[[Sequence[int]], Any] = self.contexts if windows else sum
         self.cached: Any = 0  # what `summarise` made of the requests' cached tokens
+        self.only_ids: list[str] | None = None  # the batch's requests, if the engine holds others too
         self._passes = passes
         self._add_row = add_row
         self._origin_ns = origin_ns

@@ -20,8 +20,6 @@ from ledgerprobe_vllm.worker import WorkerHooks
 
 # These put hooks in place, or are the guard itself.
 _SPARED = {
-    "_execute_hook",
-    "_sample_hook",
     "_around",
     "_safely",
     "turn_off",
