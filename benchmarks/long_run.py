@@ -39,7 +39,7 @@ def serve(run, steps):
             rows = sum(added) if added else len(cached)
             if added is None and start < probe.repeats.until_ns:
                 clock[0] += DAY_NS // steps
-                probe.repeats.start_ns, probe.repeats.cached = start, sum(cached)
+                probe.repeats.begun = (probe.repeats.outline, start, sum(cached), start)
                 probe.repeats.finish()
             else:
                 probe.begin_step(phase := "mixed" if added else "decode", added, cached)

@@ -103,13 +103,13 @@ class Bench:
             if mode == "torch.profiler":
                 stack.enter_context(torch.profiler.profile(record_shapes=True))
             while self.engine.has_unfinished_requests():
-                repeats_ns = self.probe.repeats.own_ns
+                repeats_ns = self.probe.repeats.finishing_ns
                 self.timers.own_ns, observing_ns, start = 0, self.probe.budget.observing_ns, perf_counter_ns()
                 self.engine.step()
                 wall_ns = perf_counter_ns() - start
                 observed_ns = self.probe.budget.observing_ns - observing_ns
                 kind = "observed" if observed_ns else "decode" if rows else "prefill"
-                if kind == "decode" and probed and self.probe.repeats.own_ns == repeats_ns:
+                if kind == "decode" and probed and self.probe.repeats.finishing_ns == repeats_ns:
                     kind = "decode after a change of batch"
                 rows.append((kind, wall_ns, max(self.timers.own_ns, observed_ns)))
         return rows, perf_counter_ns() - started - sum(row[1] for row in rows)

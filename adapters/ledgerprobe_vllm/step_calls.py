@@ -29,7 +29,7 @@ class StepCalls:
         repeats = self._probe.repeats
 
         def in_full(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-            repeats.start_ns = 0
+            repeats.begun = None
             if self._probe.active:
                 self._run(self.steps.begin, scheduler_output)
             output = self._call(execute_model, scheduler_output, *args, **kwargs)
@@ -46,8 +46,7 @@ class StepCalls:
                     and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
                     and (repeats.only_ids is None or running.req_ids == repeats.only_ids)
                 ):
-                    repeats.cached, repeats.start_ns = repeats.summarise(cached), start_ns
-                    repeats.own_ns += perf_counter_ns() - start_ns
+                    repeats.begun = (repeats.outline, start_ns, repeats.summarise(cached), perf_counter_ns())
             except Exception as error:
                 is_repeat = False
                 self._probe.turn_off(error)
@@ -68,14 +67,14 @@ class StepCalls:
         repeats = self._probe.repeats
 
         def in_full(*args: Any, **kwargs: Any) -> Any:
-            if self._probe.active and not repeats.start_ns:
+            if self._probe.active and not repeats.begun:
                 self._run(self.steps.before_sampling)
             output = self._call(sample_tokens, *args, **kwargs)
             self._run(self.steps.end)
             return output
 
         def briefly(grammar_output: Any) -> Any:
-            if not repeats.start_ns:
+            if not repeats.begun:
                 return in_full(grammar_output)
             try:
                 output = sample_tokens(grammar_output)

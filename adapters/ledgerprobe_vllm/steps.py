@@ -177,7 +177,7 @@ class StepHooks:
 
     def end(self) -> None:
         repeats, self._scheduled = self._probe.repeats, None
-        if repeats.start_ns:
+        if repeats.begun:
             repeats.finish()
             return
         self._probe.end_step()

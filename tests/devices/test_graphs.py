@@ -334,8 +334,8 @@ def test_a_repeated_step_that_replays_other_graphs_is_estimated(tmp_path):
             with probe.step([1], [9]):
                 graphs[0].replay()
         for graph in graphs:
-            probe.repeats.start_ns, probe.repeats.cached = time.perf_counter_ns(), 9
-            assert probe.repeats.until_ns > probe.repeats.start_ns
+            probe.repeats.begun = (probe.repeats.outline, now_ns := time.perf_counter_ns(), 9, now_ns)
+            assert probe.repeats.until_ns > now_ns
             graph.replay()
             probe.repeats.finish()
             probe._writer.flush()

@@ -223,7 +223,7 @@ class Probe:
 
     def drop_step(self) -> None:
         """Forget a step that the engine did not finish."""
-        self.repeats.start_ns = self.repeats.until_ns = 0
+        self.repeats.begun, self.repeats.until_ns = None, 0
         self._passes.disturb()
         self.pause()
         self._in_step = False
@@ -307,7 +307,8 @@ class Probe:
 
     def _gauges(self) -> dict[str, object]:
         """On the writer's thread."""
-        overhead = self.budget.overhead(self.repeats.own_ns, self._writer.spent_ns, self._writer.dropped_steps)
+        repeats_ns = self.repeats.beginning_ns + self.repeats.finishing_ns
+        overhead = self.budget.overhead(repeats_ns, self._writer.spent_ns, self._writer.dropped_steps)
         return {"overhead": overhead, **({"step_times": list(self._timer.sums.copy().values())} if self._timer else {})}
 
     def _on_compile_end(self, late: LateCompile) -> None:
