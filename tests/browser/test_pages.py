@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import made_up_traces as made_up
-from helpers import ledgerprobe, report
+from helpers import ledgerprobe, report, select
 from made_up_engines import write_engine
 from plain_model import LAYERS, Decoder, record
 
@@ -147,3 +147,12 @@ def test_measured_points_and_missing_figures(show, tmp_path):
     page = show("report", tmp_path / "engine")
     assert "launches predicted" in page.locator(".verdicts h2").inner_text()
     assert page.locator(".heat button").all_inner_texts() == ["bytes", "launches"]
+
+
+def test_several_ranks_show_their_skew(show, run, tmp_path):
+    for rank, batch in enumerate((2, 6)):
+        record(tmp_path / "ranks", [], decode_batches=[batch], rank=rank, world_size=2)
+    (skew,) = select(report(tmp_path / "ranks")["skew"], figure="flops")
+    cells = show("report", tmp_path / "ranks").locator(".skew tr", has_text="FLOPs").locator("td").all_inner_texts()
+    assert (cells[-4], cells[-2], cells[-1]) == ("0", "1", f"{skew['percent']:.1f}%")
+    assert show("report", run).locator(".skew").count() == 0

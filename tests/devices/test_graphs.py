@@ -163,7 +163,8 @@ def test_the_report_says_what_ran_outside_graphs_and_why(tmp_path):
     assert (term["steps"], term["graph_steps"], term["eager_steps"]) == (5, 3, {"no graph fits the batch": 2})
     assert term["eager_kernels"]["attention"] == 5 * 2 * LAYERS
     assert sum(term["eager_kernels"].values()) == term["kernels"] - term["graph_kernels"]
-    assert "in graphs: 60% of steps" in ledgerprobe("report", tmp_path).stdout
+    table = " ".join(ledgerprobe("report", tmp_path).stdout.split())
+    assert "kernels and operators; in graphs: 60% of steps" in table
 
 
 def split_products(name, args):

@@ -3,7 +3,7 @@
 import pytest
 
 from engine_runs import EAGER
-from helpers import report
+from helpers import report, total
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,9 @@ def one_at_a_time(engine, forks, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tokens(one_at_a_time):
-    return one_at_a_time.results[0]["output"]["none"][0]
+    tokens = one_at_a_time.results[0]["output"]["none"][0]
+    assert len(set(tokens[0])) > 1, "a model that always gives one token would hide a change"
+    return tokens
 
 
 def test_an_exception_in_any_hook_of_a_step_only_turns_the_probe_off(one_at_a_time, tokens):
@@ -45,3 +47,27 @@ def test_a_directory_that_cannot_take_the_run(engine, forks, tokens, tmp_path):
     assert session.output.count("ledgerprobe: ") == 1
     assert "upgrade" in session.output
     assert [path.name for path in session.run.iterdir()] == ["run.json"]
+
+
+def test_a_full_disk(engine, forks, tokens, tmp_path):
+    session = forks.run(tmp_path, [{**engine, "workload": "mishaps:full_disk"}])
+    assert session.results[0]["output"] == [tokens] * 3
+    assert session.output.count("ledgerprobe: ") == 1
+    document = report(session.run)
+    assert total(document["phases"], "steps") == 8
+    assert any("No space left" in warning for warning in document["warnings"])
+
+
+def test_a_deleted_run(engine, forks, tokens, tmp_path):
+    session = forks.run(tmp_path, [{**engine, "workload": "mishaps:deleted_run"}])
+    assert session.results[0]["output"] == [tokens] * 3
+    assert session.output.count("ledgerprobe: ") == session.output.count("the run was deleted") == 1
+    assert not session.run.exists()
+
+
+@pytest.mark.parametrize(("kind", "finished"), [("observed", 1), ("ordinary", 8)])
+def test_ctrl_c_reaches_the_caller_and_its_step_is_not_counted(engine, forks, tmp_path, kind, finished):
+    session = forks.run(tmp_path, [{**engine, "workload": f"mishaps:ctrl_c_in_an_{kind}_step"}])
+    assert session.results[0]["output"] == [True, 0]
+    assert "ledgerprobe: " not in session.output
+    assert total(report(session.run)["phases"], "steps") == finished

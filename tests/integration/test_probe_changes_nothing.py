@@ -37,6 +37,7 @@ def ledgers(sessions):
 def test_the_tokens_are_the_same(sessions, mode):
     tokens = sessions[mode].results[0]["output"]["tokens"]
     assert len(tokens) == 40
+    assert len({token for greedy in tokens[::8] for token in greedy}) > 10
     assert tokens == sessions["bare"].results[0]["output"]["tokens"]
 
 

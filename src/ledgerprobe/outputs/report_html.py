@@ -9,7 +9,7 @@ from ledgerprobe.analysis.report import Report
 from ledgerprobe.analysis.rows import group_rows
 from ledgerprobe.analysis.verdicts import TITLES
 from ledgerprobe.ledger.figures import Entry, total
-from ledgerprobe.outputs import charts
+from ledgerprobe.outputs import charts, report_skew
 from ledgerprobe.outputs.findings_table import above_floor, bound_words, evidence_words, saving_words, verdict_words
 from ledgerprobe.outputs.page import Cell, render
 from ledgerprobe.outputs.report_table import cells_of, describe_rank, describe_steps, rank_facts
@@ -38,7 +38,13 @@ def report_page(report: Report) -> str:
             label = f"rank {rank.log.rank} {phase}" if len(report.ranks) > 1 else phase
             views.append({"label": label, "is_first": (rank, phase) in first, **_view(advice, entries)})
     title = describe_rank(report.ranks[0]).rpartition(", rank")[0]
-    return render("report.html", title=title, views=views, notes=[("Warnings", report.warnings)])
+    skew = {
+        "labels": report_skew.LABELS,
+        "figures": report_skew.FIGURES,
+        "rows": [row for section in report_skew.widest_skews(report.skews) for row in section],
+        "meaning": report_skew.MEANING,
+    }
+    return render("report.html", title=title, views=views, skew=skew, notes=[("Warnings", report.warnings)])
 
 
 def _view(advice: Advice, entries: Sequence[Entry]) -> dict[str, Any]:

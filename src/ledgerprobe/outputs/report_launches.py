@@ -52,7 +52,7 @@ def probe_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
 def describe_launches(rank: RankReport, phase: Phase) -> Iterator[str]:
     term = launch_term(rank, phase)
     if term.steps and term.graph_steps is not None and (term.graph_steps or rank.log.worker.device != "cpu"):
-        yield from _describe_graphs(term, term.steps, term.graph_steps, rank.phases[phase].padded_tokens)
+        yield from _describe_graphs(term, term.steps, term.graph_steps, rank, phase)
     if times := _step_times(rank, phase):
         idle = f", then idle {duration(times.idle_ns / times.gaps)}" if times.gaps else ""
         yield (
@@ -62,13 +62,15 @@ def describe_launches(rank: RankReport, phase: Phase) -> Iterator[str]:
         )
 
 
-def _describe_graphs(term: LaunchTerm, steps: int, graph_steps: int, padded_tokens: int | None) -> Iterator[str]:
-    parts = []
+def _describe_graphs(term: LaunchTerm, steps: int, graph_steps: int, rank: RankReport, phase: Phase) -> Iterator[str]:
+    bases = {entry.figures.basis.get("kernels") for entry in rank.entries if entry.phase == phase}
+    counted = " and ".join(basis for basis in ("kernels", "operators") if basis in bases) or "launches"
+    parts, padded_tokens = [], rank.phases[phase].padded_tokens
     if term.kernels and term.host_launches is not None:
-        parts.append(f"{count(term.host_launches / steps)} host launches for {count(term.kernels / steps)} kernels")
+        parts.append(f"{count(term.host_launches / steps)} host launches for {count(term.kernels / steps)} {counted}")
     if graph_steps and term.kernels and term.graph_kernels:
         parts.append(
-            f"in graphs: {graph_steps / steps:.0%} of steps, {term.graph_kernels / term.kernels:.0%} of kernels"
+            f"in graphs: {graph_steps / steps:.0%} of steps, {term.graph_kernels / term.kernels:.0%} of {counted}"
         )
     if term.padding_tokens and padded_tokens:
         parts.append(f"{term.padding_tokens / padded_tokens:.1%} of rows are padding")

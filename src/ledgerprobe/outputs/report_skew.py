@@ -1,4 +1,4 @@
-"""The part of a report that sets ranks side by side, as JSON and for the terminal."""
+"""The part of a report that sets ranks side by side, as JSON and as a table."""
 
 from typing import Any
 
@@ -9,7 +9,10 @@ from ledgerprobe.analysis.report import Report
 from ledgerprobe.analysis.skew import Skew
 from ledgerprobe.outputs import text
 
-_LABELS = {
+LABELS = ["phase", "across", "figure"]
+FIGURES = ["lowest", "on rank", "highest", "on rank", "skew"]
+MEANING = "Skew is the highest above the mean. Of several groups of ranks, the widest is shown."
+_FIGURE_NAMES = {
     "kernels": "launches",
     "collective_bytes": "bytes in collectives",
     "flops": "FLOPs",
@@ -38,8 +41,13 @@ def print_skew(report: Report, output: Console) -> None:
     _print_places(report, output)
     text.say(output)
     text.say(output, "Skew between ranks", "bold")
-    _print_widest(report.skews, output)
-    text.say(output, "Skew is the highest above the mean. Of several groups of ranks, the widest is shown.", "dim")
+    table = text.new_table(LABELS, FIGURES)
+    for section in widest_skews(report.skews):
+        for row in section:
+            text.add_row(table, row)
+        table.add_section()
+    output.print(table)
+    text.say(output, MEANING, "dim")
     text.say(output)
 
 
@@ -54,23 +62,22 @@ def _print_places(report: Report, output: Console) -> None:
     output.print(table)
 
 
-def _print_widest(skews: list[Skew], output: Console) -> None:
+def widest_skews(skews: list[Skew]) -> list[list[list[str]]]:
+    """Rows of `LABELS` and `FIGURES`, in a section for each phase and kind of group."""
     sections: dict[tuple[str, str], dict[str, Skew]] = {}
     for skew in skews:
         widest = sections.setdefault((skew.phase, skew.across), {})
         widest[skew.figure] = max(widest.get(skew.figure, skew), skew, key=lambda one: one.percent)
-    table = text.new_table(["phase", "across", "figure"], ["lowest", "on rank", "highest", "on rank", "skew"])
-    for heading, widest in sections.items():
-        for index, skew in enumerate(widest.values()):
-            label = f"{_LABELS.get(skew.figure, skew.figure)} {'a step' if skew.per == 'step' else 'in all'}"
-            ends = [
-                cell
-                for rank in (skew.lowest, skew.highest)
-                for cell in (_shown(skew, rank), str(rank) if skew.percent else "all")
-            ]
-            text.add_row(table, [*(("", "") if index else heading), label, *ends, f"{skew.percent:.1f}%"])
-        table.add_section()
-    output.print(table)
+    return [
+        [[*(("", "") if index else heading), *_cells(skew)] for index, skew in enumerate(widest.values())]
+        for heading, widest in sections.items()
+    ]
+
+
+def _cells(skew: Skew) -> list[str]:
+    label = f"{_FIGURE_NAMES.get(skew.figure, skew.figure)} {'a step' if skew.per == 'step' else 'in all'}"
+    ends = [(_shown(skew, rank), str(rank) if skew.percent else "all") for rank in (skew.lowest, skew.highest)]
+    return [label, *ends[0], *ends[1], f"{skew.percent:.1f}%"]
 
 
 def _shown(skew: Skew, rank: int) -> str:

@@ -151,8 +151,9 @@ class Probe:
         if self._timer and self.active and not self._passes.graphs.is_capturing:
             with suppress(Exception):  # CUDA may have been shut down
                 self._timer.read_finished()
+        self._safely(self._writer.close)  # while the probe is on, so that a last write's failure is told
         self.active, self.repeats.until_ns = False, 0
-        for part in (self._compiles, self._passes.graphs, self._ranges, self._writer):
+        for part in (self._compiles, self._passes.graphs, self._ranges):
             if part:
                 self._safely(part.close)
 

@@ -54,6 +54,17 @@ def generate(llm, lengths, new_tokens, **options):
     return [list(result.outputs[0].token_ids) for result in results]
 
 
+def enliven(llm):
+    """Dummy weights are so small that a model gives one token for ever, whatever its layers do."""
+
+    def redraw(model):
+        generator = torch.Generator().manual_seed(0)
+        for parameter in model.parameters():
+            parameter.data.normal_(0, 0.5, generator=generator)
+
+    llm.apply_model(redraw)
+
+
 def single(llm):
     """One prefill of 20 tokens, then 8 decode steps."""
     return generate(llm, [20], 9)
@@ -167,6 +178,7 @@ def logprobs_run_eagerly(llm):
 
 
 def varied_then_check_compiled_code(llm):
+    enliven(llm)
     result = {"tokens": varied(llm), "eager_logprobs": logprobs_run_eagerly(llm), "eager_calls": len(EAGER_CALLS)}
     if "LEDGERPROBE_RUN" not in os.environ:  # under the probe, these steps would enter the ledger
         with torch.compiler.set_stance("force_eager"):

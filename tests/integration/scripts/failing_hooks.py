@@ -91,4 +91,5 @@ def one_at_a_time(llm):
 
 
 def briefly(llm):
+    engines.enliven(llm)
     return engines.generate(llm, [5, 9], 8)

@@ -1,0 +1,28 @@
+"""The wrappers around a vLLM worker's step take whatever its methods take."""
+
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from ledgerprobe import Probe
+from ledgerprobe.probe.hooks import Hooks
+from ledgerprobe.probe.patches import Patches
+from ledgerprobe_vllm.step_calls import StepCalls
+
+
+@pytest.mark.parametrize(
+    ("method", "args", "kwargs"),
+    [
+        (lambda grammar_output: grammar_output, (), {"grammar_output": 7}),
+        (lambda renamed: renamed, (), {"renamed": 7}),
+        (lambda grammar_output=7: grammar_output, (), {}),
+        (lambda grammar_output, added: added, (None, 7), {}),
+        (lambda *args, **kwargs: args[0], (7,), {}),
+    ],
+)
+def test_other_versions_arguments_reach_the_worker(tmp_path, method, args, kwargs):
+    with Probe(torch.nn.Identity(), tmp_path) as probe:
+        calls = StepCalls(probe, steps := Mock(), Hooks(probe, Patches()).run)
+        assert calls.wrap_sample(method)(*args, **kwargs) == 7
+    assert [name for name, *_ in steps.method_calls] == ["before_sampling", "end"]
