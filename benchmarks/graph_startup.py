@@ -43,7 +43,7 @@ class Layer(nn.Module):
 
 
 class Floor(TorchDispatchMode):
-    """What no probe that ties nodes to operators is spared: it sees each operator, and asks the driver."""
+    """What no such probe is spared: it sees each operator, reads its operands and asks the driver. It keeps nothing."""
 
     def __init__(self):
         super().__init__()
@@ -54,6 +54,7 @@ class Floor(TorchDispatchMode):
             return function(*args, **kwargs or {})
         begun, result = self.lister.begin(), function(*args, **kwargs or {})
         self.lister.end(begun)
+        self.last = [(t.shape, t.dtype, t.data_ptr()) for t in (*args, result) if isinstance(t, torch.Tensor)]
         return result
 
 
@@ -120,7 +121,9 @@ def main(run):
         f"it adds {probed_s - bare_s:.2f} s and {megabytes:.0f} MB to their capture, and {each_us:.2f} µs to a replay"
     )
     if has_driver:
-        print(f"{floor_s - bare_s:.2f} s of that is added by an empty dispatch mode and the driver's calls alone")
+        print(
+            f"{floor_s - bare_s:.2f} s of that is added by a dispatch mode that only reads operands and asks the driver"
+        )
     print(f"the first replay of the whole model at a size takes it {first_ms:.1f} ms")
 
 

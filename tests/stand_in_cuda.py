@@ -116,13 +116,13 @@ STAND_IN_DRIVER = {
 }
 
 
-def _no_driver(*_):
+def no_driver(*_):
     raise RuntimeError("no driver")
 
 
 @contextmanager
 def stand_in_graphs(lists_nodes=True):
-    calls = STAND_IN_DRIVER if lists_nodes else dict.fromkeys(STAND_IN_DRIVER, _no_driver)
+    calls = STAND_IN_DRIVER if lists_nodes else dict.fromkeys(STAND_IN_DRIVER, no_driver)
     with (
         patch.multiple(torch.cuda, CUDAGraph=type("CUDAGraph", (StandInGraph,), {}), graph=capture),
         patch.multiple(driver, **calls),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from stand_in_cuda import TYPES, StandInGraph
+from stand_in_cuda import TYPES, StandInGraph, no_driver
 
 _as_bytes = cache(str.encode)  # which keeps each name alive for the driver
 
@@ -39,4 +39,4 @@ def install(has_driver=True):
     """Without a driver the probe cannot list nodes, and counts operators."""
     _library()
     torch.cuda.CUDAGraph = type("CUDAGraph", (StandInDriverGraph,), {})
-    torch._C._cuda_getCurrentRawStream = abs if has_driver else None  # device 0 has stream 0
+    torch._C._cuda_getCurrentRawStream = abs if has_driver else no_driver  # device 0 has stream 0

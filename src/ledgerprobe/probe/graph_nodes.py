@@ -82,7 +82,7 @@ class NodeLister:
         try:
             result = driver.cuFuncGetName(function) if int(function) else driver.cuKernelGetName(parameters.kern)
             return sys.intern(_checked(result)[0].decode())
-        except (DriverError, RuntimeError):  # drivers before 12.3 have neither call
+        except (DriverError, RuntimeError):
             return "unnamed kernel"
 
 
