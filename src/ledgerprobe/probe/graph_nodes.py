@@ -45,8 +45,7 @@ class NodeLister:
         return (*map(int, nodes),) if nodes else ()
 
     def end(self, begun: Frontier) -> tuple[Frontier, Frontier]:
-        nodes = self._capture_info(self._stream(self._device))[4]
-        return begun, (*map(int, nodes),) if nodes else ()
+        return begun, self.begin()
 
     def topology(self) -> Topology:
         driver = self._driver
@@ -63,9 +62,7 @@ class NodeLister:
         return Topology(dict(zip(map(int, handles), map(self._node, handles), strict=True)), parents)
 
     def _node(self, handle: Any) -> Node | None:
-        status, node_type = self._driver.cuGraphNodeGetType(handle)
-        if status:
-            raise DriverError(status.name)
+        (node_type,) = _checked(self._driver.cuGraphNodeGetType(handle))
         if node_type != self._kernel_type:
             type_name = node_type.name.removeprefix("CU_GRAPH_NODE_TYPE_")
             return Node(_KINDS[type_name], type_name.lower()) if type_name in _KINDS else None
