@@ -39,7 +39,7 @@ def serve(run, steps):
             rows = sum(added) if added else len(cached)
             if added is None and start < probe.repeats.until_ns:
                 clock[0] += DAY_NS // steps
-                probe.repeats.begun = (probe.repeats.outline, start, sum(cached), start)
+                probe.repeats.start_ns = start
                 probe.repeats.finish()
             else:
                 probe.begin_step(phase := "mixed" if added else "decode", added, cached)
@@ -48,7 +48,7 @@ def serve(run, steps):
                     if probe._passes.recording:
                         (model if segment == "forward" else torch.sin)(torch.ones(rows, HIDDEN))
                 clock[0] += DAY_NS // steps
-                probe.end_step()
+                probe.end_step(may_repeat=True)
             tokens += rows
             if step % STEPS_A_FLUSH == 0:
                 probe._writer.flush()

@@ -30,7 +30,7 @@ class StepCalls:
         repeats = self._probe.repeats
 
         def in_full(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
-            repeats.begun = None
+            repeats.start_ns = None
             if self._probe.active:
                 self._run(self.steps.begin, scheduler_output)
             output = self._call(execute_model, scheduler_output, *args, **kwargs)
@@ -40,14 +40,16 @@ class StepCalls:
         def briefly(scheduler_output: Any) -> Any:
             try:
                 start_ns, running = perf_counter_ns(), scheduler_output.scheduled_cached_reqs
-                cached = running.num_computed_tokens
                 if is_repeat := (
                     start_ns < repeats.until_ns
-                    and scheduler_output.total_num_scheduled_tokens == len(cached) == repeats.requests
+                    and scheduler_output.total_num_scheduled_tokens == len(running.req_ids) == repeats.requests
                     and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
+                    and not scheduler_output.kv_cache_block_copies
                     and (repeats.only_ids is None or running.req_ids == repeats.only_ids)
                 ):
-                    repeats.begun = (repeats.outline, start_ns, repeats.summarise(cached), perf_counter_ns())
+                    repeats.start_ns = start_ns
+                    if repeats.times_itself:
+                        repeats.begun_ns = perf_counter_ns()
             except Exception as error:
                 is_repeat = False
                 self._probe.turn_off(error)
@@ -68,14 +70,14 @@ class StepCalls:
         repeats = self._probe.repeats
 
         def in_full(*args: Any, **kwargs: Any) -> Any:
-            if self._probe.active and not repeats.begun:
+            if self._probe.active and repeats.start_ns is None:
                 self._run(self.steps.before_sampling)
             output = self._call(sample_tokens, *args, **kwargs)
             self._run(self.steps.end)
             return output
 
         def briefly(grammar_output: Any) -> Any:
-            if not repeats.begun:
+            if repeats.start_ns is None:
                 return in_full(grammar_output)
             try:
                 output = sample_tokens(grammar_output)

@@ -29,8 +29,9 @@ class StepHooks:
         self._forwards = self._heads = 0
         self._sampling_started = False
         config = worker.vllm_config
-        # With these, a step's padding or graph depends on more than its requests.
-        self._ever_repeats = not (config.lora_config or config.parallel_config.data_parallel_size > 1)
+        # With these, a step's padding, graph or contexts depend on more than its requests.
+        replicas = config.parallel_config.data_parallel_size
+        self._ever_repeats = not (config.lora_config or config.speculative_config or replicas > 1)
         self._is_repeatable = False  # the step did nothing that the next one of its requests will not
 
         self.inner = Patches()
@@ -111,7 +112,7 @@ class StepHooks:
 
     def _before_update(self, scheduled: Any) -> None:
         zeroed = len(scheduled.new_block_ids_to_zero or ())
-        copied = len(getattr(scheduled, "kv_cache_block_copies", None) or ())
+        copied = len(scheduled.kv_cache_block_copies or ())
         if zeroed or copied:
             self._is_repeatable = False
             self._probe.segment("input_prep", ("blocks", bool(zeroed), bool(copied)), (zeroed, copied))
@@ -177,13 +178,11 @@ class StepHooks:
 
     def end(self) -> None:
         repeats, self._scheduled = self._probe.repeats, None
-        if repeats.begun:
+        if repeats.start_ns is not None:
             repeats.finish()
             return
-        self._probe.end_step()
-        if not self._is_repeatable:
-            repeats.until_ns = 0
-        elif repeats.until_ns:
+        self._probe.end_step(self._is_repeatable)
+        if repeats.until_ns:
             self.inner.lift()
 
     def drop(self) -> None:

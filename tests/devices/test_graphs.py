@@ -332,11 +332,13 @@ def test_a_repeated_step_that_replays_other_graphs_is_estimated(tmp_path):
             with StandInStream(), capture(graph):
                 torch.ones(2)
         for _ in range(2):
-            with probe.step([1], [9]):
-                graphs[0].replay()
+            probe.begin_step("decode", None, [9])
+            probe.segment("forward")
+            graphs[0].replay()
+            probe.end_step(may_repeat=True)
         for graph in graphs:
-            probe.repeats.begun = (probe.repeats.outline, now_ns := time.perf_counter_ns(), 9, now_ns)
-            assert probe.repeats.until_ns > now_ns
+            probe.repeats.start_ns = time.perf_counter_ns()
+            assert probe.repeats.until_ns > probe.repeats.start_ns
             graph.replay()
             probe.repeats.finish()
             probe._writer.flush()

@@ -88,6 +88,12 @@ def test_the_modes_agree_exactly_up_to_the_sampler(ledgers):
     assert figures(ledgers[0]) == figures(ledgers[1])
 
 
+def test_the_modes_agree_on_every_steps_context(sessions):
+    """The audit reads each from the scheduler. The default works out those of repeated steps."""
+    default, audit = (read_run([sessions[mode].run]).ranks[0].phases["decode"] for mode in PROBED)
+    assert (default.count, default.context_tokens) == (audit.count, audit.context_tokens)
+
+
 def test_the_modes_agree_on_the_sampler_and_the_totals(ledgers):
     default, audit = (select(document["rows"], "sampler") for document in ledgers)
     assert total(default, "kernels") == total(audit, "kernels")

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from helpers import BYTE_COLUMNS, diff, report, total
 from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.program import Key
-from ledgerprobe.ledger.step import PHASES, Context, Pass, Step, Tally
+from ledgerprobe.ledger.step import PHASES, Context, Pass, Step
+from ledgerprobe.ledger.totals import Tally
 from ledgerprobe.store import step_files
 from ledgerprobe.store.reader import Run
 from ledgerprobe.store.writer import StreamWriter

@@ -8,7 +8,8 @@ from ledgerprobe.analysis.step_time import TimeChange
 from ledgerprobe.attribution.rank_ledger import RankLedger
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.program import Key, Segment
-from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, Tally, measure_context
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context
+from ledgerprobe.ledger.totals import Tally
 
 _SEGMENTS: dict[Segment, str] = {
     "input_prep": "input preparation",

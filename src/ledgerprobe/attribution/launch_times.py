@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerprobe.ledger.figures import Figures
-from ledgerprobe.ledger.step import Phase, Tally
+from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.timing import LaunchTime
+from ledgerprobe.ledger.totals import Tally
 
 
 class TimedPass(NamedTuple):

@@ -9,7 +9,7 @@ from functools import lru_cache
 from ledgerprobe.attribution.costs import Cost
 from ledgerprobe.ledger.fit import Span, sample_weights
 from ledgerprobe.ledger.program import Key, Observation
-from ledgerprobe.ledger.step import Tally
+from ledgerprobe.ledger.totals import Tally
 from ledgerprobe.store.reader import RankLog
 
 _SPARE_SAMPLES = 6  # beyond those that fix a fit, the latest few check it

@@ -13,7 +13,8 @@ from ledgerprobe.attribution.model_index import ModelIndex
 from ledgerprobe.attribution.prediction import Fit, samples_for
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.ledger.program import Key, Kind, Observation, Segment
-from ledgerprobe.ledger.step import Phase, Step, Tally
+from ledgerprobe.ledger.step import Phase, Step
+from ledgerprobe.ledger.totals import Tally
 from ledgerprobe.store.reader import RankLog
 
 _PLANS_KEPT = 4096

@@ -1,4 +1,4 @@
-"""A base for the plain data that an engine's process loads."""
+"""Bases for the plain data that an engine's process loads."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,22 +11,29 @@ else:  # Python 3.10 lacks it, and only the type checker reads it
         return lambda cls: cls
 
 
-@dataclass_transform(frozen_default=True)
-class Record:
-    """Makes a subclass a dataclass, which the type checker holds frozen.
-
-    `dataclass(frozen=True)` compiles six methods for each class, which is a fifth of the probe's import time.
-    """
+class _Data:
+    """`dataclass` compiles up to six methods for each class, which is a fifth of the probe's import time."""
 
     def __init_subclass__(cls) -> None:
         cls.__doc__ = cls.__doc__ or cls.__name__  # or else one is worked out, slowly
-        dataclass(cls, eq=False, repr=False, match_args=False)
+        if _Data not in cls.__bases__:
+            dataclass(cls, eq=False, repr=False, match_args=False)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and vars(other) == vars(self)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+
+@dataclass_transform(frozen_default=True)
+class Record(_Data):
+    """Makes a subclass a dataclass, which the type checker holds frozen."""
+
     def __hash__(self) -> int:
         return hash(frozenset(vars(self).items()))
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+@dataclass_transform()
+class MutableRecord(_Data):
+    """Makes a subclass a dataclass."""

@@ -1,8 +1,8 @@
 """What an engine did between its start and its first step."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 
-from ledgerprobe.ledger.record import Record
+from ledgerprobe.ledger.record import MutableRecord, Record
 
 
 class FactorChange(Record):
@@ -11,8 +11,7 @@ class FactorChange(Record):
     after: str | None
 
 
-@dataclass
-class CacheEvidence:
+class CacheEvidence(MutableRecord):
     """What the engine did about its compiled model. An artifact holds a whole model; a graph is one piece of it."""
 
     enabled: bool = True

@@ -3,10 +3,48 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import add
 from typing import NamedTuple
 
 from ledgerprobe.ledger.record import Record
-from ledgerprobe.ledger.step import Context, Pass, Phase, Step, Tally
+from ledgerprobe.ledger.step import Context, Pass, Phase, Step
+
+
+@dataclass
+class Tally:
+    """Sums over steps, or over the passes of one key."""
+
+    count: int = 0
+    tokens: int = 0
+    padded_tokens: int = 0
+    requests: int = 0
+    wall_ns: int = 0
+    size: tuple[int, ...] = ()
+    context_tokens: Counter[int] = field(default_factory=Counter)  # by window
+    context_pairs: Counter[int] = field(default_factory=Counter)
+    by_tokens: Counter[int] = field(default_factory=Counter)  # expert traffic is not linear in tokens
+
+    def add(self, step: Step, size: tuple[int, ...] | None = None, count: int = 1) -> None:
+        """With a count, `step` stands for that many of one size, and holds the sums of their times and contexts."""
+        size = (step.padded_tokens, step.requests) if size is None else size
+        self._add_size([count * part for part in size])
+        self.count += count
+        self.tokens += count * step.tokens
+        self.padded_tokens += count * step.padded_tokens
+        self.requests += count * step.requests
+        self.wall_ns += step.wall_ns
+        self.by_tokens[step.padded_tokens] += count
+        for window, tokens, pairs in step.contexts:
+            self.context_tokens[window] += tokens
+            self.context_pairs[window] += pairs
+
+    def merge(self, other: "Tally") -> None:
+        self._add_size(other.size)
+        for name in vars(self).keys() - {"size"}:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+    def _add_size(self, size: Sequence[int]) -> None:
+        self.size = tuple(map(add, self.size, size)) if self.count else tuple(size)
 
 
 class StoredTally(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 from ledgerprobe.ledger.model import CacheLayer, Model, Worker
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, measure_context, phase_of
+from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, decode_contexts, measure_context, phase_of
 from ledgerprobe.probe import ranges, settings
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.compiles import CompileWatch
@@ -82,7 +82,7 @@ class Probe:
         self._writer.add("worker", worker)
         self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
         self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
-        self.repeats = Repeats(self._passes, self._writer.steps.append, self._origin_ns, self._windows)
+        self.repeats = Repeats(self._passes, self._writer.steps.append, self._origin_ns)
         self._writer.complete_rows = self.repeats.complete
         self.library_calls = self._passes.observer.direct_calls.library_calls
         self._compiles = CompileWatch(self._passes.disturb, self._on_compile_end)
@@ -217,18 +217,19 @@ class Probe:
         if self._passes.observer.thread is not None:
             self._safely(self._passes.observer.start)
 
-    def end_step(self) -> None:
+    def end_step(self, may_repeat: bool = False) -> None:
+        """`may_repeat` says that the next decode step of these requests will take this one's paths."""
         self.pause()
         was_open, self._in_step = self._in_step, False
-        self._safely(self._end_step, was_open and self.active and not self.starting_up)
+        self._safely(self._end_step, was_open and self.active and not self.starting_up, may_repeat)
 
     def drop_step(self) -> None:
         """Forget a step that the engine did not finish."""
-        self.repeats.begun, self.repeats.until_ns = None, 0
+        self.repeats.start_ns, self.repeats.until_ns = None, 0
         self._passes.disturb()
         self.pause()
         self._in_step = False
-        self._safely(self._end_step, False)
+        self._safely(self._end_step, False, False)
 
     def new_recording(self, meter: Meter | None) -> Recording:
         self._compiles.listen()
@@ -265,7 +266,7 @@ class Probe:
         if serving and not self._has_served:
             self.budget.restart()  # what start-up cost is part of start-up's time
         if tokens is None:
-            self._contexts = self.repeats.contexts(cached)
+            self._contexts = decode_contexts(self._windows, cached)
         else:
             contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
             self._contexts = tuple([number for context in contexts for number in context[1:]])
@@ -276,7 +277,7 @@ class Probe:
             timing.open()
             self.budget.charge_kernel_timing(perf_counter_ns() - now_ns)
             now_ns = perf_counter_ns()
-        self._phase, self._start_ns, self._in_step = phase, now_ns, True
+        self._phase, self._cached, self._start_ns, self._in_step = phase, cached, now_ns, True
         total = len(cached) if tokens is None else sum(tokens)
         self._passes.begin_step(total, len(cached), rechecks, timing if timing and timing.is_open else None)
         if self._timer and serving:
@@ -284,7 +285,7 @@ class Probe:
         if self._ranges and serving:
             self._ranges.begin_step(phase, total, len(cached), *self._contexts[:2])
 
-    def _end_step(self, counts: bool) -> None:
+    def _end_step(self, counts: bool, may_repeat: bool) -> None:
         passes = self._passes
         if counts:
             wall_ns = perf_counter_ns() - self._start_ns
@@ -302,14 +303,13 @@ class Probe:
             if timed := self.timing.close(outline.step(numbers) if counts else None):
                 self._writer.add_timed_step(timed)
             self.budget.charge_kernel_timing(perf_counter_ns() - started_ns)
-        if counts and self._phase == "decode" and passes.all_known and not self._ranges:
+        if counts and may_repeat and self._phase == "decode" and passes.all_known and not self._ranges:
             due = (self._recheck, self._timer, self.timing)
-            self.repeats.allow(outline, min(part.due_ns for part in due if part))
+            self.repeats.allow(outline, self._cached, min(part.due_ns for part in due if part))
 
     def _gauges(self) -> dict[str, object]:
         """On the writer's thread."""
-        repeats_ns = self.repeats.beginning_ns + self.repeats.finishing_ns
-        overhead = self.budget.overhead(repeats_ns, self._writer.spent_ns, self._writer.dropped_steps)
+        overhead = self.budget.overhead(self.repeats.spent_ns, self._writer.spent_ns, self._writer.dropped_steps)
         return {"overhead": overhead, **({"step_times": list(self._timer.sums.copy().values())} if self._timer else {})}
 
     def _on_compile_end(self, late: LateCompile) -> None:

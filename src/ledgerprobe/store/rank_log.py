@@ -11,9 +11,9 @@ from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.plan import Plan
 from ledgerprobe.ledger.program import CapturedGraph, Key, Observation, Program
 from ledgerprobe.ledger.startup import LateCompile, Startup
-from ledgerprobe.ledger.step import Pass, Step, Tally
+from ledgerprobe.ledger.step import Pass, Step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, StepTimes, TimedStep
-from ledgerprobe.ledger.totals import Rollup, Totals
+from ledgerprobe.ledger.totals import Rollup, Tally, Totals
 from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
 
 _RECENT_STEPS_KEPT = 200

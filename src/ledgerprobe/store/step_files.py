@@ -3,16 +3,19 @@
 import json
 from collections import deque
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from io import FileIO
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ledgerprobe.ledger.step import Outline, Step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, TimedStep
-from ledgerprobe.ledger.totals import Totals
 from ledgerprobe.store.directory import owner_only, steps_path
+
+if TYPE_CHECKING:
+    from ledgerprobe.ledger.totals import Totals
 
 Row = tuple[Outline, tuple[int, ...]]
 
@@ -44,13 +47,12 @@ def _template(outline: Outline) -> str:
 class StepFiles:
     def __init__(self, stream: Path) -> None:
         self._stream = stream
-        self._totals = Totals()
         self._unsummed: dict[Outline, tuple[int, list[int]]] = {}  # this file's steps
         self._samples: list[Step] = []
         self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
         self._sample_due_ns: dict[str, int] = {}
         self._timed: deque[TimedStep] = deque()
-        self._number = self._step_bytes = 0
+        self._number = self._step_bytes = self._latest_ns = 0
         self._file = FileIO(steps_path(stream, 0), "x", opener=owner_only)
 
     @property
@@ -77,10 +79,16 @@ class StepFiles:
     def close(self) -> None:
         self._file.close()
 
+    @cached_property
+    def _totals(self) -> "Totals":
+        from ledgerprobe.ledger.totals import Totals  # a tenth of the probe's imports, which can wait for a roll-up
+
+        return Totals()
+
     def _count(self, outline: Outline, alike: list[tuple[int, ...]]) -> None:
         count, sums = self._unsummed.get(outline) or (0, [0] * len(alike[0]))
         self._unsummed[outline] = (count + len(alike), list(map(sum, zip(sums, *alike, strict=True))))
-        self._totals.latest_ns = alike[-1][0] + alike[-1][1]
+        self._latest_ns = alike[-1][0] + alike[-1][1]
         if alike[0][0] >= self._sample_due_ns.get(outline.phase, 0):
             self._sample(outline.step(alike[0]))
 
@@ -98,6 +106,7 @@ class StepFiles:
         while self._unsummed:
             outline, (count, sums) = self._unsummed.popitem()
             self._totals.add_alike(count, summed := outline.step(sums), summed.full_passes())
+        self._totals.latest_ns = self._latest_ns
         rollup = self._totals.roll_up(sorted(self._samples, key=lambda step: step.start_ns))
         write_all(self._file, lines([{"rollup": rollup}, *({"timed_step": step} for step in self._timed)]))
         # Only now are the older files' steps safe without them.
