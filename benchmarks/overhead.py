@@ -78,12 +78,21 @@ class Bench:
         self.hooks = next(value for value in cells if type(value).__name__ == "StepCalls").steps
         self.probe = self.hooks._probe
         self.timers.budget = self.probe.budget
-        self.requests, self.mode = 0, None
+        self.requests, self.mode, self.choose = 0, None, random.Random(0)
 
-    def serve(self, mode, batch, steps):
-        """Each step's kind, whole time and time in the probe; and the time of starting and stopping the mode."""
-        import torch
+    def add_request(self, prompt_tokens, steps):
         from vllm import SamplingParams
+
+        self.requests += 1
+        options = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
+        self.engine.add_request(str(self.requests), {"prompt_token_ids": list(range(5, 5 + prompt_tokens))}, options)
+
+    def serve(self, mode, batch, steps, arrivals=0):
+        """Each step's kind, whole time and time in the probe; and the time of starting and stopping the mode.
+
+        So many `arrivals`, of any length up to twice `steps`, take the places of requests that finish.
+        """
+        import torch
 
         probed = mode in ("ledgerprobe", "every-step")
         for name, hooked in self.hooked.items():
@@ -91,9 +100,7 @@ class Bench:
         self.hooks.inner.lift()
         self.probe._passes._audits = mode == "every-step"
         for _ in range(batch):
-            self.requests += 1
-            options = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
-            self.engine.add_request(str(self.requests), {"prompt_token_ids": [5, 6, 7, 8]}, options)
+            self.add_request(4, steps)
         # One mode's garbage and records must not be charged to the next.
         if mode != self.mode:
             self.probe._writer.flush()
@@ -102,14 +109,17 @@ class Bench:
         with ExitStack() as stack:
             if mode == "torch.profiler":
                 stack.enter_context(torch.profiler.profile(record_shapes=True))
-            while self.engine.has_unfinished_requests():
-                repeats_ns = self.probe.repeats.finishing_ns
+            while arrivals or self.engine.has_unfinished_requests():
+                while arrivals and self.engine.get_num_unfinished_requests() < batch:
+                    arrivals -= 1
+                    self.add_request(self.choose.randrange(2, 48), self.choose.randrange(1, 2 * steps))
+                repeats = self.probe.repeats.count
                 self.timers.own_ns, observing_ns, start = 0, self.probe.budget.observing_ns, perf_counter_ns()
                 self.engine.step()
                 wall_ns = perf_counter_ns() - start
                 observed_ns = self.probe.budget.observing_ns - observing_ns
                 kind = "observed" if observed_ns else "decode" if rows else "prefill"
-                if kind == "decode" and probed and self.probe.repeats.finishing_ns == repeats_ns:
+                if kind == "decode" and probed and self.probe.repeats.count == repeats:
                     kind = "decode after a change of batch"
                 rows.append((kind, wall_ns, max(self.timers.own_ns, observed_ns)))
         return rows, perf_counter_ns() - started - sum(row[1] for row in rows)
@@ -165,6 +175,20 @@ def measure(bench, batch, rounds, steps):
         )
 
 
+def measure_changing_batches(bench, batch, answer_tokens):
+    """The share of counting alone. Observing has a budget, and a new engine's allowance would hide the rest."""
+    timers_ns = statistics.median(own for _, _, own in bench.serve("no probe", batch, 40)[0])
+    bench.serve("ledgerprobe", batch, 10, arrivals=100)
+    writing_ns, rows = bench.probe._writer.spent_ns, bench.serve("ledgerprobe", batch, answer_tokens, arrivals=100)[0]
+    rows = [row for row in rows if row[0] != "observed"]
+    own_ns = sum(own - timers_ns for _, _, own in rows) + bench.probe._writer.spent_ns - writing_ns
+    print(
+        f"{batch} requests at a time, of {answer_tokens} tokens on average: "
+        f"{sum(row[0] != 'decode' for row in rows) / len(rows):.0%} of steps follow a change; "
+        f"{own_ns / len(rows) / 1e3:.3g} µs a step, {own_ns / sum(wall for _, wall, _ in rows):.2%} of a step"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -183,6 +207,9 @@ def main():
         bench = Bench(scratch if config else given.model, given.eager, max(batches))
         for batch in batches:
             measure(bench, batch, given.rounds, given.steps if batch < 64 else min(given.steps, 12))
+        if given.model == "tiny" and max(batches) >= 8:
+            for answer_tokens in (100, 10):
+                measure_changing_batches(bench, 8, answer_tokens)
         bench.probe.close()
 
 

@@ -1,5 +1,7 @@
 """Predicts the sampler's path from the sampling options of the requests in a batch."""
 
+from functools import lru_cache
+from itertools import compress
 from typing import Any, NamedTuple
 
 
@@ -34,8 +36,8 @@ def options_of(params: Any) -> Options:
         "thinking_budget": getattr(params, "thinking_token_budget", None) is not None,
     }
     return Options(
-        frozenset(name for name, used in switches.items() if used),
-        frozenset(name for name, used in per_request.items() if used),
+        frozenset(compress(switches, switches.values())),
+        frozenset(compress(per_request, per_request.values())),
         max(params.top_k, 0),
         params.logprobs or 0,
     )
@@ -43,12 +45,18 @@ def options_of(params: Any) -> Options:
 
 def variant_of(batch: list[Options]) -> str:
     """For example "penalties*2 random top_k=40"."""
-    distinct = set(batch)
+    parts, per_request = _parts_of(frozenset(batch))
+    if per_request:
+        parts = sorted([*parts, *(f"{name}*{sum(name in each.per_request for each in batch)}" for name in per_request)])
+    return " ".join(parts) or "greedy"
+
+
+@lru_cache(maxsize=256)
+def _parts_of(distinct: frozenset[Options]) -> tuple[list[str], set[str]]:
+    """Those that do not depend on how many requests ask, and the names of those that do."""
     parts = {switch for options in distinct for switch in options.switches}
-    for name in {name for options in distinct for name in options.per_request}:
-        parts.add(f"{name}*{sum(name in options.per_request for options in batch)}")
     if top_k := max(options.top_k for options in distinct):
         parts.add(f"top_k={top_k}")
     if logprobs := max((options.logprobs for options in distinct), key=abs):
         parts.add(f"top_logprobs={logprobs}")
-    return " ".join(sorted(parts)) or "greedy"
+    return sorted(parts), {name for options in distinct for name in options.per_request}

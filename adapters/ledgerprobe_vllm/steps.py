@@ -1,5 +1,6 @@
 """Marks where vLLM's steps and their segments begin. Sizes come from the scheduler's output, on the host."""
 
+from itertools import compress, repeat
 from typing import Any
 
 from vllm import forward_context
@@ -73,7 +74,7 @@ class StepHooks:
                 self._probe.repeats.only_ids = None if self._requests.keys() == set(ids) else self._batch_ids
         else:
             self._batch_ids = list(ids)
-            self._sampling = variant_of([self._requests.get(request_id, _UNKNOWN_REQUEST) for request_id in ids])
+            self._sampling = variant_of(list(map(self._requests.get, ids, repeat(_UNKNOWN_REQUEST))))
         self._scheduled = scheduled
         self._forwards = self._heads = 0
         self._sampling_started = False
@@ -81,12 +82,14 @@ class StepHooks:
 
     def _begin_uneven_step(self, scheduled: Any, ids: list[str]) -> None:
         running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
-        tokens = [scheduled.num_scheduled_tokens[request_id] for request_id in ids]
-        drafts = scheduled.scheduled_spec_decode_tokens
-        decodes = sum(
-            outputs > 0 and count <= 1 + len(drafts.get(request_id, ()))
-            for request_id, count, outputs in zip(ids, tokens, running.num_output_tokens, strict=False)
-        )
+        tokens = list(map(scheduled.num_scheduled_tokens.__getitem__, ids))
+        if drafts := scheduled.scheduled_spec_decode_tokens:
+            decodes = sum(
+                outputs > 0 and count <= 1 + len(drafts.get(request_id, ()))
+                for request_id, count, outputs in zip(ids, tokens, running.num_output_tokens, strict=False)
+            )
+        else:
+            decodes = list(compress(tokens, running.num_output_tokens)).count(1)
         self._phase = phase_of(len(ids) - decodes, decodes)
         for request in new:
             self._requests[request.req_id] = options_of(request.sampling_params)
@@ -106,8 +109,10 @@ class StepHooks:
         if self._scheduled and self._new_requests:
             request = self._new_requests.pop()
             params = request.sampling_params
-            lists = (params.allowed_token_ids, params.logit_bias, params.all_stop_token_ids) if params else ()
-            size = (len(request.prefill_token_ids), sum(len(ids or ()) for ids in lists[:2]), *map(len, lists[2:]))
+            size: tuple[int, ...] = (len(request.prefill_token_ids), 0)
+            if params:
+                biased = len(params.allowed_token_ids or ()) + len(params.logit_bias or ())
+                size = (size[0], biased, len(params.all_stop_token_ids))
             self._probe.segment("input_prep", ("admit", variant_of([self._requests[request.req_id]])), size)
 
     def _before_update(self, scheduled: Any) -> None:

@@ -144,7 +144,10 @@ class Probe:
         Operand sizes must be affine in `size`, by default the step's padded tokens and requests.
         """
         if self._in_step and self.active:
-            self._safely(self._passes.begin_segment, name, variant, size)
+            try:
+                self._passes.begin_segment(name, variant, size)
+            except Exception as error:
+                self.turn_off(error)
 
     def close(self) -> None:
         self.drop_step()

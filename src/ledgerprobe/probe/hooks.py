@@ -29,7 +29,12 @@ class Hooks:
             @wraps(original)
             def hooked(*args: Any, **kwargs: Any) -> Any:
                 if before and probe.active:
-                    run(before, *args, **kwargs)
+                    started_ns = perf_counter_ns()
+                    try:  # `run`, without passing the arguments on twice
+                        before(*args, **kwargs)
+                    except Exception as error:
+                        probe.turn_off(error)
+                    probe.budget.hooks_ns += perf_counter_ns() - started_ns
                 try:
                     result = original(*args, **kwargs)
                 except BaseException:

@@ -39,6 +39,7 @@ class Passes:
         self._timing: KernelTiming | None = None
         self._observes_all = False
         self._open: tuple[Path, Size | None, bool] | None = None  # and whether the budget kept it from being observed
+        self._expected: int | Pass | None = None  # what is noted of a known eager segment, if it replays nothing
         self._recording_since_ns = 0
 
     def begin_step(self, tokens: int, requests: int, rechecks: bool, timing: KernelTiming | None) -> None:
@@ -62,7 +63,11 @@ class Passes:
         size = (self.padded_tokens, self.requests) if own_size is None else own_size
         path = (name, variant, size[0] == 1, self.requests == 1, len(size))
         coverage = self.keys.predict(path, self.padded_tokens, self.graphs.captures > 0)
-        is_new = variant is None or coverage is None or not coverage.knows(self._size_for(coverage, own_size))
+        is_new, self._expected = True, None
+        if coverage and variant is not None:
+            is_new = not (coverage.settled or coverage.knows(self._size_for(coverage, own_size)))
+            if not (is_new or self._observes_all or coverage.is_graphed):
+                self._expected = coverage.id if own_size is None else Pass(coverage.id, size)
         observes = (is_new or self._observes_all) and self._may_observe(name, coverage)
         self._open = (path, own_size, is_new and not observes)
         if observes:
@@ -77,6 +82,9 @@ class Passes:
         if self._open is None:
             return
         (path, own_size, was_skipped), self._open = self._open, None
+        if self._expected is not None and not self.graphs.replayed:
+            self.noted.append(self._expected)
+            return
         graphs: tuple[Any, ...] = ()
         if replayed := self.graphs.replayed:
             graphs = tuple(replayed)

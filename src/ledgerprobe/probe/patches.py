@@ -26,21 +26,30 @@ class Patches:
         """Undo, until `restore`."""
         while self.placed:
             owner, name, own, wrapper = patch = self.placed.pop()
-            if vars(owner).get(name) is not wrapper:
-                continue  # someone has wrapped our wrapper, and theirs must stay
-            self._lifted.append(patch)
-            if own is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, own)
+            if owner.__dict__.get(name) is wrapper:  # or else someone has wrapped it, and theirs must stay
+                self._lifted.append(patch)
+                _put(owner, name, own)
 
     def restore(self) -> None:
         while self._lifted:
             owner, name, own, wrapper = patch = self._lifted.pop()
-            if vars(owner).get(name, _INHERITED) is own:  # or else someone has put a method of theirs there
-                setattr(owner, name, wrapper)
+            if owner.__dict__.get(name, _INHERITED) is own:  # or else someone has put a method of theirs there
+                _put(owner, name, wrapper)
                 self.placed.append(patch)
 
     def undo(self) -> None:
         self.lift()
         self._lifted.clear()
+
+
+def _put(owner: Any, name: str, value: Any) -> None:
+    """Straight into an object's dictionary, as `torch.nn.Module.__setattr__` is slow. A class's is read-only."""
+    if type(own := owner.__dict__) is not dict:
+        if value is _INHERITED:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, value)
+    elif value is _INHERITED:
+        del own[name]
+    else:
+        own[name] = value
