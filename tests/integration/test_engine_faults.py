@@ -65,6 +65,14 @@ def test_a_deleted_run(engine, forks, tokens, tmp_path):
     assert not session.run.exists()
 
 
+def test_a_forked_child_writes_nothing(engine, forks, tokens, tmp_path):
+    session = forks.run(tmp_path, [{**engine, "workload": "mishaps:forked_child"}])
+    assert session.results[0]["output"] == [tokens, 0, tokens]
+    assert "ledgerprobe: " not in session.output
+    document = report(session.run)
+    assert (total(document["phases"], "steps"), document["warnings"]) == (2 * 8, [])
+
+
 @pytest.mark.parametrize(("kind", "finished"), [("observed", 1), ("ordinary", 8)])
 def test_ctrl_c_reaches_the_caller_and_its_step_is_not_counted(engine, forks, tmp_path, kind, finished):
     session = forks.run(tmp_path, [{**engine, "workload": f"mishaps:ctrl_c_in_an_{kind}_step"}])

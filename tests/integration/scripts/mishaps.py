@@ -1,5 +1,6 @@
 """Things that befall a real engine while it serves."""
 
+import gc
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import torch
 from failing_hooks import briefly
 
 import __main__ as engines
+from ledgerprobe import Probe
 from ledgerprobe.store.writer import FLUSH_SECONDS
 
 
@@ -34,6 +36,17 @@ def full_disk(llm):
 
 def deleted_run(llm):
     return _served_around(llm, shutil.rmtree)
+
+
+def forked_child(llm):
+    """The child inherits steps that are not written yet, serves some more, and closes its probe."""
+    first = briefly(llm)
+    if (child := os.fork()) == 0:
+        is_changed = briefly(llm) != first
+        (probe,) = (each for each in gc.get_objects() if type(each) is Probe)
+        probe.close()
+        os._exit(is_changed)  # vLLM's finalizers crash in a forked child, with or without the probe
+    return [first, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), briefly(llm)]
 
 
 def _interrupted(llm, steps):
