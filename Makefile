@@ -24,13 +24,16 @@ demo: setup ## Print a real vLLM's ledger, then compare a cold start with a warm
 		$(BIN)/vllm serve $(MODEL) --dtype float32 --max-model-len 512 --host 127.0.0.1 --port $(DEMO_PORT)
 
 test: setup .tools/receivers/.installed .tools/programs/.installed .tools/triton/.installed .venv-0.32/.installed ## Run every test
+	@$(BIN)/python -m compileall -q src adapters
 	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-engines test-others
 
 # Engines run one at a time, with one thread, and everything else runs beside them.
 test-engines:
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/integration tests/gpu
 
+# vLLM 0.32's tests come last, so its bytecode is compiled here, off the engines' core.
 test-others:
+	-@.venv-0.32/bin/python -m compileall -qq .venv-0.32/lib
 	OMP_NUM_THREADS=1 $(BIN)/pytest --ignore tests/integration --ignore tests/gpu >.tools/tests.log 2>&1; \
 		status=$$?; cat .tools/tests.log; exit $$status
 
