@@ -43,6 +43,7 @@ def forked_child(llm):
     first = briefly(llm)
     if (child := os.fork()) == 0:
         is_changed = briefly(llm) != first
+        gc.unfreeze()  # vLLM hides its objects from the collector
         (probe,) = (each for each in gc.get_objects() if type(each) is Probe)
         probe.close()
         os._exit(is_changed)  # vLLM's finalizers crash in a forked child, with or without the probe
