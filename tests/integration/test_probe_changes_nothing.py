@@ -88,7 +88,7 @@ def test_the_modes_agree_exactly_up_to_the_sampler(ledgers):
     assert figures(ledgers[0]) == figures(ledgers[1])
 
 
-def test_the_modes_agree_on_every_steps_context(sessions):
+def test_the_modes_agree_on_the_total_context_of_decode_steps(sessions):
     """The audit reads each from the scheduler. The default works out those of repeated steps."""
     default, audit = (read_run([sessions[mode].run]).ranks[0].phases["decode"] for mode in PROBED)
     assert (default.count, default.context_tokens) == (audit.count, audit.context_tokens)
