@@ -14,7 +14,7 @@ import random
 import statistics
 import tempfile
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from pathlib import Path
 from time import perf_counter_ns
@@ -79,12 +79,15 @@ class Bench:
         self.probe = self.hooks._probe
         self.timers.budget = self.probe.budget
         self.requests, self.mode, self.choose = 0, None, random.Random(0)
+        self.sampling = [{"temperature": 0}]
 
     def add_request(self, prompt_tokens, steps):
         from vllm import SamplingParams
 
         self.requests += 1
-        options = SamplingParams(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False)
+        options = SamplingParams(
+            **self.choose.choice(self.sampling), max_tokens=steps, ignore_eos=True, detokenize=False
+        )
         self.engine.add_request(str(self.requests), {"prompt_token_ids": list(range(5, 5 + prompt_tokens))}, options)
 
     def serve(self, mode, batch, steps, arrivals=0):
@@ -98,7 +101,7 @@ class Bench:
         for name, hooked in self.hooked.items():
             setattr(self.worker, name, self.timers.above(hooked if probed else hooked.__wrapped__))
         self.hooks.inner.lift()
-        self.probe._passes._audits = mode == "every-step"
+        self.probe._passes.audits = mode == "every-step"
         for _ in range(batch):
             self.add_request(4, steps)
         # One mode's garbage and records must not be charged to the next.
@@ -175,18 +178,17 @@ def measure(bench, batch, rounds, steps):
         )
 
 
-def measure_changing_batches(bench, batch, answer_tokens):
-    """The share of counting alone. Observing has a budget, and a new engine's allowance would hide the rest."""
-    timers_ns = statistics.median(own for _, _, own in bench.serve("no probe", batch, 40)[0])
-    bench.serve("ledgerprobe", batch, 10, arrivals=100)
-    writing_ns, rows = bench.probe._writer.spent_ns, bench.serve("ledgerprobe", batch, answer_tokens, arrivals=100)[0]
-    rows = [row for row in rows if row[0] != "observed"]
-    own_ns = sum(own - timers_ns for _, _, own in rows) + bench.probe._writer.spent_ns - writing_ns
-    print(
-        f"{batch} requests at a time, of {answer_tokens} tokens on average: "
-        f"{sum(row[0] != 'decode' for row in rows) / len(rows):.0%} of steps follow a change; "
-        f"{own_ns / len(rows) / 1e3:.3g} µs a step, {own_ns / sum(wall for _, wall, _ in rows):.2%} of a step"
-    )
+@contextmanager
+def engine_of(model, eager, largest_batch):
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(
+            LEDGERPROBE_RUN=f"{scratch}/run", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR"
+        )
+        if config := {"tiny": TINY, "windowed": WINDOWED}.get(model):
+            Path(scratch, "config.json").write_text(json.dumps(config))
+        bench = Bench(scratch if config else model, eager, largest_batch)
+        with bench.probe:
+            yield bench
 
 
 def main():
@@ -198,19 +200,9 @@ def main():
     parser.add_argument("--eager", action="store_true")
     given = parser.parse_args()
     batches = [int(batch) for batch in given.batches.split(",")]
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(
-            LEDGERPROBE_RUN=f"{scratch}/run", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR"
-        )
-        if config := {"tiny": TINY, "windowed": WINDOWED}.get(given.model):
-            Path(scratch, "config.json").write_text(json.dumps(config))
-        bench = Bench(scratch if config else given.model, given.eager, max(batches))
+    with engine_of(given.model, given.eager, max(batches)) as bench:
         for batch in batches:
             measure(bench, batch, given.rounds, given.steps if batch < 64 else min(given.steps, 12))
-        if given.model == "tiny" and max(batches) >= 8:
-            for answer_tokens in (100, 10):
-                measure_changing_batches(bench, 8, answer_tokens)
-        bench.probe.close()
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Wraps the two calls of the worker that make up a step.
 
-The brief wrappers are the whole cost of an ordinary step, so they name their argument and touch few objects. They
-spell out `_call`, as passing `*args` on costs 2 µs a step.
+The brief wrappers are the whole cost of an ordinary step or a glance, so they name their argument and touch few
+objects. They spell out `_call`, as passing `*args` on costs 2 µs a step.
 """
 
 import inspect
@@ -11,6 +11,7 @@ from time import perf_counter_ns
 from typing import Any, Protocol
 
 from ledgerprobe import Probe
+from ledgerprobe.probe.repeats import Repeats
 
 
 class Steps(Protocol):
@@ -21,13 +22,16 @@ class Steps(Protocol):
 
 
 class StepCalls:
-    def __init__(self, probe: Probe, steps: Steps, run: Callable[..., None]) -> None:
+    def __init__(
+        self, probe: Probe, steps: Steps, glance: Callable[[Any, Repeats], bool], run: Callable[..., None]
+    ) -> None:
         self.steps = steps
         self._probe = probe
+        self._glance = glance
         self._run = run
 
     def wrap_execute(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
-        repeats = self._probe.repeats
+        repeats, glance = self._probe.repeats, self._glance
 
         def in_full(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             repeats.start_ns = None
@@ -40,20 +44,20 @@ class StepCalls:
         def briefly(scheduler_output: Any) -> Any:
             try:
                 start_ns, running = perf_counter_ns(), scheduler_output.scheduled_cached_reqs
-                if is_repeat := (
+                if is_brief := (
                     start_ns < repeats.until_ns
                     and scheduler_output.total_num_scheduled_tokens == len(running.req_ids) == repeats.requests
                     and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
                     and not scheduler_output.kv_cache_block_copies
                     and (repeats.only_ids is None or running.req_ids == repeats.only_ids)
-                ):
+                ) or (start_ns < repeats.glance_until_ns and glance(scheduler_output, repeats)):
                     repeats.start_ns = start_ns
                     if repeats.times_itself:
                         repeats.begun_ns = perf_counter_ns()
             except Exception as error:
-                is_repeat = False
+                is_brief = False
                 self._probe.turn_off(error)
-            if not is_repeat:
+            if not is_brief:
                 return in_full(scheduler_output)
             try:
                 output = execute_model(scheduler_output)

@@ -1,29 +1,29 @@
-"""Marks where vLLM's steps and their segments begin. Sizes come from the scheduler's output, on the host."""
+"""Marks where vLLM's steps and their segments begin."""
 
-from itertools import compress, repeat
 from typing import Any
 
 from vllm import forward_context
 
 from ledgerprobe import Probe
-from ledgerprobe.ledger.step import Phase, phase_of
+from ledgerprobe.ledger.step import Phase
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.patches import Patches
-from ledgerprobe_vllm.sampling import Options, options_of, variant_of
+from ledgerprobe_vllm.batch import Batch
+from ledgerprobe_vllm.sampling import variant_of
+from ledgerprobe_vllm.sizes import sizes_of
 from ledgerprobe_vllm.step_calls import StepCalls
-
-_UNKNOWN_REQUEST = Options(frozenset({"unknown"}), frozenset(), 0, 0)
 
 
 class StepHooks:
-    """A decode step of the same requests as the last takes the same paths. The inner hooks are lifted for it."""
+    """A decode step of the same requests as the last takes the same paths.
+
+    The inner hooks are lifted for it, and for a glance.
+    """
 
     def __init__(self, worker: Any, probe: Probe, patches: Patches) -> None:
         self._probe = probe
         self._runner = runner = worker.model_runner
-        self._requests: dict[str, Options] = {}
-        self._batch_ids: list[str] = []
-        self._sampling = ""
+        self._batch = Batch(probe.windows)
         self._scheduled: Any = None  # the scheduler's output, during a step
         self._phase: Phase = "unknown"
         self._new_requests: list[Any] = []
@@ -36,8 +36,9 @@ class StepHooks:
         self._is_repeatable = False  # the step did nothing that the next one of its requests will not
 
         self.inner = Patches()
+        probe.hold_to_limit()
         outer = Hooks(probe, patches)
-        calls = StepCalls(probe, self, outer.run)
+        calls = StepCalls(probe, self, self._batch.glance, outer.run)
         patches.wrap(worker, "execute_model", calls.wrap_execute)
         patches.wrap(worker, "sample_tokens", calls.wrap_sample)
         outer.add(worker, "execute_dummy_batch", before=self._begin_dummy, after=self.end, on_error=self.drop)
@@ -54,48 +55,20 @@ class StepHooks:
         hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
 
     def begin(self, scheduled: Any) -> None:
-        for request_id in scheduled.finished_req_ids:
-            self._requests.pop(request_id, None)
         self._is_repeatable, self._probe.repeats.until_ns = False, 0
+        is_same_batch = self._batch.follow(scheduled)
         if not scheduled.total_num_scheduled_tokens:
             return
         self.inner.restore()
-        running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
-        ids = running.req_ids
-        if not new and scheduled.total_num_scheduled_tokens == len(ids) and 0 not in running.num_output_tokens:
-            self._phase = "decode"
-            self._probe.begin_step("decode", None, running.num_computed_tokens)
-        else:
-            ids = ids + [request.req_id for request in new]
-            self._begin_uneven_step(scheduled, ids)
-        if not new and ids == self._batch_ids:
-            if self._ever_repeats and not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero):
-                self._is_repeatable = scheduled.total_num_scheduled_tokens == len(ids)
-                self._probe.repeats.only_ids = None if self._requests.keys() == set(ids) else self._batch_ids
-        else:
-            self._batch_ids = list(ids)
-            self._sampling = variant_of(list(map(self._requests.get, ids, repeat(_UNKNOWN_REQUEST))))
-        self._scheduled = scheduled
+        self._phase, tokens, cached = sizes_of(scheduled)
+        self._probe.begin_step(self._phase, tokens, cached)
+        if is_same_batch and self._ever_repeats and not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero):
+            self._is_repeatable = tokens is None
+            self._probe.repeats.only_ids = self._batch.ids_among_others()
+        self._scheduled, self._new_requests = scheduled, scheduled.scheduled_new_reqs[::-1]
         self._forwards = self._heads = 0
         self._sampling_started = False
         self._probe.segment("input_prep", "update")
-
-    def _begin_uneven_step(self, scheduled: Any, ids: list[str]) -> None:
-        running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
-        tokens = list(map(scheduled.num_scheduled_tokens.__getitem__, ids))
-        if drafts := scheduled.scheduled_spec_decode_tokens:
-            decodes = sum(
-                outputs > 0 and count <= 1 + len(drafts.get(request_id, ()))
-                for request_id, count, outputs in zip(ids, tokens, running.num_output_tokens, strict=False)
-            )
-        else:
-            decodes = list(compress(tokens, running.num_output_tokens)).count(1)
-        self._phase = phase_of(len(ids) - decodes, decodes)
-        for request in new:
-            self._requests[request.req_id] = options_of(request.sampling_params)
-        self._new_requests = new[::-1]
-        cached = running.num_computed_tokens + [request.num_computed_tokens for request in new]
-        self._probe.begin_step(self._phase, tokens, cached)
 
     def _begin_dummy(self) -> None:
         """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
@@ -113,7 +86,8 @@ class StepHooks:
             if params:
                 biased = len(params.allowed_token_ids or ()) + len(params.logit_bias or ())
                 size = (size[0], biased, len(params.all_stop_token_ids))
-            self._probe.segment("input_prep", ("admit", variant_of([self._requests[request.req_id]])), size)
+            sampling = variant_of([self._batch.requests[request.req_id]])
+            self._probe.segment("input_prep", ("admit", sampling), size)
 
     def _before_update(self, scheduled: Any) -> None:
         zeroed = len(scheduled.new_block_ids_to_zero or ())
@@ -165,7 +139,7 @@ class StepHooks:
     def before_sampling(self) -> None:
         self._sampling_started = True
         if self._heads or not getattr(self._runner, "is_last_pp_rank", True):
-            self._probe.segment("sampler", self._sampling)
+            self._probe.segment("sampler", self._batch.sampling)
         else:
             self._probe.segment("head")
 
@@ -178,8 +152,8 @@ class StepHooks:
         if not self._sampling_started:
             return
         # Prompt logprobs are cut up by request and chunk, which no cheap key predicts.
-        irregular = self._heads > 1 or ("prompt_logprobs" in self._sampling and self._phase != "decode")
-        self._probe.segment("sampler", None if irregular else self._sampling)
+        irregular = self._heads > 1 or ("prompt_logprobs" in self._batch.sampling and self._phase != "decode")
+        self._probe.segment("sampler", None if irregular else self._batch.sampling)
 
     def end(self) -> None:
         repeats, self._scheduled = self._probe.repeats, None
@@ -187,7 +161,7 @@ class StepHooks:
             repeats.finish()
             return
         self._probe.end_step(self._is_repeatable)
-        if repeats.until_ns:
+        if repeats.until_ns or repeats.glance_until_ns:
             self.inner.lift()
 
     def drop(self) -> None:

@@ -86,6 +86,7 @@ class WorkerHooks:
     def _start_probe(self) -> None:
         if self._probe:
             self._probe.starting_up = True
+            self._probe.repeats.forbid()
             return
         worker = self._worker
         rank, world_size = facts.rank_and_world_size(worker)

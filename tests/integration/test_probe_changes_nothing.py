@@ -1,4 +1,4 @@
-"""One varied workload on a compiled model: with no probe, in the default mode and in the audit mode."""
+"""One varied workload on a compiled model: with no probe, by default, audited, and over the probe's limit."""
 
 import pytest
 
@@ -6,6 +6,7 @@ from helpers import BYTE_COLUMNS, diff, report, select, total
 from ledgerprobe.store.reader import read_run
 
 PROBED = ["default", "audit"]
+TWICE = {"workload": "over_the_limit:varied_twice"}
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +24,7 @@ def sessions(models, forks, tmp_path_factory):
         "bare": forks.run(directory / "bare", [engine], caches=caches, probed=False),
         "default": forks.run(directory / "default", [engine], caches=caches),
         "audit": forks.run(directory / "audit", [engine], caches=caches, env=audit),
+        "over-the-limit": forks.run(directory / "over", [{**engine, **TWICE}], caches=caches),
         "bare-warm": forks.run(directory / "bare-warm", [engine], caches=caches, probed=False),
         "other-traffic": forks.run(directory / "other", [{**engine, "workload": "batch"}], caches=caches),
     }
@@ -111,3 +113,22 @@ def test_one_engine_under_different_traffic_passes_the_gate(sessions):
     document = diff(*runs, "--fail-on", "kernels", "--fail-on", "bytes=0")
     assert (document["same_kernels"], document["changes"]) == (True, [])
     assert [step["phase"] for step in document["ranks"][0]["steps"]] == ["decode", "prefill"]
+
+
+def test_over_its_limit_the_probe_keeps_tokens_and_sizes_and_marks_the_rest_estimated(sessions, ledgers):
+    session, once = sessions["over-the-limit"], ledgers[0]
+    tokens = sessions["bare"].results[0]["output"]["tokens"]
+    assert [each["tokens"] for each in session.results[0]["output"]] == [tokens, tokens]
+    (log,), (audited,) = (read_run([each.run]).ranks for each in (session, sessions["audit"]))
+    for phase, tally in audited.phases.items():
+        for size in ("count", "tokens", "padded_tokens", "requests", "context_tokens", "context_pairs"):
+            assert getattr(log.phases[phase], size) == getattr(tally, size) + getattr(tally, size)
+
+    twice = report(session.run)
+    estimated = twice["ranks"][0]["overhead"]["estimated_steps"]
+    assert estimated > total(once["phases"], "steps") / 2
+    assert any(f"only the sizes of {estimated} of" in warning for warning in twice["warnings"])
+    assert set(twice["totals"]["basis"].values()) == {"estimated"}
+    for column in ("kernels", *BYTE_COLUMNS, "flops"):
+        in_layers = [total([row for row in each["rows"] if row["layer"] is not None], column) for each in (once, twice)]
+        assert in_layers[1] == 2 * in_layers[0]

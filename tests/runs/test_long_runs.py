@@ -8,6 +8,7 @@ from torch import nn
 
 from helpers import report, total
 from ledgerprobe import Probe
+from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.probe import archive, budget, keys
 from ledgerprobe.store import step_files, writer
 from ledgerprobe.store.reader import Run, read_run
@@ -107,7 +108,8 @@ def test_what_a_limit_leaves_unobserved_is_counted_and_estimated(tmp_path, monke
 def test_observing_settles_at_its_share_of_the_engines_time():
     spending = budget.Budget()
     for engine_ns in range(0, 10**14, 500_000_000):
-        if spending.allows(True, engine_ns):
+        spending.settle(engine_ns, Overhead())
+        if spending.allows(True):
             spending.charge_observing(200_000_000)
     assert (spending.observing_ns - budget.ALLOWANCE_NS) / engine_ns == pytest.approx(0.002, rel=0.01)
 

@@ -23,6 +23,6 @@ from ledgerprobe_vllm.step_calls import StepCalls
 )
 def test_other_versions_arguments_reach_the_worker(tmp_path, method, args, kwargs):
     with Probe(torch.nn.Identity(), tmp_path) as probe:
-        calls = StepCalls(probe, steps := Mock(), Hooks(probe, Patches()).run)
+        calls = StepCalls(probe, steps := Mock(), Mock(), Hooks(probe, Patches()).run)
         assert calls.wrap_sample(method)(*args, **kwargs) == 7
     assert [name for name, *_ in steps.method_calls] == ["before_sampling", "end"]

@@ -11,7 +11,7 @@ import click
 from ledgerprobe.cli.common import PATH, WRAPS_A_COMMAND, new_directory, tell
 from ledgerprobe.cli.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
 from ledgerprobe.errors import InputError
-from ledgerprobe.probe.settings import OBSERVE_MODES
+from ledgerprobe.probe.settings import DEFAULT_MAX_OVERHEAD, MAX_OVERHEAD, OBSERVE_MODES, percentage
 
 if TYPE_CHECKING:
     from ledgerprobe.launcher.exporting import Export
@@ -24,6 +24,13 @@ if TYPE_CHECKING:
 @click.option(
     "--kernel-timing", is_flag=True, help="Time every launch of a step now and then. On a GPU this uses CUPTI."
 )
+@click.option(
+    "--max-overhead",
+    type=percentage,
+    envvar=MAX_OVERHEAD,
+    metavar="PCT",
+    help=f"The probe's most time, in per cent of vLLM's. To hold it, it estimates.  [default: {DEFAULT_MAX_OVERHEAD}]",
+)
 @SPAN_INTERVAL
 @LAYER_SERIES
 @click.argument("command", nargs=-1, required=True)
@@ -32,6 +39,7 @@ def run(
     otlp: str | None,
     observe: str | None,
     kernel_timing: bool,
+    max_overhead: float | None,
     span_interval: float,
     layer_series: int,
     command: tuple[str, ...],
@@ -48,7 +56,7 @@ def run(
     create_run(directory)
     export = start_export(directory) if start_export else None
 
-    child.start(command, probed_environment(directory, observe, kernel_timing))
+    child.start(command, probed_environment(directory, observe, kernel_timing, max_overhead))
     code = child.wait()
     try:
         if export:

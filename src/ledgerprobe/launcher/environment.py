@@ -12,7 +12,9 @@ _BOOT_VARIABLE = "LEDGERPROBE_BOOT"  # read by probe/boot/sitecustomize.py
 _BOOT_DIRECTORY = Path(settings.__file__).with_name("boot")
 
 
-def probed_environment(run: Path, observe: str | None, kernel_timing: bool = False) -> dict[str, str]:
+def probed_environment(
+    run: Path, observe: str | None, kernel_timing: bool = False, max_overhead: float | None = None
+) -> dict[str, str]:
     packages = ("ledgerprobe", *adapter_packages())
     boot = {"adapters": _adapters(), "packages": {name: home for name in packages if (home := _home_of(name))}}
     return {
@@ -22,6 +24,7 @@ def probed_environment(run: Path, observe: str | None, kernel_timing: bool = Fal
         settings.RUN: str(run.resolve()),
         **({settings.OBSERVE: observe} if observe else {}),
         **({settings.KERNEL_TIMING: "1"} if kernel_timing else {}),
+        **({settings.MAX_OVERHEAD: str(max_overhead)} if max_overhead else {}),
     }
 
 

@@ -12,3 +12,4 @@ class Overhead(Record):
     kernel_timing_ns: int = 0
     skipped_observations: int = 0  # passes that the budget left unobserved
     dropped_steps: int = 0  # while the disk took nothing
+    estimated_steps: int = 0  # of which the budget allowed only times and sizes

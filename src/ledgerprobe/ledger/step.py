@@ -73,9 +73,6 @@ def split_step(step: Step) -> tuple[Outline, tuple[int, ...]]:
 
 def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:
     """Sum over requests that each add `new` tokens to `cached` ones."""
-    if window == NO_WINDOW and len(new) == len(cached):  # the same sums, without a loop in Python
-        pairs = sum(map(mul, new, cached)) + (sum(map(mul, new, new)) + sum(new)) // 2
-        return Context(window, sum(new) + sum(cached), pairs)
     tokens = pairs = 0
     for added, before in zip(new, cached, strict=True):
         length = before + added
@@ -85,9 +82,16 @@ def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> C
     return Context(window, tokens, pairs)
 
 
-def decode_contexts(windows: Sequence[int], cached: Sequence[int]) -> tuple[int, ...]:
-    """The tokens and pairs, which are equal, when every request adds one token: with no window, and then in each."""
-    numbers: tuple[int, ...] = 2 * (sum(cached) + len(cached),)
+def contexts_of(windows: Sequence[int], new: Sequence[int] | None, cached: Sequence[int]) -> tuple[int, ...]:
+    """The tokens and pairs with no window, and then in each. `new` is None when every request adds one token."""
+    if new is not None:
+        added = sum(new)  # with no window, the sums of `measure_context` need no loop in Python
+        pairs = sum(map(mul, new, cached)) + (sum(map(mul, new, new)) + added) // 2
+        numbers: tuple[int, ...] = (added + sum(cached), pairs)
+        for window in windows:
+            numbers += measure_context(window, new, cached)[1:]
+        return numbers
+    numbers = 2 * (sum(cached) + len(cached),)
     for window in windows:
         numbers += 2 * (sum([before if before < window else window - 1 for before in cached]) + len(cached),)
     return numbers

@@ -62,6 +62,8 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
     print_skew(report, output)
     if rows:
         bases = {figures.basis.get("kernels") for figures in rows.values()}
+        if "estimated" in bases and not any(rank.is_recording for rank in report.ranks):
+            bases.add("operators")  # the probe estimates from its own observations
         counted = "operators and compiled kernels" if "operators" in bases else "device kernels"
         if bases == {"config"}:
             counted = "the kernels that a plan predicts"

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 
 from ledgerprobe.ledger.model import CacheLayer, Model, Worker
+from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, decode_contexts, measure_context, phase_of
+from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, contexts_of, phase_of
 from ledgerprobe.probe import ranges, settings
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.compiles import CompileWatch
+from ledgerprobe.probe.glances import Glances
 from ledgerprobe.probe.kernel_timing import KernelTiming
 from ledgerprobe.probe.messages import cause_of, say
 from ledgerprobe.probe.passes import Passes
@@ -55,15 +57,15 @@ class Probe:
         self.active = True
         self.starting_up = False  # while set, passes are not steps, and only the forward is observed
         self.capture_ns: int | None = None
-        self.budget = Budget()
         self._origin_ns = perf_counter_ns()
         self._recheck = RecheckTimer(recheck_seconds, self._origin_ns)
         self._device = device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        self.budget = Budget(runs_ahead=device.type != "cpu")
         self._in_step = self._has_served = False
         self._phase: Phase = "unknown"
         self._model: Model | None = None
         self._caches = tuple(caches)
-        self._windows = sorted({cache.window for cache in self._caches if cache.window})
+        self.windows = sorted({cache.window for cache in self._caches if cache.window})
         self._timer = StepTimer(device) if device.type == "cuda" else None
         self._ranges: ranges.Ranges | None = None
 
@@ -83,7 +85,7 @@ class Probe:
         self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
         self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
         self.repeats = Repeats(self._passes, self._writer.steps.append, self._origin_ns)
-        self._writer.complete_rows = self.repeats.complete
+        self._writer.complete_rows, self._writer.after_flush = self.repeats.complete, self._settle
         self.library_calls = self._passes.observer.direct_calls.library_calls
         self._compiles = CompileWatch(self._passes.disturb, self._on_compile_end)
         self.map_model(model)
@@ -155,7 +157,8 @@ class Probe:
             with suppress(Exception):  # CUDA may have been shut down
                 self._timer.read_finished()
         self._safely(self._writer.close)  # while the probe is on, so that a last write's failure is told
-        self.active, self.repeats.until_ns = False, 0
+        self.active = False
+        self.repeats.forbid()
         for part in (self._compiles, self._passes.graphs, self._ranges):
             if part:
                 self._safely(part.close)
@@ -169,11 +172,18 @@ class Probe:
             names = {name for name, _ in model.named_modules()} | {cache.module for cache in self._caches}
             self._passes.observer.module_names = names
             if (described := Model(self._tensors.tensors, self._caches)) != self._model:
-                self._model, self.repeats.until_ns = described, 0
+                self._model = described
+                self.repeats.forbid()
                 self._passes.keys.forget()
                 self._writer.add("model", described)
         except Exception as error:
             self.turn_off(error)
+
+    def hold_to_limit(self) -> None:
+        """For an adapter that glances at steps whenever `repeats` asks it to."""
+        limit = settings.percentage(os.environ.get(settings.MAX_OVERHEAD) or settings.DEFAULT_MAX_OVERHEAD) / 100
+        if not (self._ranges or self._passes.audits):  # each needs every step
+            self.repeats.glances, self.budget.limit = Glances(self._passes), limit
 
     def mark_layers(self, layers: Callable[[], Iterable[tuple[int, Any]]]) -> None:
         """For NVTX: numbered objects whose `forward` is called from Python, and never traced by torch.compile."""
@@ -199,7 +209,8 @@ class Probe:
         """`tokens` is None when every request adds one token, which spares the common step a loop."""
         if self._in_step:
             self.end_step()
-        self.repeats.until_ns = 0
+        self.repeats.start_ns = None
+        self.repeats.forbid()
         if self.active and (len(cached) if tokens is None else any(tokens)):
             self._safely(self._begin_step, phase, tokens, cached)
 
@@ -228,7 +239,8 @@ class Probe:
 
     def drop_step(self) -> None:
         """Forget a step that the engine did not finish."""
-        self.repeats.start_ns, self.repeats.until_ns = None, 0
+        self.repeats.start_ns = None
+        self.repeats.forbid()
         self._passes.disturb()
         self.pause()
         self._in_step = False
@@ -240,7 +252,7 @@ class Probe:
 
     def on_capture(self, replaces_graph: bool) -> None:
         self._passes.disturb()
-        self.repeats.until_ns = 0
+        self.repeats.forbid()
         if replaces_graph:
             self._passes.keys.forget_graphs()
 
@@ -254,7 +266,8 @@ class Probe:
     def turn_off(self, error: Exception) -> None:
         """An open observation stays until the engine's next call to us: a mode is left on its own thread."""
         if self.active:
-            self.active, self.repeats.until_ns = False, 0
+            self.active = False
+            self.repeats.forbid()
             cause = cause_of(error)
             self.warn(f"the probe turned itself off, so later steps are missing; the engine is unaffected ({cause})")
 
@@ -268,12 +281,8 @@ class Probe:
         now_ns, serving, timing = perf_counter_ns(), not self.starting_up, self.timing
         if serving and not self._has_served:
             self.budget.restart()  # what start-up cost is part of start-up's time
-        if tokens is None:
-            self._contexts = decode_contexts(self._windows, cached)
-        else:
-            contexts = [measure_context(window, tokens, cached) for window in (NO_WINDOW, *self._windows)]
-            self._contexts = tuple([number for context in contexts for number in context[1:]])
-        if rechecks := serving and now_ns >= self._recheck.due_ns:
+        self._contexts = contexts_of(self.windows, tokens, cached)
+        if rechecks := serving and now_ns >= self._recheck.due_ns and self.budget.credit_ns > 0:
             self._recheck.restart(now_ns)
         # A path's first pass is slower than its later ones.
         if timing and serving and now_ns >= timing.due_ns and self._has_served and self._phase == phase:
@@ -292,7 +301,7 @@ class Probe:
         passes = self._passes
         if counts:
             wall_ns = perf_counter_ns() - self._start_ns
-            sizes, windows = (passes.tokens, passes.padded_tokens, passes.requests), (NO_WINDOW, *self._windows)
+            sizes, windows = (passes.tokens, passes.padded_tokens, passes.requests), (NO_WINDOW, *self.windows)
             outline = Outline(self._phase, *sizes, windows, tuple(passes.noted))
             numbers = (self._start_ns - self._origin_ns, wall_ns, *self._contexts)
             self._writer.add_row((outline, numbers))
@@ -309,11 +318,29 @@ class Probe:
         if counts and may_repeat and self._phase == "decode" and passes.all_known and not self._ranges:
             due = (self._recheck, self._timer, self.timing)
             self.repeats.allow(outline, self._cached, min(part.due_ns for part in due if part))
+        if counts and (glances := self.repeats.glances):
+            glances.followed[self._phase, passes.tokens == 1, passes.requests == 1, passes.graph_size] = outline
+            if self.budget.hooks_ns > self.budget.most_hooks_ns:
+                self._begin_glancing(glances)
+
+    def _begin_glancing(self, glances: Glances) -> None:
+        now_ns = perf_counter_ns()
+        # A glance holds the engine's lists until it is written, so not while the disk hangs.
+        if self.budget.was_settled_lately(now_ns) and not (self._timer and self._timer.is_mid_sample):
+            self.repeats.allow_glances(glances.begin_spell(now_ns))
+
+    # These three are called on the writer's thread.
+
+    def _overhead(self) -> Overhead:
+        repeats, writer = self.repeats, self._writer
+        return self.budget.overhead(repeats.spent_ns, writer.spent_ns, writer.dropped_steps, repeats.glanced)
+
+    def _settle(self) -> None:
+        self.budget.settle(self._writer.engine_ns, self._overhead())
 
     def _gauges(self) -> dict[str, object]:
-        """On the writer's thread."""
-        overhead = self.budget.overhead(self.repeats.spent_ns, self._writer.spent_ns, self._writer.dropped_steps)
-        return {"overhead": overhead, **({"step_times": list(self._timer.sums.copy().values())} if self._timer else {})}
+        times = {"step_times": list(self._timer.sums.copy().values())} if self._timer else {}
+        return {"overhead": self._overhead(), **times}
 
     def _on_compile_end(self, late: LateCompile) -> None:
         if self.active and not self.starting_up:

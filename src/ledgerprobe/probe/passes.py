@@ -31,10 +31,11 @@ class Passes:
         self.any_observed = False
         self.all_known = True
         self.tokens = self.padded_tokens = self.requests = 0
+        self.graph_size = 0  # the padded tokens of a forward that replayed graphs
         self._owner = owner
         self._writer = writer
         self._budget = budget
-        self._audits = audits
+        self.audits = audits
         self._archive = Archive(writer)
         self._timing: KernelTiming | None = None
         self._observes_all = False
@@ -44,10 +45,10 @@ class Passes:
 
     def begin_step(self, tokens: int, requests: int, rechecks: bool, timing: KernelTiming | None) -> None:
         self.tokens = self.padded_tokens = tokens
-        self.requests = requests
+        self.requests, self.graph_size = requests, 0
         self.noted, self.replayed, self.any_observed, self.all_known = [], [], False, True
         self._timing = timing
-        self._observes_all = (rechecks or self._audits or timing is not None) and not self._owner.starting_up
+        self._observes_all = (rechecks or self.audits or timing is not None) and not self._owner.starting_up
         self.graphs.replayed.clear()
 
     def pad_to(self, tokens: int) -> None:
@@ -90,6 +91,8 @@ class Passes:
             graphs = tuple(replayed)
             self.replayed += graphs
             replayed.clear()
+            if path[0] == "forward":
+                self.graph_size = self.padded_tokens
         recording, self.recording = self.recording, None
         if recording:
             self.observer.recording = None
@@ -121,11 +124,11 @@ class Passes:
         return (self.tokens if coverage and coverage.is_graphed else self.padded_tokens, self.requests)
 
     def _may_observe(self, name: Segment, coverage: KeyCoverage | None) -> bool:
-        if self._audits or self._owner.starting_up:
+        if self.audits or self._owner.starting_up:
             return True
         if self._archive.is_full or (coverage is None and self.keys.is_full):
             return False
-        return self._timing is not None or self._budget.allows(name == "forward", self._writer.engine_ns)
+        return self._timing is not None or self._budget.allows(name == "forward")
 
     def _store(self, recording: Recording, coverage: KeyCoverage, size: Size, is_irregular: bool) -> int | None:
         started_ns, self.any_observed = perf_counter_ns(), True
@@ -133,7 +136,7 @@ class Passes:
             raise self.observer.error
         observation = None
         if not recording.disturbed:
-            is_spare = coverage.knows(size) and not (is_irregular or self._audits or self._timing)
+            is_spare = coverage.knows(size) and not (is_irregular or self.audits or self._timing)
             step_size, assembly = (self.padded_tokens, self.requests), Assembly(recording.notes())
             observation = self._archive.store(assembly, coverage.id, size, step_size, self._owner.starting_up, is_spare)
             coverage.observed_at(size)

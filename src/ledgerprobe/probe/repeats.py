@@ -11,8 +11,12 @@ from time import perf_counter_ns
 from typing import Any
 
 from ledgerprobe.ledger.step import Outline
+from ledgerprobe.probe.glances import Glances, Shape
 from ledgerprobe.probe.passes import Passes
 from ledgerprobe.store.step_files import Row
+
+_Brief = tuple[Any, int, int, int]  # its original, its number, its start and its end
+_Glance = tuple[int, Shape, tuple[int, ...], Sequence[int]]  # the count before it, its shape, contexts and cached
 
 
 class _Original:
@@ -24,53 +28,62 @@ class _Original:
         self.outline = outline
         self._number = number
         self._cached_tokens = sum(cached)
-        self._cached = array("i", cached if outline.windows[1:] else ())
+        self._cached = array("i", cached) if outline.windows[1:] else None
 
-    def rows(self, repeats: Iterable[tuple[Any, int, int, int]], origin_ns: int) -> Iterator[Row]:
+    def rows(self, repeats: Iterable[_Brief], origin_ns: int) -> Iterator[Row]:
         outline, requests, windows = self.outline, self.outline.requests, self.outline.windows[1:]
-        cached = sorted(self._cached)
-        sums = [0, *accumulate(cached)]
+        if self._cached:
+            cached = sorted(self._cached)
+            sums = [0, *accumulate(cached)]
         for _, number, start_ns, end_ns in repeats:
             added = number - self._number + 1
-            contexts: tuple[int, ...] = 2 * (self._cached_tokens + added * requests,)
+            context = self._cached_tokens + added * requests
+            numbers: tuple[int, ...] = (start_ns - origin_ns, end_ns - start_ns, context, context)
             for window in windows:
                 within = bisect(cached, window - added)
-                contexts += 2 * (sums[within] + within * added + (requests - within) * window,)
-            yield outline, (start_ns - origin_ns, end_ns - start_ns, *contexts)
+                numbers += 2 * (sums[within] + within * added + (requests - within) * window,)
+            yield outline, numbers
 
 
 class Repeats:
     """Until `until_ns`, an adapter may set `start_ns` as such a step begins, and call only `finish`.
+
+    Until `glance_until_ns` it may do so for any step, once it has set `original` to a `_Glance` of that step.
 
     A step has emptied the processor's caches, so every object or builtin touched here costs about a microsecond. Hence
     one small object, the arithmetic left to the writer's thread, and the probe's own time taken only once a flush.
     """
 
     __slots__ = (
-        "_add_row", "_graphs", "_origin_ns", "_original", "_passes", "_sampled_ns", "_samples", "begun_ns", "count",
-        "only_ids", "requests", "start_ns", "times_itself", "until_ns",
+        "_add_row", "_graphs", "_origin_ns", "_passes", "_sample_ns", "_timed_count", "begun_ns", "count",
+        "glance_until_ns", "glanced", "glances", "only_ids", "original", "requests", "spent_ns", "start_ns",
+        "times_itself", "until_ns",
     )  # fmt: skip
 
     def __init__(self, passes: Passes, add_row: Callable[[Any], None], origin_ns: int) -> None:
-        self.until_ns = self.requests = self.count = 0
+        self.until_ns = self.glance_until_ns = self.requests = self.count = self.glanced = 0
         self.start_ns: int | None = None
+        self.original: _Original | _Glance | None = None
         self.only_ids: list[str] | None = None  # the batch's requests, if the engine holds others too
+        self.glances: Glances | None = None
         self.times_itself = True  # while set, the adapter sets `begun_ns` as it hands the step to the engine
-        self.begun_ns = self._sampled_ns = self._samples = 0
+        self.begun_ns = self.spent_ns = self._sample_ns = self._timed_count = 0
         self._passes = passes
         self._add_row = add_row
         self._origin_ns = origin_ns
         self._graphs: deque[object] | None = None
 
-    @property
-    def spent_ns(self) -> int:
-        return self._sampled_ns * self.count // max(self._samples, 1)
-
     def allow(self, outline: Outline, cached: Sequence[int], until_ns: float) -> None:
-        passes = self._passes
-        self._original = _Original(outline, cached, self.count)
+        self.original = _Original(outline, cached, self.count)
         self.requests, self.until_ns = outline.requests, int(until_ns)
-        self._graphs = deque(passes.replayed) if passes.replayed or passes.graphs.captures else None
+        self._expect_graphs()
+
+    def allow_glances(self, until_ns: int) -> None:
+        self.glance_until_ns = until_ns
+        self._expect_graphs()
+
+    def forbid(self) -> None:
+        self.until_ns = self.glance_until_ns = 0
 
     def finish(self) -> None:
         end_ns = perf_counter_ns()
@@ -80,25 +93,40 @@ class Repeats:
         if self._graphs is not None:
             self._check_graphs()
         self.count += 1
-        self._add_row((self._original, self.count, start_ns, end_ns))
+        self._add_row((self.original, self.count, start_ns, end_ns))
         if self.times_itself and self.begun_ns >= start_ns:
-            self._sampled_ns += self.begun_ns - start_ns + perf_counter_ns() - end_ns
-            self._samples, self.times_itself = self._samples + 1, False
+            self._sample_ns, self.times_itself = self.begun_ns - start_ns + perf_counter_ns() - end_ns, False
 
     def complete(self, rows: list[Any]) -> list[Row]:
         """On the writer's thread: the rows that `finish` left, like all others."""
-        self.times_itself = True
+        untimed, self._timed_count = self.count - self._timed_count, self.count
+        self.spent_ns, self.times_itself = self.spent_ns + untimed * self._sample_ns, True
         completed: list[Row] = []
         for first, alike in groupby(rows, itemgetter(0)):
             if type(first) is _Original:
                 completed += first.rows(alike, self._origin_ns)
+            elif type(first) is tuple and (glances := self.glances):
+                count, shape, contexts, cached = first
+                if not shape[1]:  # the engine only let finished requests go
+                    continue
+                outline, steps = glances.predicted.get(shape) or glances.predict(shape), [*alike]
+                self.glanced += len(steps)
+                _, number, start_ns, end_ns = steps[-1]
+                if number == count + 1:
+                    completed.append((outline, (start_ns - self._origin_ns, end_ns - start_ns, *contexts)))
+                else:
+                    completed += _Original(outline, cached, count + 1).rows(steps, self._origin_ns)
             else:
                 completed += alike
         return completed
 
+    def _expect_graphs(self) -> None:
+        passes = self._passes
+        self._graphs = deque(passes.replayed) if passes.replayed or passes.graphs.captures else None
+
     def _check_graphs(self) -> None:
         replayed = self._passes.graphs.replayed
-        if replayed != self._graphs:
-            self._original, self.until_ns = copy(self._original), 0
-            self._original.outline = self._passes.as_estimates(self._original.outline)
+        if replayed != self._graphs and type(self.original) is _Original:
+            self.original, self.until_ns = copy(self.original), 0
+            self.original.outline = self._passes.as_estimates(self.original.outline)
         replayed.clear()

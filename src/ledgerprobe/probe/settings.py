@@ -1,9 +1,20 @@
 """The environment variables through which the launcher, or a user, configures the probe."""
 
+from contextlib import suppress
+
 RUN = "LEDGERPROBE_RUN"
 OBSERVE = "LEDGERPROBE_OBSERVE"
 RECHECK_SECONDS = "LEDGERPROBE_RECHECK_SECONDS"
 KERNEL_TIMING = "LEDGERPROBE_KERNEL_TIMING"
+MAX_OVERHEAD = "LEDGERPROBE_MAX_OVERHEAD"
 
 OBSERVE_MODES = ("when-new", "every-step")
 DEFAULT_RECHECK_SECONDS = 60.0
+DEFAULT_MAX_OVERHEAD = 0.5  # per cent
+
+
+def percentage(given: str | float) -> float:
+    with suppress(ValueError):
+        if 0 < (number := float(str(given).removesuffix("%"))) <= 100:
+            return number
+    raise ValueError(f"the most overhead is a percentage above 0 and up to 100, not {given!r}")

@@ -1,12 +1,11 @@
 """Keeps a rank's steps within a size cap. Each file opens with the totals of all steps before it."""
 
 import json
+from array import array
 from collections import deque
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from io import FileIO
-from itertools import groupby
-from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,17 +36,20 @@ def write_all(file: FileIO, data: bytes) -> None:
         unwritten = unwritten[file.write(unwritten) :]
 
 
-@lru_cache(maxsize=1024)
+_encode_passes = lru_cache(maxsize=1024)(_encode)
+
+
 def _template(outline: Outline) -> str:
     """A step's JSON with its numbers left open, which is several times quicker to fill than to encode."""
-    contexts = ",".join(f"[{window},%d,%d]" for window in outline.windows)
-    return f"[%d,%d,{_encode(outline[:4])[1:-1]},[{contexts}],{_encode(outline.passes)}]"
+    phase, tokens, padded_tokens, requests, windows, passes = outline
+    contexts = ",%d,%d],[".join(map(str, windows))
+    return f'[%d,%d,"{phase}",{tokens},{padded_tokens},{requests},[[{contexts},%d,%d]],{_encode_passes(passes)}]'
 
 
 class StepFiles:
     def __init__(self, stream: Path) -> None:
         self._stream = stream
-        self._unsummed: dict[Outline, tuple[int, list[int]]] = {}  # this file's steps
+        self._unsummed: dict[Outline, tuple[str, array[int]]] = {}  # this file's steps: a template, and their numbers
         self._samples: list[Step] = []
         self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
         self._sample_due_ns: dict[str, int] = {}
@@ -62,11 +64,7 @@ class StepFiles:
     def write(self, rows: list[Row], timed: list[TimedStep], others: Iterable[object]) -> None:
         if self.is_full:
             self._start_next_file()
-        texts: list[str] = []
-        for outline, group in groupby(rows, itemgetter(0)):
-            alike = list(map(itemgetter(1), group))
-            texts += map(_template(outline).__mod__, alike)
-            self._count(outline, alike)
+        texts = self._take(rows)
         data = f'{{"steps":[{",".join(texts)}]}}\n'.encode() if texts else b""
         data += lines([*({"timed_step": step} for step in timed), *others])
         write_all(self._file, data)
@@ -85,12 +83,21 @@ class StepFiles:
 
         return Totals()
 
-    def _count(self, outline: Outline, alike: list[tuple[int, ...]]) -> None:
-        count, sums = self._unsummed.get(outline) or (0, [0] * len(alike[0]))
-        self._unsummed[outline] = (count + len(alike), list(map(sum, zip(sums, *alike, strict=True))))
-        self._latest_ns = alike[-1][0] + alike[-1][1]
-        if alike[0][0] >= self._sample_due_ns.get(outline.phase, 0):
-            self._sample(outline.step(alike[0]))
+    def _take(self, rows: list[Row]) -> list[str]:
+        texts, last = [], None
+        for outline, numbers in rows:
+            if outline is not last:
+                last = outline
+                if (known := self._unsummed.get(outline)) is None:
+                    known = self._unsummed[outline] = (_template(outline), array("q"))
+                template, all_numbers = known
+                if numbers[0] >= self._sample_due_ns.get(outline.phase, 0):
+                    self._sample(outline.step(numbers))
+            texts.append(template % numbers)
+            all_numbers.extend(numbers)
+        if rows:
+            self._latest_ns = numbers[0] + numbers[1]
+        return texts
 
     def _sample(self, step: Step) -> None:
         self._sample_due_ns[step.phase] = step.start_ns + self._interval_ns
@@ -104,8 +111,10 @@ class StepFiles:
         self._file.close()
         self._file, self._number, self._step_bytes = following, self._number + 1, 0
         while self._unsummed:
-            outline, (count, sums) = self._unsummed.popitem()
-            self._totals.add_alike(count, summed := outline.step(sums), summed.full_passes())
+            outline, (_, numbers) = self._unsummed.popitem()
+            width = 2 + 2 * len(outline.windows)
+            summed = outline.step([sum(numbers[column::width]) for column in range(width)])
+            self._totals.add_alike(len(numbers) // width, summed, summed.full_passes())
         self._totals.latest_ns = self._latest_ns
         rollup = self._totals.roll_up(sorted(self._samples, key=lambda step: step.start_ns))
         write_all(self._file, lines([{"rollup": rollup}, *({"timed_step": step} for step in self._timed)]))

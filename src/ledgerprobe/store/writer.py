@@ -54,6 +54,7 @@ class StreamWriter:
         self.engine_ns = self.dropped_steps = 0
         self.steps: deque[Any] = deque()
         self.complete_rows: Callable[[list[Any]], list[Row]] = list  # for those put straight into `steps`
+        self.after_flush: Callable[[], None] = lambda: None
         self._file = FileIO(self.path, "x", opener=owner_only)
         self._step_files = StepFiles(self.path)
         self._on_error = on_error
@@ -90,6 +91,7 @@ class StreamWriter:
                 return
             try:
                 self._write(records, self.complete_rows(steps), timed)
+                self.after_flush()
             except Exception as error:
                 self._stop(error)
             self.spent_ns += time.thread_time_ns() - started_ns

@@ -4,28 +4,35 @@ import inspect
 from functools import wraps
 
 import torch
+from over_the_limit import spend_all
 
 import __main__ as engines
 from ledgerprobe import Probe
 from ledgerprobe.probe.archive import Archive
 from ledgerprobe.probe.direct_calls import DirectCalls
+from ledgerprobe.probe.glances import Glances
 from ledgerprobe.probe.keys import Keys
 from ledgerprobe.probe.operators import Operator
 from ledgerprobe.probe.passes import Passes
 from ledgerprobe.probe.recording import Recording
 from ledgerprobe.probe.repeats import Repeats
+from ledgerprobe_vllm.batch import Batch
 from ledgerprobe_vllm.compile_cache import CacheWatch
 from ledgerprobe_vllm.steps import StepHooks
 from ledgerprobe_vllm.worker import WorkerHooks
 
-# These put hooks in place, or are the guard itself.
+# These put hooks in place, are the guard itself, or run on the writer's thread.
 _SPARED = {
     "_around",
     "_safely",
     "turn_off",
     "warn",
     "record",
+    "Glances.predict",
+    "Repeats.forbid",
     "_gauges",
+    "_overhead",
+    "_settle",
     "complete",
     "watch_captures",
 }
@@ -48,14 +55,15 @@ def _arm(*classes):
     names = set()
     for owner in classes:
         for name, method in list(vars(owner).items()):
-            if inspect.isfunction(method) and name not in _SPARED and not name.startswith("__"):
-                setattr(owner, name, armed(qualified := f"{owner.__name__}.{name}", method))
+            qualified = f"{owner.__name__}.{name}"
+            if inspect.isfunction(method) and not ({name, qualified} & _SPARED or name.startswith("__")):
+                setattr(owner, name, armed(qualified, method))
                 names.add(qualified)
     return names
 
 
 def while_serving():
-    _arm(StepHooks, Probe, Passes, Keys, Archive, Recording, Operator, DirectCalls, Repeats)
+    _arm(StepHooks, Batch, Probe, Passes, Keys, Archive, Recording, Operator, DirectCalls, Repeats, Glances)
 
 
 def from_the_start():
@@ -77,16 +85,22 @@ def one_at_a_time(llm):
         probes[0].active, probes[0]._passes.observer.error = True, None
         probes[0]._passes.keys.forget()
 
-    turn_on_again()
-    called.clear()
-    results = {"none": [briefly(llm), not probes[0].active, 0]}
-    for name in sorted(called):
+    def serve(is_over_the_limit, *names):
         turn_on_again()
-        failing.add(name)
-        tokens = briefly(llm)
-        failing.clear()
-        engines.generate(llm, [3], 2)
-        results[name] = [tokens, not probes[0].active, torch._C._len_torch_dispatch_stack()]
+        if is_over_the_limit:
+            spend_all(probes[0])
+        called.clear()
+        failing.update(names)
+        return briefly(llm)
+
+    results = {}
+    for unharmed, is_over_the_limit in (("none", False), ("none over the limit", True)):
+        results[unharmed] = [serve(is_over_the_limit), not probes[0].active, 0]
+        for name in sorted(called - results.keys()):
+            tokens = serve(is_over_the_limit, name)
+            failing.clear()
+            engines.generate(llm, [3], 2)
+            results[name] = [tokens, not probes[0].active, torch._C._len_torch_dispatch_stack()]
     return results
 
 

@@ -1,6 +1,5 @@
 """Things that befall a real engine while it serves."""
 
-import gc
 import os
 import shutil
 import signal
@@ -9,9 +8,9 @@ from pathlib import Path
 
 import torch
 from failing_hooks import briefly
+from over_the_limit import the_probe
 
 import __main__ as engines
-from ledgerprobe import Probe
 from ledgerprobe.store.writer import FLUSH_SECONDS
 
 
@@ -43,9 +42,7 @@ def forked_child(llm):
     first = briefly(llm)
     if (child := os.fork()) == 0:
         is_changed = briefly(llm) != first
-        gc.unfreeze()  # vLLM hides its objects from the collector
-        (probe,) = (each for each in gc.get_objects() if type(each) is Probe)
-        probe.close()
+        the_probe().close()
         os._exit(is_changed)  # vLLM's finalizers crash in a forked child, with or without the probe
     return [first, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), briefly(llm)]
 
