@@ -48,10 +48,11 @@ def measure_share(bench, batch, tokens, seconds, is_spent):
     rows = [row for row in rows if is_spent or row[0] != "observed"]
     in_steps, wall = sum(own - timers for _, _, own in rows), sum(wall for _, wall, _ in rows)
     writing = after.writing_ns - before.writing_ns
+    estimated, steps = after.estimated_steps - before.estimated_steps, len(rows)
     print(
         f"  {'spent' if is_spent else 'inside'}: {(in_steps + writing) / wall:.2%} of a step of "
-        f"{wall / len(rows) / 1e6:.2g} ms; {in_steps / len(rows) / 1e3:.3g} µs in it and {writing / len(rows) / 1e3:.2g} "
-        f"writing; {(after.estimated_steps - before.estimated_steps) / len(rows):.0%} of steps estimated"
+        f"{wall / steps / 1e6:.2g} ms; {in_steps / steps / 1e3:.3g} µs in it and {writing / steps / 1e3:.2g} writing; "
+        f"{estimated / steps:.0%} of steps estimated"
     )
 
 

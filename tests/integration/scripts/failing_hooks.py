@@ -84,6 +84,7 @@ def one_at_a_time(llm):
         probes[0].drop_step()
         probes[0].active, probes[0]._passes.observer.error = True, None
         probes[0]._passes.keys.forget()
+        probes[0].repeats.glances._spells = -1  # so that the next one takes new patterns
 
     def serve(is_over_the_limit, *names):
         turn_on_again()
