@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     type=percentage,
     envvar=MAX_OVERHEAD,
     metavar="PCT",
-    help=f"The probe's most time, in per cent of vLLM's. To hold it, it estimates.  [default: {DEFAULT_MAX_OVERHEAD}]",
+    help="The share of vLLM's step time that the probe may take. Above it, some steps' launches are estimated."
+    f"  [default: {DEFAULT_MAX_OVERHEAD}]",
 )
 @SPAN_INTERVAL
 @LAYER_SERIES
