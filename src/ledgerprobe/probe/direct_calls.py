@@ -7,7 +7,7 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from ledgerprobe.probe import inductor, libraries, triton_kernels
+from ledgerprobe.probe import inductor, libraries, triton_kernels, undefined_tensors
 from ledgerprobe.probe.patches import Patches
 from ledgerprobe.probe.signatures import Describe, Signature
 
@@ -27,6 +27,8 @@ class DirectCalls:
     def patch(self) -> None:
         if self._held and self._watched:
             return
+        if not self._patches.placed:
+            undefined_tensors.restore_for_callers(self._patches)
         modules = set(inductor.compiled_modules()) - self._watched
         self._watched |= modules
         for module, kernel in inductor.kernels_of(modules):

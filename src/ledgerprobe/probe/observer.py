@@ -14,6 +14,7 @@ from ledgerprobe.probe.operators import Operator, describe
 from ledgerprobe.probe.recording import Notes, Recording, Scope
 from ledgerprobe.probe.signatures import Describe, Signature
 from ledgerprobe.probe.tensors import tensors_in
+from ledgerprobe.probe.undefined_tensors import with_placeholders
 
 
 class Observer(TorchDispatchMode):
@@ -66,7 +67,8 @@ class Observer(TorchDispatchMode):
             return func(*args, **kwargs)
         if operator.is_wrapper and (keys := self._try(_backend_keys, args, kwargs)) is not None:
             return self._run_wrapper(operator, partial(func.redispatch, keys), args, kwargs)
-        return self._run_launch(operator.launch if kwargs else operator.signature, func, args, kwargs)
+        result = self._run_launch(operator.launch if kwargs else operator.signature, func, args, kwargs)
+        return with_placeholders(result) if operator.returns_tensor_list else result
 
     def _describe(self, func: Any) -> Operator | None:
         if not isinstance(func, torch._ops.OpOverload):

@@ -25,7 +25,7 @@ _VIEWS = frozenset(
 
 
 class Operator:
-    __slots__ = ("_names", "is_wrapper", "never_launches", "signature")
+    __slots__ = ("_names", "is_wrapper", "never_launches", "returns_tensor_list", "signature")
 
     def __init__(self, overload: Any) -> None:
         name, arguments = overload._schema.name, overload._schema.arguments
@@ -33,6 +33,7 @@ class Operator:
         self.signature = signature(name, "operator", None, tuple(parameters))
         self.never_launches = name in _ALLOCATIONS | _VIEWS or torch.Tag.inplace_view in overload.tags
         self.is_wrapper = _is_wrapper(overload)
+        self.returns_tensor_list = any("List[Tensor]" in str(result.type) for result in overload._schema.returns)
         self._names = [argument.name for argument in arguments]
 
     def launch(self, args: Sequence[Any], kwargs: Mapping[str, Any], _result: Any) -> Described:
