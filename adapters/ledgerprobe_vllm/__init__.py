@@ -10,7 +10,8 @@ from ledgerprobe.probe.messages import say
 
 def install() -> None:
     """Probe every worker that this process builds from now on, if a run directory is named. Safe to repeat."""
-    if not os.environ.get(settings.RUN):
+    is_probed, is_emulated = (os.environ.get(name) for name in (settings.RUN, settings.EMULATED_DEVICE))
+    if not (is_probed or is_emulated):
         return
     from vllm.v1.worker.worker_base import WorkerBase
 
@@ -22,9 +23,14 @@ def install() -> None:
     def construct_and_attach(worker: Any, *args: Any, **kwargs: Any) -> None:
         construct(worker, *args, **kwargs)
         try:
-            from ledgerprobe_vllm.worker import WorkerHooks
+            if is_emulated:
+                from ledgerprobe_vllm.emulation import prepare_worker
 
-            WorkerHooks(worker)
+                prepare_worker(worker)
+            if is_probed:
+                from ledgerprobe_vllm.worker import WorkerHooks
+
+                WorkerHooks(worker)
         except Exception as error:
             say(f"cannot attach to vLLM, which is unaffected: {error!r}")
 

@@ -43,6 +43,7 @@ class CacheWatch:
         self._patches = Patches()
         self._patches.wrap(decorators, "_try_load_aot_compiled_fn", self._load_hook)
         self._patches.wrap(decorators, "monitor_torch_compile", self._monitor_hook)
+        self.missing = list(self._patches.missing)  # each of the rest is in only some of these modules
         for module in (backends, caching, compiler_interface):
             for function in ("compute_env_and_config_hashes", "get_inductor_factors", "get_code_factors"):
                 self._patches.wrap(module, function, partial(self._result_hook, function))

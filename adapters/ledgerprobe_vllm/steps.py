@@ -45,14 +45,17 @@ class StepHooks:
         hook = Hooks(probe, self.inner).add
         hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
         hook(forward_context, "override_forward_context", before=self._before_forward)
-        hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
-        # The V1 model runner has these two, and none of the rest.
-        hook(runner, "_prepare_inputs", before=self._before_inputs)
-        hook(runner, "_model_forward", after=self._after_v1_forward)
+        if not runner.is_pooling_model:
+            hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
+        if hasattr(runner, "input_batch"):  # the V1 model runner
+            hook(runner, "_prepare_inputs", before=self._before_inputs)
+            hook(runner, "_model_forward", after=self._after_v1_forward)
+            return
         hook(getattr(runner, "req_states", None), "add_request", before=self._before_admission)
         hook(runner, "update_requests", before=self._before_update)
         hook(runner, "prepare_inputs", before=self._before_inputs)
-        hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
+        if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+            hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
 
     def begin(self, scheduled: Any) -> None:
         self._is_repeatable, self._probe.repeats.until_ns = False, 0

@@ -41,7 +41,10 @@ class WorkerHooks:
         self._around("compile_or_warm_up_model", before=self._start_probe, after=self._record_startup)
         self._around("shutdown", before=self._close)
         for method in _MOVES_WEIGHTS:
-            self._around(method, after=self._map_model_again)
+            if hasattr(worker, method):  # versions and platforms have different ones
+                self._around(method, after=self._map_model_again)
+        if "compile_or_warm_up_model" in self._patches.missing:
+            say("this vLLM has no compile_or_warm_up_model, so the probe cannot start; the engine is unaffected")
 
     def _around(
         self, method: str, before: Callable[[], None] | None = None, after: Callable[[int], None] | None = None
@@ -104,7 +107,14 @@ class WorkerHooks:
         self._probe.starting_up = True
         self._steps = StepHooks(worker, self._probe, self._patches)
         self._probe.library_calls += libraries.CALLS
-        self._patches.wrap(worker.model_runner, "capture_model", self._probe.watch_captures())
+        if worker.vllm_config.compilation_config.cudagraph_mode.name != "NONE":
+            self._patches.wrap(worker.model_runner, "capture_model", self._probe.watch_captures())
+        of_cache = self._cache_watch.missing if self._cache_watch else []
+        if missing := [*self._patches.missing, *self._steps.inner.missing, *of_cache]:
+            self._probe.warn(
+                f"this vLLM has no {', '.join(missing)} for the probe to hook, so some of its work may be missing or "
+                "have the wrong term; the engine is unaffected"
+            )
         if self._probe.timing and getattr(worker.vllm_config.profiler_config, "profiler", None):
             self._probe.timing.held_by = "vLLM's own profiler (--profiler-config)"
         for message in facts.unattributed_features(worker.vllm_config):

@@ -14,6 +14,9 @@ from ledgerprobe.errors import InputError
 # Everything after the command's first word is the command's own.
 WRAPS_A_COMMAND = {"allow_interspersed_args": False}
 PATH = click.Path(path_type=Path, readable=False)
+EMULATE = click.option(
+    "--emulate", metavar="GPU[:COUNT]", help="Run on an emulated GPU, such as H100 or A100:2, which takes no time."
+)
 
 
 def tell(message: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ledgerprobe.cli.common import PATH, WRAPS_A_COMMAND, new_directory, tell
+from ledgerprobe.cli.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, tell
 from ledgerprobe.cli.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
 from ledgerprobe.errors import InputError
 from ledgerprobe.probe.settings import DEFAULT_MAX_OVERHEAD, MAX_OVERHEAD, OBSERVE_MODES, percentage
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 @click.command(context_settings=WRAPS_A_COMMAND)
 @click.option("-o", "--output", type=PATH, metavar="RUN", help="A new directory for the run.  [default: runs/TIME]")
+@EMULATE
 @click.option("--otlp", metavar="URL", help="Send metrics and traces to this collector. OTEL_* variables work too.")
 @click.option("--observe", type=click.Choice(OBSERVE_MODES), help="every-step is the slow audit mode.")
 @click.option(
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 @click.argument("command", nargs=-1, required=True)
 def run(
     output: Path | None,
+    emulate: str | None,
     otlp: str | None,
     observe: str | None,
     kernel_timing: bool,
@@ -46,23 +48,28 @@ def run(
     command: tuple[str, ...],
 ) -> None:
     """Run COMMAND unchanged, and record the ledger of every engine that it starts."""
+    from ledgerprobe.emulator.environment import prepare_emulation
     from ledgerprobe.launcher.child import Child, check_command, exit_like
     from ledgerprobe.launcher.environment import probed_environment
     from ledgerprobe.store.directory import create_run
 
     check_command(command)
+    if emulate is not None and kernel_timing:
+        raise InputError("--kernel-timing: an emulated GPU takes no time; leave out this or --emulate")
+    emulation = None if emulate is None else prepare_emulation(emulate, command, tell)
     child = Child()
     start_export = _plan_export(otlp, span_interval, layer_series)
     directory = output or new_directory("")
     create_run(directory)
     export = start_export(directory) if start_export else None
 
-    child.start(command, probed_environment(directory, observe, kernel_timing, max_overhead))
+    environment = probed_environment(directory, observe, kernel_timing, max_overhead)
+    child.start(command, emulation.applied_to(environment) if emulation else environment)
     code = child.wait()
     try:
         if export:
             _finish(export, with_url=otlp is not None)
-        tell(_summary(directory, export))
+        tell(_summary(directory, export, None if child.was_stopped else code))
     except Exception as error:  # the exit status is the command's, whatever became of the run
         tell(str(error))
     exit_like(code)
@@ -95,7 +102,8 @@ def _finish(export: "Export", with_url: bool) -> None:
         tell(f"to send the rest: ledgerprobe export {shlex.quote(str(export.directory))}{' --otlp URL' * with_url}")
 
 
-def _summary(directory: Path, export: "Export | None") -> str:
+def _summary(directory: Path, export: "Export | None", own_status: int | None) -> str:
+    """`own_status` is None if the user stopped the command."""
     from ledgerprobe.outputs.text import plural
     from ledgerprobe.store.reader import read_run
 
@@ -110,5 +118,10 @@ def _summary(directory: Path, export: "Export | None") -> str:
     if not steps and ranks[0].plan:
         return f"recorded the engine's plan; to see it: ledgerprobe report {shlex.quote(str(directory))}"
     if not steps:
-        return f"{ranks[0].worker.engine} started, but no step was seen; send it a request before stopping it"
-    return f"recorded {plural(steps, 'step')} on {plural(len(ranks), 'rank')}; {to_see_them}"
+        no_step = f"{ranks[0].worker.engine} started, but no step was seen"
+        if own_status is None:
+            return f"{no_step}; send it a request before stopping it"
+        ending = f"was killed by signal {-own_status}" if own_status < 0 else f"ended with status {own_status}"
+        return f"{no_step} before the command {ending}; if the engine failed, its own output above has the cause"
+    ranks_seen = plural(len(ranks), "emulated rank" if ranks[0].worker.emulated else "rank")
+    return f"recorded {plural(steps, 'step')} on {ranks_seen}; {to_see_them}"

@@ -6,22 +6,30 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import PATH, WRAPS_A_COMMAND, new_directory, print_json, tell
+from ledgerprobe.cli.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, print_json, tell
 from ledgerprobe.errors import CheckFailed
 
 
 @click.command("warm-cold", context_settings=WRAPS_A_COMMAND)
 @click.option("-o", "--output", type=PATH, metavar="DIR", help="A new directory for the runs and their logs.")
+@EMULATE
 @click.option("--repeats", type=click.IntRange(min=1), default=2, show_default=True, help="Pairs of starts.")
 @click.option("--url", help="Where the command serves, if that cannot be told from its arguments.")
 @click.option("--timeout", type=click.FloatRange(min=0), default=3600, show_default=True, help="Seconds for a start.")
 @click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
 @click.argument("command", nargs=-1, required=True)
 def warm_cold(
-    output: Path | None, repeats: int, url: str | None, timeout: float, format_: str, command: tuple[str, ...]
+    output: Path | None,
+    emulate: str | None,
+    repeats: int,
+    url: str | None,
+    timeout: float,
+    format_: str,
+    command: tuple[str, ...],
 ) -> None:
     """Start COMMAND with an empty compile cache and again with a full one, and compare."""
     from ledgerprobe.analysis.warm_cold import Start, judge_starts
+    from ledgerprobe.emulator.environment import prepare_emulation
     from ledgerprobe.launcher.cache_trial import check_uses_our_caches, run_trial
     from ledgerprobe.launcher.child import check_command
     from ledgerprobe.launcher.server import server_of
@@ -32,6 +40,7 @@ def warm_cold(
     check_command(command)
     check_uses_our_caches(command)
     server = server_of(command, url)
+    emulation = None if emulate is None else prepare_emulation(emulate, command, tell)
     directory = output or new_directory("warm-cold-")
     create_empty_directory(directory)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the engine is stopped on the way out
@@ -44,7 +53,7 @@ def warm_cold(
             for intended in ("cold", "warm"):
                 run = directory / f"{intended}-{repeat}"
                 tell(f"start {len(starts) + 1} of {2 * repeats}: {intended}; its output is in {run}.log")
-                run_trial(command, run, caches, server, timeout)
+                run_trial(command, run, caches, server, timeout, emulation)
                 starts.append(Start(run.name, intended, read_run([run])))
                 if not starts[-1].run.ranks:
                     raise CheckFailed(f"{run}.log: no engine was seen")

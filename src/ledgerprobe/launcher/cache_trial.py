@@ -9,18 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ledgerprobe.emulator.caches import COMPILE_CACHES, compile_cache_variables
+from ledgerprobe.emulator.environment import Emulation
 from ledgerprobe.errors import CheckFailed, InputError
 from ledgerprobe.launcher.environment import probed_environment
 from ledgerprobe.launcher.server import Server
 from ledgerprobe.store.directory import create_run, owner_only
 
-_CACHE_VARIABLES = {
-    "VLLM_CACHE_ROOT": "vllm",
-    "TORCHINDUCTOR_CACHE_DIR": "inductor",
-    "TRITON_CACHE_DIR": "triton",
-    "CUDA_CACHE_PATH": "cuda",
-}
-_OWN_CACHE = re.compile(rf"""(\.|["'])cache[_-]dir\b|\b({"|".join(_CACHE_VARIABLES)})=""")
+_OWN_CACHE = re.compile(rf"""(\.|["'])cache[_-]dir\b|\b({"|".join(COMPILE_CACHES)})=""")
 _STOP_SECONDS = 60
 
 
@@ -29,13 +25,18 @@ def check_uses_our_caches(command: Sequence[str]) -> None:
         raise InputError(f"{word}: names a compile cache, which warm-cold would fill; leave it out")
 
 
-def run_trial(command: Sequence[str], run: Path, caches: Path, server: Server | None, timeout: float) -> None:
+def run_trial(
+    command: Sequence[str], run: Path, caches: Path, server: Server | None, timeout: float, emulation: Emulation | None
+) -> None:
     """The command's output goes to a log beside the run."""
     if server and server.is_listening():
         raise InputError(f"{server.url}: something already listens there; give the command another --port")
     create_run(run)
     environment = probed_environment(run, None)
-    environment |= {name: str(caches.resolve() / directory) for name, directory in _CACHE_VARIABLES.items()}
+    if emulation:
+        environment = emulation.applied_to(environment, compile_caches=caches.resolve())
+    else:
+        environment |= compile_cache_variables(caches.resolve())
     log, deadline = run.with_suffix(".log"), time.monotonic() + timeout
     with open(log, "xb", opener=owner_only) as output:
         process = subprocess.Popen(

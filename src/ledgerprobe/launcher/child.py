@@ -11,7 +11,8 @@ from typing import NoReturn
 
 from ledgerprobe.errors import InputError
 
-_FORWARDED = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2}
+_STOPS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_FORWARDED = {*_STOPS, signal.SIGUSR1, signal.SIGUSR2}
 _FROM_THE_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
 _SENT_BY_THE_KERNEL = 0x80  # SI_KERNEL
 
@@ -25,6 +26,7 @@ class Child:
     """Build it before any thread starts: threads inherit the mask that keeps signals waiting for `wait`."""
 
     def __init__(self) -> None:
+        self.was_stopped = False  # by a signal that reached us too
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if ignored, the exit status would be thrown away
         self._callers_mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*_FORWARDED, signal.SIGCHLD})
 
@@ -41,6 +43,7 @@ class Child:
         """Pass signals on until the command ends. Returns its exit code, or minus the signal that killed it."""
         while True:
             received = signal.sigwaitinfo({*_FORWARDED, signal.SIGCHLD})
+            self.was_stopped |= received.si_signo in _STOPS
             if received.si_signo == signal.SIGCHLD:
                 pid, status = os.waitpid(self._pid, os.WNOHANG)
                 if pid:

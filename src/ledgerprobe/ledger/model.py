@@ -20,6 +20,7 @@ class Worker(Record):
     started_ns: int  # since the epoch; steps count from here
     observe: str
     source: str | None = None  # the recording that it was imported from
+    emulated: bool = False  # its device ran no kernel and took no time
 
 
 class NamedTensor(NamedTuple):

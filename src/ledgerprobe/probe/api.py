@@ -68,6 +68,8 @@ class Probe:
         self.windows = sorted({cache.window for cache in self._caches if cache.window})
         self._timer = StepTimer(device) if device.type == "cuda" else None
         self._ranges: ranges.Ranges | None = None
+        # The same code runs there, but the times that it reads mean nothing.
+        self._is_emulated = device.type == "cuda" and settings.EMULATED_DEVICE in os.environ
 
         worker = Worker(
             engine=engine,
@@ -79,10 +81,12 @@ class Probe:
             host=socket.gethostname(),
             started_ns=time.time_ns(),
             observe=observe,
+            emulated=self._is_emulated,
         )
         self._writer = StreamWriter(Path(run), rank, self.turn_off, self._gauges)
         self._writer.add("worker", worker)
-        self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
+        times_kernels = kernel_timing and not self._is_emulated
+        self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if times_kernels else None
         self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
         self.repeats = Repeats(self._passes, self._writer.steps.append, self._origin_ns)
         self._writer.complete_rows, self._writer.after_flush = self.repeats.complete, self._settle
@@ -339,7 +343,8 @@ class Probe:
         self.budget.settle(self._writer.engine_ns, self._overhead())
 
     def _gauges(self) -> dict[str, object]:
-        times = {"step_times": list(self._timer.sums.copy().values())} if self._timer else {}
+        timer = None if self._is_emulated else self._timer
+        times = {"step_times": list(timer.sums.copy().values())} if timer else {}
         return {"overhead": self._overhead(), **times}
 
     def _on_compile_end(self, late: LateCompile) -> None:

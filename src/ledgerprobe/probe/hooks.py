@@ -47,7 +47,7 @@ class Hooks:
 
             return hooked
 
-        return owner is not None and self._patches.wrap(owner, name, wrapper_for)
+        return self._patches.wrap(owner, name, wrapper_for)
 
     def run(self, action: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         started_ns = perf_counter_ns()

@@ -9,12 +9,14 @@ _INHERITED = object()
 class Patches:
     def __init__(self) -> None:
         self.placed: list[tuple[Any, str, Any, Any]] = []
+        self.missing: list[str] = []  # what was to be wrapped, and is not there
         self._lifted: list[tuple[Any, str, Any, Any]] = []
 
     def wrap(self, owner: Any, name: str, wrapper_for: Callable[[Any], Any]) -> bool:
         """Replace `owner.name` with `wrapper_for(owner.name)`. Returns False if there is no such attribute."""
         original = getattr(owner, name, None)
         if original is None:
+            self.missing.append(name)
             return False
         own = vars(owner).get(name, _INHERITED)
         wrapper = wrapper_for(original)

@@ -1,0 +1,50 @@
+"""Gives vLLM what it needs in place of results on the emulated GPU, where no kernel runs."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from ledgerprobe.probe import settings
+from ledgerprobe.probe.patches import Patches
+
+
+def prepare_worker(worker: Any) -> None:
+    """This changes the engine, with or without the probe. It launches nothing, so the ledger stays as it would be."""
+    # A script may have named its own caches since the launcher named ours.
+    os.environ.update(json.loads(os.environ[settings.EMULATOR_CACHES]))
+    worker.vllm_config.compilation_config.cache_dir = ""
+    Patches().wrap(worker, "sample_tokens", lambda sample_tokens: _with_tokens(worker, sample_tokens))
+
+
+def _with_tokens(worker: Any, sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
+    # In every common vocabulary this is an ordinary word piece, which stops nothing.
+    token = worker.model_config.get_vocab_size() // 16
+
+    @wraps(sample_tokens)
+    def sample(grammar_output: Any) -> Any:
+        batch = getattr(getattr(worker.model_runner, "execute_model_state", None), "input_batch", None)
+        output = sample_tokens(grammar_output)
+        if hasattr(output, "num_sampled_tokens_np"):  # the V1 runner counts on the host, and needs none of this
+            _fill(output, batch, token)
+        return output
+
+    return sample
+
+
+def _fill(output: Any, batch: Any, token: int) -> None:
+    """A request samples once its prompt is done, and accepts the first half of its drafts, rounded up."""
+    requests = batch.num_reqs
+    drafts = 0 if batch.num_draft_tokens_per_req is None else batch.num_draft_tokens_per_req
+    prompt_done = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens >= batch.prefill_len_np
+    output.num_sampled_tokens_np[:requests] = prompt_done * (1 + (drafts + 1) // 2)
+    output.sampled_token_ids[:] = token
+    for name in ("num_drafted_tokens_per_req_np", "num_verified_tokens_per_req_np"):
+        if (counts := getattr(output, name, None)) is not None:
+            counts[:requests] = drafts
+    # What was copied back is whatever the memory last held, and the detokeniser would look those ids up.
+    for table in filter(None, (output.logprobs_tensors, *output.prompt_logprobs_dict.values())):
+        table.logprob_token_ids.numpy()[:] = token
+        table.logprobs.numpy()[:] = 0
+        table.selected_token_ranks.numpy()[:] = 1

@@ -1,0 +1,41 @@
+"""Keeps an emulated engine out of the user's caches, where its untimed autotuning would slow a later, real start."""
+
+from pathlib import Path
+
+# What a cold start lacks and a warm one has.
+COMPILE_CACHES = {
+    "VLLM_CACHE_ROOT": "vllm",
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "CUDA_CACHE_PATH": "cuda",
+}
+_LIBRARY_CACHES = {
+    "TORCH_EXTENSIONS_DIR": "torch-extensions",
+    "PYTORCH_KERNEL_CACHE_PATH": ".",  # PyTorch does not make this one
+    "TRITON_HOME": "triton-home",
+    "FLASHINFER_WORKSPACE_BASE": "flashinfer",
+    "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR": "flash-attention",
+    "DG_JIT_CACHE_DIR": "deep-gemm",
+    "CUTE_DSL_CACHE_DIR": "cute-dsl",
+    "QUACK_HOME": "quack",
+    "QUACK_CACHE_DIR": "quack",
+    "TILELANG_CACHE_DIR": "tilelang",
+    "TVM_FFI_CACHE_DIR": "tvm-ffi",
+    "HUMMING_CACHE_DIR": "humming",
+    "HUMMING_TMP_DIR": "humming-tmp",
+}
+# Without these, the cache is off or lies inside one of the above.
+OTHER_CACHE_VARIABLES = (
+    "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
+    "TRITON_CACHE_MANAGER",
+    "TRITON_REMOTE_CACHE_BACKEND",
+    *(f"TORCHINDUCTOR_{name}_REMOTE_CACHE" for name in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE")),
+)
+
+
+def compile_cache_variables(root: Path) -> dict[str, str]:
+    return {name: str(root / directory) for name, directory in COMPILE_CACHES.items()}
+
+
+def library_cache_variables(root: Path) -> dict[str, str]:
+    return {name: str(root / directory) for name, directory in _LIBRARY_CACHES.items()}

@@ -1,0 +1,63 @@
+// Finding a call by its name, and the errors of those that the emulator lacks. build.py writes a refusal for each.
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <set>
+
+#include "emulator.h"
+
+using namespace emulator;
+
+namespace {
+
+thread_local const char* last_refusal = nullptr;
+
+// The newest version of the call, which is the one that CUDA 13's headers choose.
+void* entry_point(const char* name) {
+  static void* library = [] {
+    Dl_info self;
+    dladdr(reinterpret_cast<void*>(&entry_point), &self);
+    return dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+  }();
+  for (const char* version : {"_v4", "_v3", "_v2", ""})
+    if (void* found = dlsym(library, (std::string(name) + version).c_str())) return found;
+  return nullptr;
+}
+
+}  // namespace
+
+void emulator::refuse(const char* call) {
+  Lock lock;
+  auto [message, is_new] = lasting<std::set<std::string>>().insert(std::string("the emulated GPU lacks ") + call);
+  last_refusal = message->c_str();
+  if (is_new) fprintf(stderr, "ledgerprobe: %s\n", last_refusal);
+}
+
+const char* emulator::error_text(int code) {
+  switch (code) {
+    case cudaSuccess: return "no error";
+    case cudaErrorMemoryAllocation: return "out of memory on the emulated GPU";
+    case cudaErrorNoDevice: return "no emulated GPU is visible";
+    case cudaErrorInvalidDevice: return "no such emulated GPU; --emulate GPU:COUNT sets how many there are";
+    case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
+    default: return last_refusal ? last_refusal : "an error on the emulated GPU";
+  }
+}
+
+cudaError_t cudaGetLastError() { return ok; }
+cudaError_t cudaPeekAtLastError() { return ok; }
+const char* cudaGetErrorString(cudaError_t code) { return error_text(code); }
+const char* cudaGetErrorName(cudaError_t code) { return error_text(code); }
+CUresult cuGetErrorString(CUresult code, const char** text) { return answer(text, error_text(code)); }
+CUresult cuGetErrorName(CUresult code, const char** text) { return answer(text, error_text(code)); }
+
+CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* status) {
+  *function = entry_point(name);
+  return answer(status, *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
+                                             cudaDriverEntryPointQueryResult* status) {
+  *function = entry_point(name);
+  return answer(status, *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound);
+}

@@ -1,0 +1,47 @@
+// The device's own log of launches, which shares nothing with the probe. docs/emulation.md gives its format.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "emulator.h"
+
+namespace emulator {
+namespace {
+
+const char* log_prefix() {
+  static const char* prefix = getenv("LEDGERPROBE_DEVICE_LOG");
+  return prefix;
+}
+
+std::string text_of(dim3 size) {
+  return std::to_string(size.x) + ',' + std::to_string(size.y) + ',' + std::to_string(size.z);
+}
+
+}  // namespace
+
+bool is_logging() { return log_prefix() && *log_prefix(); }
+
+std::string log_line(const char* how, const Work& work) {
+  const char* kind = work.type == CU_GRAPH_NODE_TYPE_KERNEL ? "\tkernel\t" : "\tcopy\t";
+  return how + (kind + work.kernel->name) + '\t' + text_of(work.grid) + '\t' + text_of(work.block) + '\n';
+}
+
+// Unbuffered and appended, so that the engine's process may add marks of its own.
+void write_log(const std::string& lines) {
+  Lock lock;
+  static pid_t owner = 0;
+  static int file = -1;
+  if (owner != getpid()) {
+    owner = getpid();
+    std::string path = std::string(log_prefix()) + '.' + std::to_string(owner);
+    file = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
+    if (file < 0) perror(("ledgerprobe: " + path).c_str());
+  }
+  if (file >= 0 && write(file, lines.data(), lines.size()) < 0) {
+    perror("ledgerprobe: the emulated GPU's log");
+    file = -1;
+  }
+}
+
+}  // namespace emulator

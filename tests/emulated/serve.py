@@ -1,0 +1,72 @@
+"""serve.py ENGINE_JSON: stock vLLM serves a fixed workload with the model in the working directory."""
+
+import json
+import resource
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from vllm import LLM, SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.models import registry
+
+# vLLM would import the architecture in a new process first, which takes ten seconds.
+registry._run_in_subprocess = lambda function: function()
+
+DEFAULTS = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "max_model_len": 4096,
+    "max_num_seqs": 8,  # which makes the largest graph one of 16 tokens, or 64 with drafts
+    "max_num_batched_tokens": 2048,
+    "worker_extension_cls": "step_marks.StepMarks",
+}
+GREEDY = {"temperature": 0}
+# Prompt lengths, new tokens and sampling. The first prompt fits a graph, and the longest is cut in two.
+WORKLOAD = [
+    ([10], 9, GREEDY),
+    ([100], 9, GREEDY),
+    ([30, 40, 50], 24, GREEDY),
+    ([20, 3000], 12, GREEDY),
+    ([700, 5], 6, {"temperature": 0.8, "top_p": 0.9, "logprobs": 2}),
+]
+
+
+def adapter(rank):
+    config = json.loads(Path("model/config.json").read_text())
+    Path("adapter").mkdir(exist_ok=True)
+    settings = {"r": rank, "lora_alpha": rank, "target_modules": ["o_proj"]}
+    Path("adapter/adapter_config.json").write_text(json.dumps(settings))
+    shapes = {"A": (rank, config["hidden_size"]), "B": (config["hidden_size"], rank)}
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.o_proj.lora_{side}.weight": torch.ones(shape)
+        for layer in range(config["num_hidden_layers"])
+        for side, shape in shapes.items()
+    }
+    save_file(tensors, "adapter/adapter_model.safetensors")
+    return LoRARequest("adapter", 1, "adapter")
+
+
+def serve(llm, lora):
+    answers = []
+    for lengths, new_tokens, sampling in WORKLOAD:
+        prompts = [{"prompt_token_ids": [3 + (7 * at + length) % 900 for at in range(length)]} for length in lengths]
+        params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **sampling)
+        results = llm.generate(prompts, params, use_tqdm=False, lora_request=lora)
+        answers += [(new_tokens, len(result.outputs[0].token_ids)) for result in results]
+    return answers
+
+
+if __name__ == "__main__":
+    arguments = DEFAULTS | json.loads(sys.argv[1])
+    llm = LLM("model", **arguments)
+    lora = adapter(arguments["max_lora_rank"]) if arguments.get("enable_lora") else None
+    if lora:
+        llm.llm_engine.add_lora(lora)
+    llm.collective_rpc("mark", args=("serving",))
+    answers = serve(llm, lora)
+    llm.collective_rpc("mark", args=("served",))
+    llm.llm_engine.engine_core.shutdown()
+    peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    Path("results.json").write_text(json.dumps({"asked_and_given": answers, "peak_bytes": peak_bytes}))

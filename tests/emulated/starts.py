@@ -1,0 +1,52 @@
+"""Starts stock vLLM on the emulated GPU, with no route out of the machine, since its libraries try to download."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+from cases import EAGLE_DRAFTER
+from helpers import BIN, ROOT, clean_environment
+
+HERE = Path(__file__).parent
+OFFLINE = ("unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+ENVIRONMENT = {
+    "LEDGERPROBE_EMULATOR_HOME": ROOT / ".tools/emulator",  # kept, so that only the first start of each case is cold
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": 1,
+    "FLASHINFER_NO_DOWNLOAD": 1,
+    "HF_HUB_OFFLINE": 1,
+    "VLLM_NO_USAGE_STATS": 1,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_USE_FLASHINFER_SAMPLER": 0,  # nvcc takes minutes to build it
+}
+
+
+def write_model(directory, config):
+    directory.mkdir(parents=True)
+    (directory / "config.json").write_text(json.dumps(config))
+    return directory
+
+
+def offline(directory, *command, env=None):
+    """Returns the output, which is also left in the directory."""
+    log = directory / "output.log"
+    environment = clean_environment({**ENVIRONMENT, "LEDGERPROBE_DEVICE_LOG": directory / "device", **(env or {})})
+    with log.open("w") as output:
+        done = subprocess.run(
+            [*OFFLINE, *map(str, command)], cwd=directory, env=environment, stdout=output, stderr=output, timeout=3000
+        )
+    assert done.returncode == 0, log.read_text()[-6000:]
+    return log.read_text()
+
+
+def start(case, directory, probed=True):
+    """Leaves the run, the device's log and the workload's results in the directory."""
+    write_model(directory / "model", case.config)
+    write_model(directory / "drafter", EAGLE_DRAFTER)
+    engine = (BIN / "python", HERE / "serve.py", json.dumps(case.engine))
+    command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", "--")
+    without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN")
+    offline(directory, *command, *without_probe, *engine, env={"VLLM_ENABLE_V1_MULTIPROCESSING": 0, **case.env})
+    return directory

@@ -1,0 +1,27 @@
+"""A vLLM worker extension that marks each step in the emulated GPU's log. It knows nothing of the probe."""
+
+import os
+
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+_finish_requests = GPUModelRunner.finish_requests
+
+
+def _mark(*fields):
+    with open(f"{os.environ['LEDGERPROBE_DEVICE_LOG']}.{os.getpid()}", "a") as log:
+        print(*fields, sep="\t", file=log)
+
+
+def _mark_step(runner, scheduled):
+    drafts = sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
+    if tokens := scheduled.total_num_scheduled_tokens:
+        _mark("step", "decode" if tokens - drafts == len(scheduled.num_scheduled_tokens) else "prompt")
+    return _finish_requests(runner, scheduled)
+
+
+GPUModelRunner.finish_requests = _mark_step
+
+
+class StepMarks:
+    def mark(self, text):
+        _mark(text, self.rank)
