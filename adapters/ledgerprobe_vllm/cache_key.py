@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ledgerprobe.ledger.startup import FactorChange, changed_factors
+from ledgerprobe.ledger.startup import FactorChange, changed_factors, is_another_model
 from ledgerprobe.probe.secrets import flatten
 
-_ENTRIES_COMPARED = 50
+_ENTRIES_COMPARED = 500
 _COMPILER_PARTS = ("system", "torch_build", "inductor", "functorch")
 _DIGESTS = {"config_hash": "settings", "compiler_hash": "compiler", "code_hash": "sources"}
 
@@ -65,4 +65,4 @@ def nearest_entry(own: Path) -> tuple[str | None, list[FactorChange]]:
         for entry in others[:_ENTRIES_COMPARED]
         if (theirs := _factors_of_entry(entry))
     ]
-    return min(candidates, key=lambda candidate: len(candidate[1])) if candidates else (None, [])
+    return min(candidates, key=lambda each: (is_another_model(each[1]), len(each[1])), default=(None, []))

@@ -1,21 +1,60 @@
 """Gives vLLM what it needs in place of results on the emulated GPU, where no kernel runs."""
 
+import ctypes
 import json
 import os
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
+
+import numpy
+import torch
 
 from ledgerprobe.probe import settings
 from ledgerprobe.probe.patches import Patches
 
 
 def prepare_worker(worker: Any) -> None:
-    """This changes the engine, with or without the probe. It launches nothing, so the ledger stays as it would be."""
+    """This changes the engine, with or without the probe."""
     # A script may have named its own caches since the launcher named ours.
     os.environ.update(json.loads(os.environ[settings.EMULATOR_CACHES]))
     worker.vllm_config.compilation_config.cache_dir = ""
     Patches().wrap(worker, "sample_tokens", lambda sample_tokens: _with_tokens(worker, sample_tokens))
+    if worker.vllm_config.lora_config:
+        from vllm.lora.ops.triton_ops import lora_kernel_metadata
+
+        lora_kernel_metadata.torch = _TorchWithAdapterCounts()
+    if worker.parallel_config.world_size > 1:
+        from cuda.bindings import runtime
+
+        # FlashInfer's all-reduce makes this one call into a statically linked runtime, which cannot start here.
+        runtime.cudaSetDevice = lambda device: (torch.cuda.set_device(device) or runtime.cudaError_t.cudaSuccess,)
+
+
+class _TorchWithAdapterCounts:
+    """LoRA asks the device which adapters a batch uses. Its table was uploaded, so the host can work that out."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def all(is_without_adapter: Any) -> Any:
+        result = torch.all(is_without_adapter)
+        _on_host(result)[:] = (_on_host(sys._getframe(1).f_locals["token_lora_mapping"]) == -1).all()
+        return result
+
+    @staticmethod
+    def unique(adapters: Any, **_options: Any) -> Any:
+        """Its own kernels cannot be launched, as it sizes its result by what they count."""
+        found = numpy.unique(_on_host(adapters), return_counts=True)
+        return [torch.from_numpy(column).to(adapters.device) for column in found]
+
+
+def _on_host(tensor: Any) -> Any:
+    """The emulated GPU's memory is the host's."""
+    memory = (ctypes.c_byte * tensor.nbytes).from_address(tensor.data_ptr())
+    return numpy.frombuffer(memory, str(tensor.dtype).removeprefix("torch."))
 
 
 def _with_tokens(worker: Any, sample_tokens: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ledgerprobe import CacheLayer
+from ledgerprobe.ledger.model import ExpertLayer
 from ledgerprobe.probe.secrets import flatten
 
 _SETTINGS = {
@@ -14,7 +15,13 @@ _SETTINGS = {
     "cache_config": ("cache_dtype", "block_size", "enable_prefix_caching"),
     "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "async_scheduling"),
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
-    "compilation_config": ("cudagraph_mode", "custom_ops", "compile_sizes", "use_inductor_graph_partition"),
+    "compilation_config": (
+        "cudagraph_mode",
+        "max_cudagraph_capture_size",
+        "custom_ops",
+        "compile_sizes",
+        "use_inductor_graph_partition",
+    ),
 }
 
 
@@ -78,6 +85,22 @@ def _cache_spec(layer: Any, config: Any) -> Any:
     return layer.get_kv_cache_spec(config) if hasattr(layer, "get_kv_cache_spec") else None  # 0.32
 
 
+def expert_layers(model: torch.nn.Module) -> Iterator[ExpertLayer]:
+    for name, module in model.named_modules():
+        moe = getattr(module, "moe_config", None)
+        if moe is not None and hasattr(module, "local_num_experts") and hasattr(module, "quant_method"):
+            yield ExpertLayer(
+                name,
+                experts=moe.num_experts,
+                held_experts=moe.num_local_experts,
+                per_token=moe.experts_per_token,
+                hidden=getattr(moe, "hidden_dim_unpadded", None) or moe.hidden_dim,
+                width=getattr(moe, "intermediate_size_per_partition_unpadded", None)
+                or moe.intermediate_size_per_partition,
+                gated=moe.is_act_and_mul,
+            )
+
+
 def kv_cache_tokens(worker: Any) -> int | None:
     from vllm.v1.core import kv_cache_utils
 
@@ -104,8 +127,6 @@ def engine_settings(config: Any) -> dict[str, str]:
     }
 
 
-def unattributed_features(config: Any) -> Iterator[str]:
+def caveats(config: Any) -> Iterator[str]:
     if config.speculative_config:
-        yield "speculative decoding is not fully attributed: a drafter counts as `other`, and contexts are upper bounds"
-    if config.lora_config:
-        yield "LoRA is not attributed: adapters' launches count, but they and their neighbours may have wrong terms"
+        yield "under speculative decoding, contexts are upper bounds, and a drafter's KV bytes are estimated"

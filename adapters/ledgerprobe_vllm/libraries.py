@@ -17,3 +17,9 @@ CALLS = [
     (f"{_DEEP_GEMM}:_grouped_fp4_impl", "deep_gemm::grouped_fp4_moe_gemm"),
     *((f"{_NCCL}.{name}", f"nccl::{name}") for name in _COLLECTIVES),
 ]
+
+# LoRA's Triton kernels take the adapters' weights by address.
+TABLE_OPERATORS = {
+    f"vllm::{name}"
+    for name in ("lora_shrink", "lora_expand", "fused_moe_lora", "fused_moe_lora_shrink", "fused_moe_lora_expand")
+}

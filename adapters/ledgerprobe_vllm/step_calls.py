@@ -15,6 +15,8 @@ from ledgerprobe.probe.repeats import Repeats
 
 
 class Steps(Protocol):
+    stages_writes: bool
+
     def begin(self, scheduled: Any) -> None: ...
     def before_sampling(self) -> None: ...
     def end(self) -> None: ...
@@ -31,7 +33,7 @@ class StepCalls:
         self._run = run
 
     def wrap_execute(self, execute_model: Callable[..., Any]) -> Callable[..., Any]:
-        repeats, glance = self._probe.repeats, self._glance
+        repeats, glance, stages_writes = self._probe.repeats, self._glance, self.steps.stages_writes
 
         def in_full(scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
             repeats.start_ns = None
@@ -49,6 +51,7 @@ class StepCalls:
                     and scheduler_output.total_num_scheduled_tokens == len(running.req_ids) == repeats.requests
                     and not (scheduler_output.finished_req_ids or scheduler_output.new_block_ids_to_zero)
                     and not scheduler_output.kv_cache_block_copies
+                    and not (stages_writes and any(running.new_block_ids))
                     and (repeats.only_ids is None or running.req_ids == repeats.only_ids)
                 ) or (start_ns < repeats.glance_until_ns and glance(scheduler_output, repeats)):
                     repeats.start_ns = start_ns

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
@@ -29,7 +30,7 @@ class WorkerHooks:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._created_ns = time.perf_counter_ns()
-        self._has_started = False
+        self._startup: Startup | None = None
         self._weights_ns: int | None = None
         self._probe: Probe | None = None
         self._steps: StepHooks | None = None
@@ -40,9 +41,11 @@ class WorkerHooks:
         self._around("load_model", after=self._note_load_time)
         self._around("compile_or_warm_up_model", before=self._start_probe, after=self._record_startup)
         self._around("shutdown", before=self._close)
+        if hasattr(worker, "extend_kv_cache"):
+            self._around("extend_kv_cache", after=self._record_capacity)
         for method in _MOVES_WEIGHTS:
             if hasattr(worker, method):  # versions and platforms have different ones
-                self._around(method, after=self._map_model_again)
+                self._around(method, after=self._map_model)
         if "compile_or_warm_up_model" in self._patches.missing:
             say("this vLLM has no compile_or_warm_up_model, so the probe cannot start; the engine is unaffected")
 
@@ -104,9 +107,11 @@ class WorkerHooks:
         )
         if self._failure:
             raise self._failure
+        self._map_model()
         self._probe.starting_up = True
         self._steps = StepHooks(worker, self._probe, self._patches)
         self._probe.library_calls += libraries.CALLS
+        self._probe.table_operators |= libraries.TABLE_OPERATORS
         if worker.vllm_config.compilation_config.cudagraph_mode.name != "NONE":
             self._patches.wrap(worker.model_runner, "capture_model", self._probe.watch_captures())
         of_cache = self._cache_watch.missing if self._cache_watch else []
@@ -117,7 +122,7 @@ class WorkerHooks:
             )
         if self._probe.timing and getattr(worker.vllm_config.profiler_config, "profiler", None):
             self._probe.timing.held_by = "vLLM's own profiler (--profiler-config)"
-        for message in facts.unattributed_features(worker.vllm_config):
+        for message in facts.caveats(worker.vllm_config):
             self._probe.warn(message)
 
     def _record_startup(self, _elapsed_ns: int) -> None:
@@ -128,9 +133,8 @@ class WorkerHooks:
         self._probe.end_step()
         self._probe.starting_up = False
         self._probe.mark_layers(self._layers_in_python)
-        if not self._has_started:  # a second warm-up is not a start
-            self._has_started = True
-            startup = Startup(
+        if not self._startup:  # a second warm-up is not a start
+            self._startup = Startup(
                 wall_ns=time.perf_counter_ns() - self._created_ns,
                 weights_ns=self._weights_ns,
                 cache=evidence,
@@ -138,7 +142,7 @@ class WorkerHooks:
                 settings=facts.engine_settings(self._worker.vllm_config),
                 capture_ns=self._probe.capture_ns,
             )
-            self._probe.record("startup", startup)
+            self._probe.record("startup", self._startup)
 
     def _layers_in_python(self) -> Iterable[tuple[int, Any]]:
         """Of a compiled model, only attention is called from Python."""
@@ -148,9 +152,15 @@ class WorkerHooks:
         layers = ((re.search(r"\.(\d+)\.", name), layer) for name, layer in compilation.static_forward_context.items())
         return [(int(number[1]), layer.impl) for number, layer in layers if number and hasattr(layer, "impl")]
 
-    def _map_model_again(self, _elapsed_ns: int) -> None:
+    def _map_model(self, _elapsed_ns: int = 0) -> None:
         if self._probe:
-            self._probe.map_model(facts.model_with_drafter(self._worker))
+            model = facts.model_with_drafter(self._worker)
+            self._probe.map_model(model, facts.expert_layers(model))
+
+    def _record_capacity(self, _elapsed_ns: int) -> None:
+        """vLLM settles the size of an extensible cache after its warm-up."""
+        if self._probe and self._startup:
+            self._probe.record("startup", replace(self._startup, kv_cache_tokens=facts.kv_cache_tokens(self._worker)))
 
     def _close(self) -> None:
         self._patches.undo()

@@ -1,6 +1,6 @@
 """The engines that run on the emulated GPU: a few layers each, with the sizes of a public model."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
@@ -111,22 +111,28 @@ LORA_RANK = 16
 DRAFT_TOKENS = 3
 
 
-class Case(NamedTuple):
+@dataclass
+class Case:
     config: dict
-    engine: dict = {}
+    engine: dict = field(default_factory=dict)
     gpus: str = "H100"
-    env: dict = {}
+    env: dict = field(default_factory=dict)
 
 
 CASES = {
     "dense": Case(LLAMA_8B),
     "fp8": Case(QWEN3_8B, {"quantization": "fp8", "kv_cache_dtype": "fp8"}),
-    "block-fp8": Case(QWEN3_8B | {"quantization_config": BLOCK_FP8}),
+    "block-fp8": Case(QWEN3_8B | {"quantization_config": BLOCK_FP8}, env={"VLLM_DEEP_GEMM_WARMUP": "skip"}),
     "experts": Case(QWEN3_30B_A3B, {"moe_backend": "triton"}),
-    "gpt-oss": Case(GPT_OSS_20B),
+    "gpt-oss": Case(GPT_OSS_20B, {"max_cudagraph_capture_size": 16}),
     "latent": Case(DEEPSEEK_V3, {"moe_backend": "triton"}),
     "hybrid": Case(QWEN3_5_27B, {"language_model_only": True}),
-    "tensor-parallel": Case(LLAMA_8B, {"tensor_parallel_size": 2}, "H100:2"),
+    "tensor-parallel": Case(
+        LLAMA_8B,
+        {"tensor_parallel_size": 2, "compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}},
+        "H100:2",
+        {"VLLM_ALLREDUCE_USE_FLASHINFER": "0"},
+    ),
     "eager": Case(LLAMA_8B, {"enforce_eager": True}),
     "breakable": Case(LLAMA_8B, env={"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}),
     "a100": Case(LLAMA_8B, gpus="A100"),

@@ -21,7 +21,7 @@ def counts(lines):
         if how == "step":
             phase = fields[0]
             sums[phase]["steps"] += 1
-        elif how != "replay":
+        elif how in ("direct", "graph"):
             sums[phase]["kernels" if fields[0] == "kernel" else "copies"] += 1
             sums[phase]["graph_kernels"] += (how, fields[0]) == ("graph", "kernel")
     return sums

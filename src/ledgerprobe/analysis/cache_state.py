@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from ledgerprobe.ledger.plan import Plan
-from ledgerprobe.ledger.startup import CacheEvidence, FactorChange, Startup
+from ledgerprobe.ledger.startup import CacheEvidence, FactorChange, Startup, is_another_model
 
 State = Literal["cold", "warm", "partial", "load-failed", "disabled", "not-compiled", "build-time"]
 _CAUSES_NAMED = 3
@@ -44,6 +44,8 @@ def explain_miss(cache: CacheEvidence | None) -> str | None:
         return None
     if cache.nearest_key is None:
         return "the cache held no other entry"
+    if is_another_model(cache.nearest_changes):
+        return "the cache held no entry for this model"
     if not cache.nearest_changes:
         return f"entry {cache.nearest_key} differs only in a factor that is not recorded, such as a secret"
     return f"against the nearest entry, {cache.nearest_key}: {name_causes(cache.nearest_changes)}"

@@ -77,6 +77,9 @@ def _eager_steps(rank: RankReport, phase: Phase) -> Iterator[tuple[str, int]]:
     settings = log.startup.settings if log.startup else {}
     stated = settings.get("max_cudagraph_capture_size", "")
     largest = int(stated) if stated.isdecimal() else None
+    # Without piecewise graphs, a step with a prompt in it runs eagerly at any size.
+    if phase != "decode" and settings.get("cudagraph_mode") == "FULL_DECODE_ONLY":
+        largest = None
     by_size = sum((tally.by_tokens for key, tally in forwards if not key.replays), Counter[int]())
     for tokens, steps in by_size.items():
         if not log.graphs:

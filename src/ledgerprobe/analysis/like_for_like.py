@@ -52,14 +52,26 @@ def same_step(
     if None in tallies:
         return None
     seen = [tally for tally in tallies if tally]
-    sizes = sorted(seen[0].by_tokens.keys() | seen[1].by_tokens.keys())
-    sizes.sort(key=lambda size: not all(size in tally.by_tokens for tally in seen))
+    each = [_step_tokens(ledger, phase) for ledger in (before, after)]
+    sizes = sorted(each[0] | each[1], key=lambda size: (size not in each[0] & each[1], size))
     if phase == "decode":
         usual = sum(tally.context_tokens[NO_WINDOW] for tally in seen) // sum(tally.requests for tally in seen)
         shapes = [Shape(phase, size, context or max(usual, 1)) for size in ([batch] if batch else sizes)]
     else:
         shapes = [Shape(phase, 1, size) for size in ([context] if context else sizes)]
     return min((_at(before, after, shape) for shape in shapes[:_SHAPES_TRIED]), key=lambda step: len(step.caveats))
+
+
+def _step_tokens(ledger: RankLedger, phase: Phase) -> set[int]:
+    """Steps are tallied by their padded tokens, but a graph's observations know the real ones."""
+    log, tokens = ledger.log, set[int]()
+    for (in_phase, key, observation), tally in log.passes.items():
+        if in_phase == phase and log.keys[key].segment == "forward":
+            if not log.keys[key].replays:
+                tokens |= tally.by_tokens.keys()
+            elif observation is not None:
+                tokens.add(log.observations[observation].size[0])
+    return tokens or set(log.phases[phase].by_tokens)
 
 
 def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
@@ -76,7 +88,7 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
         if segment in ("forward", "head") and all(used):
             pairs = [(used[0].most_common(1)[0][0], used[1].most_common(1)[0][0])]
         else:
-            pairs = [(variant, variant) for variant in (shared[:1] if segment == "sampler" else shared)]
+            pairs = [(variant, variant) for variant in (shared[:1] if segment == "sampler" else _one_each(shared))]
         if not pairs:
             result.caveats.append(f"{title} in {shape.phase}: the runs never took the same path through it")
             continue
@@ -84,7 +96,11 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
             [entry for pair in pairs for entry in _predict(ledger, shape, segment, pair[side])]
             for side, ledger in enumerate((before, after))
         ]
-        if not all(entry.figures.basis.get("activation_bytes") == "operands" for side in sides for entry in side):
+        if not all(
+            ledger.fit_covers(*_passes_at(ledger, shape, segment, pair[side]))
+            for side, ledger in enumerate((before, after))
+            for pair in pairs
+        ):
             if segment != "forward":
                 result.caveats.append(f"{title} in {shape.phase}: the runs' observations cover no common size")
                 continue
@@ -92,6 +108,11 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
         result.before += sides[0]
         result.after += sides[1]
     return result
+
+
+def _one_each(variants: list[str]) -> list[str]:
+    """Input preparation has several parts. Paths whose names begin alike are other ways through one part."""
+    return list({variant.partition(" ")[0]: variant for variant in reversed(variants)}.values())[::-1]
 
 
 def forward_and_head(ledger: RankLedger, shape: Shape) -> list[Entry]:
@@ -120,6 +141,10 @@ def _variants(ledger: RankLedger, phase: Phase, segment: Segment) -> Counter[str
 
 
 def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> list[Entry]:
+    return list(ledger.entries_of(shape.phase, *_passes_at(ledger, shape, segment, variant)))
+
+
+def _passes_at(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> tuple[Key, Tally]:
     log, (phase, batch, context) = ledger.log, shape
     added = 1 if phase == "decode" else context
     tokens = added * batch
@@ -142,4 +167,4 @@ def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -
     tally = Tally()
     size = (tokens, batch, (context - added) * batch)[: next(lengths, 2)]
     tally.add(Step(0, 0, phase, tokens, key.padded_tokens or tokens, batch, contexts, ()), size)
-    return list(ledger.entries_of(phase, key, tally))
+    return key, tally

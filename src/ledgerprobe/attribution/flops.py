@@ -18,21 +18,17 @@ def product_flops(launch: Launch, extents: Sequence[Extent], model: ModelIndex) 
         if operand.access != "read":
             outputs.append(extent)
         elif not model.is_weight(operand) and not ("add" in launch.name and operand.argument == "self"):
-            inputs.append(extent)
-    if not (inputs and outputs and inputs[0].shape):
+            inputs.append((operand, extent))
+    if not (inputs and outputs and inputs[0][1].shape):
         return None
-    return 2 * math.prod(max(outputs, key=lambda extent: extent.elements).shape) * inputs[0].shape[-1]
+    operand, extent = inputs[0]
+    depth = extent.shape[-1] * values_per_element(launch.name, operand.dtype)
+    return 2 * math.prod(max(outputs, key=lambda extent: extent.elements).shape) * depth
 
 
-def expert_flops(weights: Sequence[Extent], choices: int) -> int:
-    """From stacks of one matrix for each expert. A launch that takes both stacks also does the activation between."""
-    matrices = sorted((extent.shape[1:] for extent in weights if len(extent.shape) > 2), key=math.prod)
-    activated = 0
-    if len(matrices) == 2:
-        # The gate and up stack is twice as large in just that dimension, whichever way round they are stored.
-        down, up = matrices
-        activated = next((size for size in down if sorted(up) == sorted((2 * size, math.prod(down) // size))), 0)
-    return choices * (2 * sum(map(math.prod, matrices)) + PER_ELEMENT["activation"] * activated)
+def values_per_element(operator: str, dtype: str) -> int:
+    """FP4 inputs come two to a byte, often under the dtype of a plain byte."""
+    return 2 if "e2m1" in dtype or (dtype == "uint8" and "fp4" in operator.lower()) else 1
 
 
 def largest_activation(launch: Launch, extents: Sequence[Extent], model: ModelIndex, written: bool) -> int:

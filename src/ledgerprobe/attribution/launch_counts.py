@@ -1,9 +1,11 @@
-"""What one launch is on the device: its kernels and copies where those are known, and else one operator."""
+"""What one launch is on the device: its kernels and copies where those are known, and else by its operator."""
 
 from typing import NamedTuple
 
 from ledgerprobe.attribution.kernel_rules import function_name
+from ledgerprobe.attribution.operator_kernels import work_of
 from ledgerprobe.ledger.program import Launch, Node, Observation
+from ledgerprobe.store.reader import RankLog
 
 
 class Counts(NamedTuple):
@@ -12,21 +14,27 @@ class Counts(NamedTuple):
     in_graph: bool
     host_launches: int
     basis: str
-    hides_kernels: bool = False  # in a child or conditional graph
+    hides_kernels: bool = False  # in a child or conditional graph, or an operator whose kernels follow its sizes
 
 
-def counts_of(launches: tuple[Launch, ...], observation: Observation, on_cpu: bool) -> list[Counts]:
+def counts_of(observation: Observation, log: RankLog) -> list[Counts]:
     """A replay is one host launch, which its first launch carries."""
+    program, on_cpu = log.programs[observation.program], log.worker.device == "cpu"
     counts, previous_graph = [], None
-    for index, launch in enumerate(launches):
+    for index, (launch, extents) in enumerate(
+        zip(program.launches, observation.extents_by_launch(program), strict=True)
+    ):
         in_graph, nodes = launch.graph is not None, observation.nodes_of(index)
         host_launches = int(not in_graph or launch.graph != previous_graph)
         previous_graph = launch.graph
         if launch.kind == "graph":
             counts.append(Counts(None, None, True, host_launches, "operators"))
+        elif nodes is None and on_cpu:
+            counts.append(Counts(1, 0, in_graph, host_launches, "operators"))
         elif nodes is None:
-            is_one_kernel = launch.kind in ("compiled", "triton") and not on_cpu
-            counts.append(Counts(1, 0, in_graph, host_launches, "kernels" if is_one_kernel else "operators"))
+            kernels, copies, has_more = work_of(launch, extents, log.model)
+            basis = "kernels" if launch.kind in ("compiled", "triton", "copy") else "operators"
+            counts.append(Counts(kernels, copies, in_graph, host_launches if in_graph else kernels, basis, has_more))
         else:
             kinds = [node.kind for node in nodes]
             copies = kinds.count("memcpy") + kinds.count("memset")

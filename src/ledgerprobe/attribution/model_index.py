@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ledgerprobe.attribution import rules
-from ledgerprobe.ledger.model import CacheLayer, Model, NamedTensor
+from ledgerprobe.ledger.model import CacheLayer, ExpertLayer, Model, NamedTensor
 from ledgerprobe.ledger.program import Launch, Operand
 
 _NUMBERED = re.compile(r"(?P<stack>(?:.*?\.)??)(?P<number>\d+)(?:\.|$)")
@@ -15,6 +15,7 @@ class ModelIndex:
     def __init__(self, model: Model) -> None:
         self._tensors = {tensor.names[0]: tensor for tensor in model.tensors if tensor.names}
         self._caches = {cache.module: cache for cache in model.caches}
+        self._experts = {layer.module: layer for layer in model.experts}
         self._attention = {self.layer_of_module(cache.module): cache for cache in model.caches if cache.heads}
         # A model can hold other numbered stacks, such as a vision tower. Its layers are the heaviest one.
         stacks: Counter[str] = Counter()
@@ -50,6 +51,16 @@ class ModelIndex:
         """By scope, since layers may share one allocation; without a scope, by the tensor's owner."""
         owners = (operand.tensor.rpartition(".")[0] for operand in launch.operands if operand.tensor)
         return next((self._caches[name] for name in (launch.module, *owners) if name in self._caches), None)
+
+    def expert_layer(self, operand: Operand) -> ExpertLayer | None:
+        tensor = self.tensor(operand)
+        owners = (name.rpartition(".")[0] for name in (tensor.names if tensor else ()))
+        return next((self._experts[owner] for owner in owners if owner in self._experts), None)
+
+    def holds_state(self, weight: NamedTensor) -> bool:
+        """Whether the weight's module lies directly in one that keeps a recurrent state."""
+        cache = self._caches.get(weight.names[0].rsplit(".", 2)[0])
+        return bool(cache and cache.bytes_per_request)
 
     def attention_of(self, layer: int | None) -> CacheLayer | None:
         return self._attention.get(layer)

@@ -12,7 +12,7 @@ from ledgerprobe.ledger.program import Extent, Launch, Segment
 
 Terms = frozenset[str]
 
-_SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sampler", "draft": "other"}
+_SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sampler", "draft": "draft"}
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
@@ -25,7 +25,7 @@ class Place(NamedTuple):
 
 
 def place_outside_forward(launch: Launch, segment: Segment) -> Place:
-    is_collective = "collective" in _named_terms(launch)
+    is_collective = "collective" in named_terms(launch)
     return Place(None, ("collective" if is_collective else _SEGMENT_TERMS[segment],))
 
 
@@ -38,28 +38,37 @@ def place_forward(
     for index, rule, _ in _match_positions(launches, flow, terms, settling=True):
         terms[index] = frozenset({rule.term})
 
+    has_own_terms = list(map(bool, terms))
     layers = _layers_by_weights(launches, flow, terms, model)
     for index, rule, neighbours in _match_positions(launches, flow, terms, settling=False):
         terms[index] = frozenset({rule.term})
         if rule.joins_next or rule.term == "embedding":
             layers[index] = None if rule.term == "embedding" else _only(layers[other] for other in neighbours)
     for index, launch in enumerate(launches):
+        if launch.kind == "copy" and not has_own_terms[index]:
+            terms[index] = frozenset({"copy"})
+        if quantised := _quantised_elements(launch, extents[index]):
+            only_quantises = not has_own_terms[index] and _is_plain_input(quantised, extents[index], flow, index, terms)
+            terms[index] = frozenset({"quant"}) if only_quantises else terms[index] | {"quant"}
         if rules.is_softmax(launch.name) and "routing" not in terms[index]:  # a router's is part of routing
             terms[index] = frozenset({"softmax"})
     return [Place(layer, in_term_order(own or {"other"})) for layer, own in zip(layers, terms, strict=True)]
 
 
-def _named_terms(launch: Launch) -> Terms:
-    if launch.kind == "node":
-        return _KERNELS.family(launch.name).terms
-    return frozenset() if launch.kind in ("compiled", "graph") else rules.operator_terms(launch.name)
+def named_terms(launch: Launch) -> Terms:
+    """A kernel has the terms that its name has in a trace."""
+    if launch.kind in ("node", "triton") and (terms := _KERNELS.family(launch.name).terms):
+        return terms
+    return frozenset() if launch.kind in ("compiled", "node", "graph") else rules.operator_terms(launch.name)
 
 
 def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int, model: ModelIndex) -> Terms:
     """What a launch's name, scope, weights and use of the cache say."""
     roles = frozenset().union(*map(rules.tensor_terms, flow.weights[index]))
-    named = _named_terms(launch)
+    named = named_terms(launch)
     in_scope = frozenset().union(*map(rules.operator_terms, launch.scope))
+    if "lora" in in_scope:
+        return frozenset({"lora"})
     if "gemm" in named:
         return frozenset({"lm_head"}) if "embedding" in roles else roles or (in_scope & _ATTENTION) or named
     if named == {"collective"} and "norm" in roles:  # an all-reduce that also adds the stream and normalises it
@@ -74,6 +83,23 @@ def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int
     if launch.kind == "compiled" and not has_matrix:
         roles -= _PROJECTIONS  # a bias, folded into the work after its product
     return roles or (in_scope - {"moe", "gemm"})
+
+
+def _quantised_elements(launch: Launch, extents: Sequence[Extent]) -> int:
+    """What a compiled kernel writes in a type of 8 bits or fewer."""
+    if launch.kind != "compiled":
+        return 0
+    operands = zip(launch.operands, extents, strict=True)
+    return sum(
+        e.elements for o, e in operands if o.access != "read" and o.dtype.startswith(("float8", "float4", "int8"))
+    )
+
+
+def _is_plain_input(elements: int, extents: Sequence[Extent], flow: Flow, index: int, terms: list[Terms]) -> bool:
+    """Whether a kernel reads just what it quantises. Straight after an up projection it must also be the activation."""
+    inputs = {at: writer for at, writer in flow.inputs[index].items() if extents[at].elements >= elements}
+    follows_product = any(writer is not None and "mlp_proj" in terms[writer] for writer in inputs.values())
+    return [extents[at].elements for at in inputs] == [elements] and not follows_product
 
 
 def _mark_residuals(

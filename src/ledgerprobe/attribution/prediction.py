@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 
@@ -15,8 +15,10 @@ from ledgerprobe.store.reader import RankLog
 _SPARE_SAMPLES = 6  # beyond those that fix a fit, the latest few check it
 
 
-def samples_for(log: RankLog, key: Key, tally: Tally) -> tuple[list[Observation], bool]:
-    """Observations of one program to fit on, and whether the key is known always to run that program."""
+def samples_for(
+    log: RankLog, key: Key, tally: Tally, sequence_of: Callable[[Observation], int]
+) -> tuple[list[Observation], bool]:
+    """Observations of one launch sequence to fit on, and whether the key is known always to run that sequence."""
     keys = log.keys
     alike = [
         observation
@@ -33,16 +35,18 @@ def samples_for(log: RankLog, key: Key, tally: Tally) -> tuple[list[Observation]
     stand_ins = own or [o for o in similar if keys[o.key].variant == key.variant] or same_path or similar
     if not stand_ins:
         return [], False
-    programs = Counter(observation.program for observation in stand_ins)
-    program = programs.most_common(1)[0][0]
-    samples = [observation for observation in stand_ins if observation.program == program]
+    sequences = Counter(map(sequence_of, stand_ins))
+    sequence = sequences.most_common(1)[0][0]
+    if key.segment == "forward":  # engines switch kernels by size, as from their own all-reduce to NCCL's
+        sequence = sequence_of(min(stand_ins, key=lambda o: abs(o.size[0] * tally.count - tally.size[0])))
+    samples = [observation for observation in stand_ins if sequence_of(observation) == sequence]
     if key.segment != "sampler" and not _span_of(samples).covers(tally.size, tally.count):
         taken = {sample.id for sample in samples}
-        samples += [o for o in alike if o.program == program and o.id not in taken]
+        samples += [o for o in alike if o.id not in taken and sequence_of(o) == sequence]
     span = Span()
     fixing = {sample.id: sample for sample in samples if span.add(sample.size)}
     spare = {(o.size, o.extents): o for o in samples if o.id not in fixing}
-    return [*fixing.values(), *list(spare.values())[-_SPARE_SAMPLES:]], bool(own) and len(programs) == 1
+    return [*fixing.values(), *list(spare.values())[-_SPARE_SAMPLES:]], bool(own) and len(sequences) == 1
 
 
 def _distance(padded_tokens: int | None, key: Key) -> tuple[bool, int, int]:

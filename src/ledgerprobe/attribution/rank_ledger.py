@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from ledgerprobe.attribution.costs import Cost, Experts, PlacedProgram, Rates
-from ledgerprobe.attribution.flops import experts_touched
+from ledgerprobe.attribution.cache_rates import CacheRates
+from ledgerprobe.attribution.costs import Cost, PlacedProgram
+from ledgerprobe.attribution.experts import Experts
 from ledgerprobe.attribution.launch_counts import Counts, counts_of, launch_name
 from ledgerprobe.attribution.launch_times import TimedPass, with_estimated_time, with_measured_time
 from ledgerprobe.attribution.model_index import ModelIndex
@@ -31,7 +32,8 @@ class Alike(NamedTuple):
 
 class _Traits(NamedTuple):
     costs: tuple[Cost, ...]  # in each sample
-    rates: Rates
+    rates: CacheRates
+    experts: Experts | None
     counts: Counts
     kind: Kind
     terms: tuple[str, ...]
@@ -52,6 +54,8 @@ class RankLedger:
         self.model = ModelIndex(log.model)
         self._placed: dict[tuple[int, str], PlacedProgram] = {}
         self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._sequences: dict[object, int] = {}
+        self._sequence_by_program: dict[int, int] = {}
         self._timed: tuple[object, dict[tuple[Phase, int], list[TimedPass]]] = ([], {})
 
     def entries(self) -> list[Entry]:
@@ -92,6 +96,14 @@ class RankLedger:
         """The same, in time that does not grow with the layers: the figures of one launch of each set."""
         return self._work_out(phase, key, tally, observation)[1]
 
+    def fit_covers(self, key: Key, tally: Tally) -> bool:
+        """Whether the key's own observations fix the size of every operand of these passes."""
+        samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
+        if not (samples and sure_of_program):
+            return False
+        fit = Fit(samples, tally)
+        return all(fit.predict(traits.costs, traits.counts.in_graph)[1][1] for traits, _ in self._plan(samples).groups)
+
     def placed(self, observation: Observation) -> PlacedProgram:
         self._follow_model()
         identity = (observation.program, segment := self.log.keys[observation.key].segment)
@@ -99,6 +111,18 @@ class RankLedger:
             program = self.log.programs[observation.program]
             self._placed[identity] = PlacedProgram(program, segment, observation, self.model)
         return self._placed[identity]
+
+    def _sequence_of(self, observation: Observation) -> int:
+        """Equal for programs that launch the same, though their operands differ, as attention's do when it splits."""
+        if (number := self._sequence_by_program.get(observation.program)) is None:
+            program = self.log.programs[observation.program]
+            counts = counts_of(observation, self.log)
+            weights = ({o.tensor for o in launch.operands if o.tensor} for launch in program.launches)
+            sequence = tuple(
+                zip((launch.name for launch in program.launches), counts, map(frozenset, weights), strict=True)
+            )
+            number = self._sequence_by_program[program.id] = self._sequences.setdefault(sequence, len(self._sequences))
+        return number
 
     def _follow_model(self) -> None:
         if self._model is not self.log.model:
@@ -108,7 +132,7 @@ class RankLedger:
         self, phase: Phase, key: Key, tally: Tally, observation: int | None
     ) -> tuple[tuple[_Label, ...], list[tuple[Figures, Alike]]]:
         if observation is None:
-            samples, sure_of_program = samples_for(self.log, key, tally)
+            samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
         else:
             samples, sure_of_program = [self.log.observations[observation]], True
         if not samples:
@@ -143,14 +167,15 @@ class RankLedger:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
             first, program = samples[0], self.placed(samples[0])
-            counts = counts_of(program.launches, first, self.log.worker.device == "cpu")
+            counts = counts_of(first, self.log)
             labels, members = [], defaultdict(list)
-            for index, costs in enumerate(zip(*map(program.costs, samples), strict=True)):
+            for index, costs in enumerate(zip(*(self.placed(o).costs(o) for o in samples), strict=True)):
                 launch, (layer, terms) = program.launches[index], program.places[index]
                 labels.append(
                     (layer, terms, launch_name(launch, first.nodes_of(index), None), program.positions[index])
                 )
-                members[costs, program.rates[index], counts[index], launch.kind, terms].append(index)
+                traits = (costs, program.rates[index], program.experts[index], counts[index], launch.kind, terms)
+                members[traits].append(index)
             groups = [
                 (_Traits(*traits), Alike(traits[-1], tuple(labels[index][0] for index in indices), tuple(indices)))
                 for traits, indices in members.items()
@@ -218,12 +243,12 @@ def _add_costs(figures: Figures, cost: Cost, exact: list[bool], traits: _Traits,
         + rates.bytes_per_token * tally.tokens
         + rates.bytes_per_request * tally.requests
     )
-    pair_flops = rates.flops_per_pair * tally.context_pairs[rates.window]
+    step_flops = rates.flops_per_pair * tally.context_pairs[rates.window] + rates.flops_per_token * tally.tokens
     if traits.kind in ("node", "graph"):  # no operands, though a scope may tell of the cache
         figures.partial |= {*BYTE_COLUMNS, "flops"}
         if rates.covers_cache:
             figures.partial -= {"kv_bytes", "flops"}
-            figures.values |= {"kv_bytes": kv_bytes, "flops": pair_flops}
+            figures.values |= {"kv_bytes": kv_bytes, "flops": step_flops}
             figures.basis["kv_bytes"] = "operands" if exact[2] else "estimated"
         return
     figures.values |= {"weight_bytes": cost.weight_bytes, "activation_bytes": cost.activation_bytes}
@@ -233,11 +258,11 @@ def _add_costs(figures: Figures, cost: Cost, exact: list[bool], traits: _Traits,
         figures.basis["activation_bytes"] = "estimated"
     if cost.flops is not None:
         real = cost.flops * tally.tokens // tally.padded_tokens if key.segment == "forward" else cost.flops
-        figures.values["flops"] = real + pair_flops
+        figures.values["flops"] = real + step_flops
     if key.segment == "draft" and rates.covers_cache:  # a drafter's passes have tokens and contexts of their own
         figures.basis["kv_bytes"] = "estimated"
-    if rates.experts:
-        fewest, likely, most = _expert_bytes(rates.experts, tally)
+    if traits.experts:
+        fewest, likely, most = _expert_bytes(traits.experts, tally)
         figures.values["weight_bytes"] += likely
         figures.weight_spread = (likely - fewest, most - likely)
         if fewest != most:
@@ -246,11 +271,5 @@ def _add_costs(figures: Figures, cost: Cost, exact: list[bool], traits: _Traits,
 
 def _expert_bytes(experts: Experts, tally: Tally) -> list[int]:
     """The least, the expected and the most."""
-    by_size = [
-        [
-            steps * round(experts.bytes_each * count)
-            for count in experts_touched(experts.total, experts.per_token, tokens)
-        ]
-        for tokens, steps in tally.by_tokens.items()
-    ]
+    by_size = [[steps * size for size in experts.bytes_read(tokens)] for tokens, steps in tally.by_tokens.items()]
     return list(map(sum, zip(*by_size, strict=True)))

@@ -10,7 +10,9 @@ import msgspec
 from ledgerprobe.ledger.model import NamedTensor
 from ledgerprobe.ledger.program import Launch, Operand
 
-Touch = Literal["all", "none", "written", "gathered", "rows", "scattered", "tokens", "requests"]
+Touch = Literal[
+    "all", "none", "read", "written", "output", "gathered", "rows", "filled_rows", "scattered", "tokens", "requests"
+]
 
 
 class _NameRule(msgspec.Struct, forbid_unknown_fields=True):

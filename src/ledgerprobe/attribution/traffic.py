@@ -21,18 +21,23 @@ def operand_bytes(launch: Launch, extents: Sequence[Extent], observation: Observ
 def _touched_elements(launch: Launch, extents: Sequence[Extent], position: int, observation: Observation) -> int:
     operand, extent = launch.operands[position], extents[position]
     others = [pair for at, pair in enumerate(zip(launch.operands, extents, strict=True)) if at != position]
+    indices = [size.elements for other, size in others if is_index(other) and other.access == "read"]
     passes = 2 if operand.access == "mutate" else 1
     match rules.touch(launch, operand) if extent.elements else "none":
         case "all":
             return passes * extent.elements
         case "none":
             return 0
-        case "written":
+        case "read" | "written":
             return extent.elements
+        case "output":
+            is_first = not any(o.argument in ("result", "out") for o in launch.operands[:position])
+            return extent.elements * is_first
         case "gathered":
             return sum(size.elements for other, size in others if other.access == "write")
+        case "filled_rows":
+            return max(indices, default=0) * math.prod(extent.shape[1:])
         case "rows":
-            indices = [size.elements for other, size in others if is_index(other) and other.access == "read"]
             # A model's table is indexed by row, and any other tensor by element.
             row = math.prod(extent.shape[1:]) if operand.tensor else 1
             return passes * (max(indices) * row if indices else extent.elements)

@@ -15,7 +15,7 @@ from ledgerprobe.errors import InputError
 LIBRARY = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 _SOURCES = Path(__file__).with_name("native")
-# The libraries whose place it takes, from the toolkit's folder. The driver is not installed, so its header stands for it.
+# The libraries whose place it takes, from the toolkit's folder. The driver is known by its header.
 _REPLACED = (
     "lib/libcudart.so.*",
     "lib/libcublas*.so.*",
@@ -31,7 +31,9 @@ def built_library(toolkit: Path, home: Path, tell: Callable[[str], None]) -> Pat
     replaced = sorted(path for pattern in _REPLACED for path in toolkit.glob(pattern))
     inputs = [Path(__file__), *sorted(_SOURCES.iterdir()), toolkit / "include/cuda.h"]
     sizes = str([path.stat().st_size for path in replaced])
-    folder = home / f"library-{hashlib.sha256(b''.join(map(Path.read_bytes, inputs)) + sizes.encode()).hexdigest()[:12]}"
+    folder = (
+        home / f"library-{hashlib.sha256(b''.join(map(Path.read_bytes, inputs)) + sizes.encode()).hexdigest()[:12]}"
+    )
     if not folder.is_dir():
         compiler = _compiler()
         tell("building the emulated GPU, which is done once")

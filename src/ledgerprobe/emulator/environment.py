@@ -1,8 +1,8 @@
 """The environment that puts a command on the emulated GPU."""
 
+import hashlib
 import json
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,7 +22,7 @@ class Emulation(NamedTuple):
     gpus: EmulatedGpus
     library: Path
     caches: Path
-    cuda_home: Path | None  # where the machine has no nvcc of its own
+    cuda_home: Path | None  # the engine's own nvcc, unless the user names another
 
     def applied_to(self, environment: dict[str, str], compile_caches: Path | None = None) -> dict[str, str]:
         def in_front(name: str, entry: object) -> dict[str, str]:
@@ -53,14 +53,15 @@ def prepare_emulation(option: str, command: Sequence[str], tell: Callable[[str],
     try:
         (caches := home / gpus.name).mkdir(parents=True, exist_ok=True)
         library = built_library(toolkit, home, tell)
-        has_nvcc = os.environ.get("CUDA_HOME") or shutil.which("nvcc")
-        return Emulation(gpus, library, caches, None if has_nvcc else _as_cuda_home(toolkit, library / "cuda"))
+        lends_nvcc = (toolkit / "bin/nvcc").exists() and not os.environ.get("CUDA_HOME")
+        return Emulation(gpus, library, caches, _as_cuda_home(toolkit, home) if lends_nvcc else None)
     except OSError as error:
         raise InputError(f"{error.filename or home}: {error.strerror}; set {HOME} to another folder") from error
 
 
-def _as_cuda_home(toolkit: Path, home: Path) -> Path:
+def _as_cuda_home(toolkit: Path, parent: Path) -> Path:
     """FlashInfer and DeepGEMM compile kernels, and expect an installed toolkit's layout, which the packages lack."""
+    home = parent / f"cuda-{hashlib.sha256(bytes(toolkit)).hexdigest()[:12]}"
     links = {name: toolkit / name for name in ("bin", "include", "nvvm")}
     links |= {f"lib64/{library.name.partition('.')[0]}.so": library for library in toolkit.glob("lib/*.so.*")}
     (home / "lib64").mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ from ledgerprobe.ledger.step import Phase
 
 TERMS = (
     "input_prep", "embedding", "norm", "residual", "attn_proj", "rope", "kv_write", "attention", "linear_attention",
-    "softmax", "mlp_proj", "activation", "routing", "moe", "gemm", "quant", "collective", "lm_head", "sampler", "copy",
-    "other",
+    "softmax", "mlp_proj", "activation", "routing", "moe", "gemm", "lora", "quant", "collective", "lm_head", "sampler",
+    "draft", "copy", "other",
 )  # fmt: skip
 BYTE_COLUMNS = ("weight_bytes", "activation_bytes", "kv_bytes")
 COLUMNS = (

@@ -43,6 +43,19 @@ class CacheLayer(Record):
     value_size: int = 0
 
 
+class ExpertLayer(Record):
+    """A mixture of experts, whose stacked weights lie in `module`."""
+
+    module: str
+    experts: int
+    held_experts: int  # on this rank
+    per_token: int
+    hidden: int  # these two leave out any padding of the stored weights
+    width: int  # of one expert, on this rank
+    gated: bool = True
+
+
 class Model(Record):
     tensors: tuple[NamedTensor, ...] = ()
     caches: tuple[CacheLayer, ...] = ()
+    experts: tuple[ExpertLayer, ...] = ()

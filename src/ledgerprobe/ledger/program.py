@@ -8,8 +8,9 @@ from ledgerprobe.ledger.record import Record
 Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
 Access = Literal["read", "write", "mutate"]
 # `compiled` is Inductor's, and `triton` written by hand. A `library` call goes past the dispatcher. A `node` is in a
-# graph, but was launched by nothing that we saw. A `graph` is a replay of one whose capture we did not see.
-Kind = Literal["operator", "compiled", "triton", "library", "node", "graph"]
+# graph, but was launched by nothing that we saw. A `graph` is a replay of one whose capture we did not see. A `copy`
+# is an operator that the device does as a transfer, with no kernel.
+Kind = Literal["operator", "compiled", "triton", "library", "node", "graph", "copy"]
 COMBO = " (combo)"  # ends the name of a kernel that holds independent pieces of work, which is not fusion
 
 

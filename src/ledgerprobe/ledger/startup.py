@@ -4,6 +4,8 @@ from dataclasses import field
 
 from ledgerprobe.ledger.record import MutableRecord, Record
 
+_MODEL_FACTORS = ("config.model.model", "config.model.hf_config.architectures", "config.model.hf_config.model_type")
+
 
 class FactorChange(Record):
     name: str
@@ -54,3 +56,8 @@ def changed_factors(before: dict[str, str], after: dict[str, str]) -> list[Facto
     # Which files get traced follows from the other factors, so a file that only one side has is a last resort.
     causes = [c for c in changes if not c.name.startswith("source.") or None not in (c.before, c.after)]
     return causes or changes
+
+
+def is_another_model(changes: list[FactorChange]) -> bool:
+    """Its settings then differ too, but are not why the cache missed."""
+    return any(change.name in _MODEL_FACTORS for change in changes)

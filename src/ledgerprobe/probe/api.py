@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ledgerprobe.ledger.model import CacheLayer, Model, Worker
+from ledgerprobe.ledger.model import CacheLayer, ExpertLayer, Model, Worker
 from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
@@ -91,6 +91,7 @@ class Probe:
         self.repeats = Repeats(self._passes, self._writer.steps.append, self._origin_ns)
         self._writer.complete_rows, self._writer.after_flush = self.repeats.complete, self._settle
         self.library_calls = self._passes.observer.direct_calls.library_calls
+        self.table_operators = self._passes.observer.table_operators
         self._compiles = CompileWatch(self._passes.disturb, self._on_compile_end)
         self.map_model(model)
         if ranges.is_listened_to():
@@ -169,13 +170,13 @@ class Probe:
 
     # The rest is for adapters.
 
-    def map_model(self, model: torch.nn.Module) -> None:
+    def map_model(self, model: torch.nn.Module, experts: Iterable[ExpertLayer] = ()) -> None:
         """Note where the model's tensors are. Needed again whenever they move."""
         try:
             self._tensors = TensorMap(model)
             names = {name for name, _ in model.named_modules()} | {cache.module for cache in self._caches}
             self._passes.observer.module_names = names
-            if (described := Model(self._tensors.tensors, self._caches)) != self._model:
+            if (described := Model(self._tensors.tensors, self._caches, tuple(experts))) != self._model:
                 self._model = described
                 self.repeats.forbid()
                 self._passes.keys.forget()

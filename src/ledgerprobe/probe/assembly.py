@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ledgerprobe.ledger.program import Extent, Launch, Node, Operand
+from ledgerprobe.probe.device_work import device_work
 from ledgerprobe.probe.recording import Notes
 from ledgerprobe.probe.tensors import elements_spanned
 
@@ -47,8 +48,10 @@ class Assembly:
                     if not notes.nodes[index]:
                         continue
                     self.nodes[len(self.launches)] = notes.nodes[index]
-                operands = self._operands(start, end)
-                self.launches.append(_make(Launch, (called.name, called.kind, operands, *scope, called.code, None)))
+                kind = called.kind if notes.on_cpu else device_work(called, notes.views[4 * start : 4 * end])
+                if kind or notes.nodes is not None:
+                    launch = (called.name, kind or called.kind, self._operands(start, end), *scope, called.code, None)
+                    self.launches.append(_make(Launch, launch))
             self.calls += [index] * (len(self.launches) - len(self.calls))
 
     def _operands(self, start: int, end: int) -> tuple[Operand, ...]:

@@ -10,7 +10,7 @@ from ledgerprobe.ledger.program import Access
 from ledgerprobe.probe.signatures import Described, Signature, signature
 from ledgerprobe.probe.tensors import fresh_results
 
-_WRITTEN = re.compile(r"(out|output|o|d|lse)(_tensor)?$")
+_WRITTEN = re.compile(r"(out|output|o|d|lse)(_tensor|_state)?$")
 
 # "module:attribute", and the launch's name. An adapter adds the places to which its engine imports them by name.
 CALLS: list[tuple[str, str]] = [
@@ -21,6 +21,19 @@ CALLS: list[tuple[str, str]] = [
     ("flashinfer.prefill:BatchPrefillWithRaggedKVCacheWrapper.run", "flashinfer::ragged_prefill_attention"),
     ("flashinfer.prefill:trtllm_batch_context_with_kv_cache", "flashinfer::trtllm_prefill_attention"),
     ("flashinfer.prefill:trtllm_ragged_attention_deepseek", "flashinfer::trtllm_ragged_attention"),
+    ("flashinfer.gdn_prefill:chunk_gated_delta_rule", "flashinfer::chunk_gated_delta_rule"),
+    # Engines import FlashInfer's norms by name, but those look up their CuTe kernels at each call.
+    *(
+        (f"flashinfer.norm:{name}_cute", f"flashinfer::{name}")
+        for name in (
+            "rmsnorm",
+            "qk_rmsnorm",
+            "rmsnorm_quant",
+            "fused_add_rmsnorm",
+            "fused_add_rmsnorm_quant",
+            "layernorm",
+        )
+    ),
     *(
         (f"flashinfer.sampling:{name}", f"flashinfer::{name}")
         for name in ("top_k_sampling_from_probs", "top_p_sampling_from_probs", "top_k_top_p_sampling_from_logits")
@@ -50,6 +63,8 @@ def _signature(
 
 
 def _access(name: str, parameter: str) -> Access:
+    if "fused_add" in name and (parameter == "residual" or (parameter == "input" and "quant" not in name)):
+        return "mutate"
     return "write" if _WRITTEN.match(parameter) or name.endswith("::recv") else "read"
 
 

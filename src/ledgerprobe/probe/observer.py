@@ -31,6 +31,8 @@ class Observer(TorchDispatchMode):
         self.recording: Recording | None = None  # None lets calls pass
         self.error: Exception | None = None
         self.module_names: Collection[str] = ()
+        # Wrappers whose kernels are all seen, and reach the listed tensors through a table of their addresses.
+        self.table_operators: set[str] = set()
         self.scope = Scope()
         self.thread: int | None = None  # None while stopped
         self.depth = 0  # of the watched calls that are under way
@@ -148,8 +150,11 @@ class Observer(TorchDispatchMode):
                     result = body(*args, **kwargs)
             finally:
                 reading = self._try(meter.end, begun) if meter else perf_counter_ns() - started_ns
+            if operator.signature.name in self.table_operators:
+                if recording and recording is self.recording and len(recording.calls) > calls:
+                    self._try(recording.add_operands, operator.tensor_lists, operator.launch(args, kwargs, result)[1])
             # A wrapper that wrote something with no launch in sight called a kernel that we cannot see.
-            if recording and recording is self.recording and len(recording.calls) == calls:
+            elif recording and recording is self.recording and len(recording.calls) == calls:
                 inner, self.scope = self.scope, self.scope._replace(wrappers=outer.wrappers)
                 if self._try(self._add_opaque, recording, operator, (args, kwargs, result), reading):
                     return result

@@ -25,7 +25,7 @@ _VIEWS = frozenset(
 
 
 class Operator:
-    __slots__ = ("_names", "is_wrapper", "never_launches", "returns_tensor_list", "signature")
+    __slots__ = ("_names", "is_wrapper", "never_launches", "returns_tensor_list", "signature", "tensor_lists")
 
     def __init__(self, overload: Any) -> None:
         name, arguments = overload._schema.name, overload._schema.arguments
@@ -34,6 +34,9 @@ class Operator:
         self.never_launches = name in _ALLOCATIONS | _VIEWS or torch.Tag.inplace_view in overload.tags
         self.is_wrapper = _is_wrapper(overload)
         self.returns_tensor_list = any("List[Tensor]" in str(result.type) for result in overload._schema.returns)
+        pairs = zip(parameters, arguments, strict=True)
+        listed = [p if p and p[1] == "read" and str(a.type) == "List[Tensor]" else None for p, a in pairs]
+        self.tensor_lists = signature(name, "library", None, tuple(listed))
         self._names = [argument.name for argument in arguments]
 
     def launch(self, args: Sequence[Any], kwargs: Mapping[str, Any], _result: Any) -> Described:

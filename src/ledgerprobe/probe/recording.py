@@ -37,7 +37,7 @@ Call = tuple[Signature, Scope, "int | Notes"]  # with the number of its operands
 class Notes:
     """They hold addresses, but no tensor."""
 
-    __slots__ = ("calls", "nodes", "places", "spans", "tensors", "views")
+    __slots__ = ("calls", "nodes", "on_cpu", "places", "spans", "tensors", "views")
 
     def __init__(
         self,
@@ -47,8 +47,10 @@ class Notes:
         places: Sequence[int] = (),
         spans: Sequence[int] = (),
         nodes: Sequence[tuple[Node, ...]] | None = None,
+        on_cpu: bool = False,
     ) -> None:
         self.tensors = tensors
+        self.on_cpu = on_cpu
         self.calls = calls
         self.views = views  # for each operand of each call: its parameter, dtype, shape and strides
         self.places = places  # for each operand, its address and its storage's number
@@ -75,7 +77,8 @@ class Recording:
     def add(self, launched: Signature, values: Sequence[Any], result: Any, scope: Scope, reading: Any) -> bool:
         """Add a launch, unless it did no work or is host work beside an accelerator."""
         views, places, storages = self._views, self._places, self._storages
-        works, given, first = launched.always_works, len(values), len(places)
+        works = launched.always_works or (launched.is_transfer and not self._on_cpu)
+        given, first, on_host = len(values), len(places), list[int]()
         for at, parameter in launched.operands:
             if at >= given or (value := result if at == RESULT else values[at]) is None:
                 continue
@@ -91,10 +94,13 @@ class Recording:
                 if at == RESULT:
                     # A no-op `to` and a copying `reshape` have like schemas; only the storage tells them apart.
                     # An engine's weak reference is a new storage at the same address.
-                    if known[0] in places[first + 1 :: 2] or (address and address in places[first::2]):
+                    # So is the device's view of pinned host memory.
+                    if known[0] in places[first + 1 :: 2] or (address and address in places[first::2] + on_host):
                         continue
                     works = True
-                if tensor.is_cpu == self._on_cpu and (address or not tensor.is_meta):
+                if tensor.is_cpu != self._on_cpu:
+                    on_host.append(address)
+                elif address or not tensor.is_meta:
                     views += (parameter, tensor.dtype, shape, tensor.stride())
                     places += (address, known[0])
         count = (len(places) - first) // 2
@@ -105,18 +111,28 @@ class Recording:
         self.readings.append(reading)
         return True
 
+    def add_operands(self, launched: Signature, values: Sequence[Any]) -> None:
+        """To the last launch, which was handed only their addresses."""
+        last, scope, count = self.calls[-1]
+        if isinstance(count, int) and self.add(launched, values, None, scope, None):
+            *_, added = self.calls.pop()
+            assert isinstance(added, int)
+            self.calls[-1] = (last, scope, count + added)
+            self.readings.pop()
+
     def add_replay(self, graph: Notes, reading: Any) -> None:
         self.calls.append((_REPLAY, Scope(), graph))
         self.readings.append(reading)
 
     def notes(self) -> Notes:
-        return Notes(self._tensors, self.calls, self._views, self._places, self._spans)
+        return Notes(self._tensors, self.calls, self._views, self._places, self._spans, None, self._on_cpu)
 
     def packed(self, calls: list[Call], nodes: list[tuple[Node, ...]] | None, shared: dict[Any, Any]) -> Notes:
         """Notes small enough to keep for thousands of graphs, whose pieces and sizes have much in common."""
         places, spans = array("Q", self._places), array("Q", self._spans)
         own_nodes = None if nodes is None else _share(nodes, shared)
-        return Notes(self._tensors, _share(calls, shared), _share(self._views, shared), places, spans, own_nodes)
+        views = _share(self._views, shared)
+        return Notes(self._tensors, _share(calls, shared), views, places, spans, own_nodes, self._on_cpu)
 
 
 def _share(values: list[Any], shared: dict[Any, Any]) -> Any:

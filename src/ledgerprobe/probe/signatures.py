@@ -8,12 +8,14 @@ from ledgerprobe.ledger.program import Access, Kind
 
 Parameter = tuple[str, Access, bool]  # its name, and whether it is reached only by computed indices
 RESULT = -1  # in place of a parameter's position
+# On an accelerator these move a value to or from the host, although they neither write a tensor nor make one.
+_TRANSFERS = frozenset(f"aten::{name}" for name in ("item", "_local_scalar_dense", "is_nonzero", "lift_fresh"))
 
 
 class Signature:
     """Compared by identity, so that thousands of graphs are quick to match. Take one from `signature`."""
 
-    __slots__ = ("always_works", "code", "kind", "name", "operands", "parameters")
+    __slots__ = ("always_works", "code", "is_transfer", "kind", "name", "operands", "parameters")
 
     def __init__(self, name: str, kind: Kind, code: str | None, parameters: tuple[Parameter | None, ...]) -> None:
         self.name = name
@@ -25,6 +27,7 @@ class Signature:
         writes = any(access != "read" for _, (_, access, _) in given)
         # Any other operator works only if a result of it is no view.
         self.always_works = writes or kind != "operator" or name == "c10d::send"
+        self.is_transfer = name in _TRANSFERS
 
 
 signature = cache(Signature)

@@ -61,16 +61,18 @@ class TensorMap:
                     entry = found.get(span := _address_range(tensor), new)
                     entry = entry._replace(names=(*entry.names, f"{path}.{attribute}".lstrip(".")))
                     found[span] = entry._replace(kind=kind) if kind == "parameter" else entry
-        self.tensors = tuple(found.values())
 
         self._starts: list[int] = []
         self._ends: list[int] = []
         self._names: list[str] = []
         for (start, end), entry in sorted(found.items(), key=lambda item: (item[0][0], -item[0][1])):
-            if not self._ends or end > self._ends[-1]:  # a view inside another tensor goes by that one's name
-                self._starts.append(start)
-                self._ends.append(end)
-                self._names.append(entry.names[0])
+            if self._ends and end <= self._ends[-1]:  # a view inside another tensor goes by that one's name
+                del found[start, end]
+                continue
+            self._starts.append(start)
+            self._ends.append(end)
+            self._names.append(entry.names[0])
+        self.tensors = tuple(found.values())
 
     def name_at(self, address: int) -> str | None:
         index = bisect_right(self._starts, address) - 1

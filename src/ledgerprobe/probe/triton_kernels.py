@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+import torch
+
 from ledgerprobe.ledger.program import COMBO, Access
 from ledgerprobe.probe.signatures import Describe, Described, Signature, signature
 
@@ -40,14 +42,26 @@ def _compiled_signature(autotuner: Any, *launchers: Any) -> Signature:
     )
 
 
-def _bare_launch(args: Sequence[Any], kwargs: Mapping[str, Any], _result: Any) -> Described:
+def _bare_launch(args: Sequence[Any], kwargs: Mapping[str, Any], compiled: Any) -> Described:
     kernel, *values = args
     configuration = str(getattr(kernel, "best_config", ""))
     while not hasattr(kernel, "src"):  # autotuners and heuristics wrap the function
         kernel = kernel.fn
     names = (*kernel.arg_names[: len(values)], *kwargs)
-    found = _bare_signature(kernel.__name__, kernel.src, configuration, names)
-    return found, () if kwargs.get("warmup") else (*values, *kwargs.values())
+    # A kernel may add its specialisation to its name, and that is the name which a trace has.
+    found = _bare_signature(getattr(compiled, "name", kernel.__name__), kernel.src, configuration, names)
+    return found, () if kwargs.get("warmup") else [*map(_unwrapped, (*values, *kwargs.values()))]
+
+
+def _unwrapped(value: Any) -> Any:
+    """The tensor in a TMA descriptor, or in one of the tensors of OpenAI's `triton_kernels`."""
+    if isinstance(value, torch.Tensor | int | float | None):
+        return value
+    return (
+        getattr(value, "base", None)
+        if hasattr(value, "base")
+        else getattr(getattr(value, "storage", None), "data", value)
+    )
 
 
 @cache

@@ -50,6 +50,8 @@ const char* cudaGetErrorString(cudaError_t code) { return error_text(code); }
 const char* cudaGetErrorName(cudaError_t code) { return error_text(code); }
 CUresult cuGetErrorString(CUresult code, const char** text) { return answer(text, error_text(code)); }
 CUresult cuGetErrorName(CUresult code, const char** text) { return answer(text, error_text(code)); }
+CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle*) { return ok; }
+CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return ok; }
 
 CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* status) {
   *function = entry_point(name);

@@ -41,7 +41,9 @@ int function_attribute(int which) {
   }
 }
 
-// The global functions of a cubin, which is an ELF file.
+// A cubin is an ELF file, in which kernels have this mark.
+constexpr unsigned char kEntryPoint = 0x10;
+
 std::vector<Kernel*> kernels_in(const char* path) {
   std::ifstream file(path, std::ios::binary);
   std::string image(std::istreambuf_iterator<char>(file), {});
@@ -53,7 +55,7 @@ std::vector<Kernel*> kernels_in(const char* path) {
     if (table->sh_type != SHT_SYMTAB) continue;
     auto* symbols = reinterpret_cast<const Elf64_Sym*>(&image[table->sh_offset]);
     for (auto* symbol = symbols; symbol < symbols + table->sh_size / sizeof *symbol; symbol++)
-      if (symbol->st_info == ELF64_ST_INFO(STB_GLOBAL, STT_FUNC) && symbol->st_shndx != SHN_UNDEF)
+      if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_other & kEntryPoint)
         kernels.push_back(kernel_named(&image[sections[table->sh_link].sh_offset + symbol->st_name]));
   }
   return kernels;

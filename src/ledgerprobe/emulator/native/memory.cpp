@@ -12,7 +12,7 @@ using namespace emulator;
 namespace {
 
 // Engines read back some of what they upload, such as scales and lengths. Anything larger is dropped.
-constexpr size_t kLargestWriteKept = 64 << 10;
+constexpr size_t kLargestWriteKept = 256 << 10;
 constexpr size_t kGranularity = 2 << 20;
 
 struct Range {
@@ -188,6 +188,14 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
   return CUresult(cudaMemcpy(pointer(to), from, bytes, cudaMemcpyDefault));
 }
+
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+  return CUresult(cudaMemcpy(to, pointer(from), bytes, cudaMemcpyDefault));
+}
+
+// Only kernels read what these two would write.
+CUresult cuMemsetD16(CUdeviceptr to, unsigned short, size_t count) { return cuMemsetD8(to, 0, 2 * count); }
+CUresult cuMemsetD32(CUdeviceptr to, unsigned, size_t count) { return cuMemsetD8(to, 0, 4 * count); }
 
 CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) {
   return CUresult(cudaMemset(pointer(to), value, bytes));

@@ -12,6 +12,7 @@ namespace {
 using Handle = uintptr_t;  // the device's index plus 1
 
 constexpr int kInvalidArgument = 2;
+constexpr int kNotSupported = 3;
 constexpr int kCapabilityNvLink = 2;
 constexpr int kP2pNotSupported = 5;
 
@@ -64,6 +65,20 @@ int nvmlDeviceGetMemoryInfo(Handle device, unsigned long long total_free_used[3]
   total_free_used[2] = used_bytes(device - 1);
   return answer(&total_free_used[1], total_free_used[0] - total_free_used[2]);
 }
+
+int nvmlDeviceGetComputeRunningProcesses(Handle, unsigned* count) { return answer(count, 0); }
+int nvmlDeviceGetMemoryBusWidth(Handle, unsigned* bits) { return answer(bits, attribute(cudaDevAttrGlobalMemoryBusWidth)); }
+int nvmlDeviceGetClockInfo(Handle, int, unsigned* mhz) { return answer(mhz, attribute(cudaDevAttrClockRate) / 1000); }
+int nvmlDeviceGetMaxClockInfo(Handle device, int clock, unsigned* mhz) { return nvmlDeviceGetClockInfo(device, clock, mhz); }
+
+// Confidential computing is off, which is what a zeroed answer says, and callers pass it zeroed.
+int nvmlSystemGetConfComputeSettings() { return ok; }
+int nvmlSystemGetConfComputeState() { return ok; }
+
+// One machine, with no fabric between machines. PyTorch will not use the driver at all unless these exist.
+int nvmlDeviceGetGpuFabricInfoV() { return ok; }
+int nvmlDeviceGetNvLinkRemoteDeviceType() { return kNotSupported; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() { return kNotSupported; }
 
 int nvmlDeviceGetP2PStatus(Handle, Handle, int capability, int* status) {
   return answer(status, capability == kCapabilityNvLink && !profile().nvlink ? kP2pNotSupported : 0);
