@@ -13,6 +13,7 @@ from ledgerprobe.outputs import text
 from ledgerprobe.outputs.budget_json import intensity
 from ledgerprobe.outputs.findings_table import print_findings
 from ledgerprobe.outputs.report_table import cells_of, fold_layers
+from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.text import count, duration, layer_label, say, scaled
 
 _COLUMNS = ["kernels", *BYTE_COLUMNS, "flops"]
@@ -48,14 +49,14 @@ def print_budget(budget: Budget, by: str, advice: Advice | None, output: Console
 
 def _print_rows(budget: Budget, by: str, output: Console) -> None:
     labels = ["layer", "term"] if by == "layer" else ["term"]
-    headings = ["launches", "weights", "activations", "KV", "FLOPs", "FLOPs\na byte", "share of\nbytes"]
+    shares = Shares((entry.terms, entry.figures) for entry in budget.entries)
+    headings = ["launches", "weights", "activations", "KV", "FLOPs", "FLOPs\na byte", f"share of\n{shares.measure}"]
     table = text.new_table(labels, headings)
 
     def cells(figures: Figures, per: int) -> list[str]:
         marked = cells_of(figures, _COLUMNS, per)
         plain = [cell if budget.rank else cell.removeprefix("*") for cell in marked]
-        whole = budget.bytes_per_token and budget.whole.bytes
-        share = f"{figures.bytes / whole:.1%}" if figures.bytes is not None and whole else text.UNKNOWN
+        share = shares.cell(figures) if budget.bytes_per_token else text.UNKNOWN
         return [*plain, count(intensity(figures)), share]
 
     for layers, block in fold_layers(list(group_rows(budget.entries, by).items())):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ledgerprobe.analysis.rows import model_order
 from ledgerprobe.attribution.gpus import Gpu, find_gpu
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, group
+from ledgerprobe.outputs.shares import Shares, has_all_bytes, known_bytes, known_time
 from ledgerprobe.outputs.text import UNKNOWN, count, duration, scaled
 
 Side = tuple[str, Sequence[Entry]]  # a run's letter in a diff, and its entries
@@ -40,28 +41,29 @@ def byte_bars(sides: Sequence[Side], steps: int) -> list[Bar]:
     """Empty if no bytes are known."""
     sums = {side: _by_terms(entries) for side, entries in sides}
     longest = max((figures.bytes or 0 for own in sums.values() for figures in own.values()), default=0)
+    shares = {side: Shares(own.items()) for side, own in sums.items()}
     bars = []
     for terms in _in_order({terms for own in sums.values() for terms in own}) if longest else ():
         for index, (side, own) in enumerate(sums.items()):
             figures = own.get(terms, Figures(dict.fromkeys(BYTE_COLUMNS, 0)))
-            moved, whole = figures.bytes, sum(other.bytes or 0 for other in own.values())
             parts = [
                 (name.lower(), 100 * size / longest, f"{name}: {scaled(size / steps, 'B')}")
                 for column, name in _BYTE_NAMES.items()
                 if (size := figures.get(column))
             ]
-            share = f"{moved / whole:.1%}" if moved and whole else ""
+            share = (
+                shares[side].cell(figures) + " of known" * shares[side].is_partial if shares[side].of(figures) else ""
+            )
             bars.append(Bar("" if index else "+".join(terms), side, parts, marked_bytes(figures, steps), share))
     return bars
 
 
 def marked_bytes(figures: Figures, steps: int) -> str:
     if not figures.bytes:
-        return UNKNOWN if None in map(figures.get, BYTE_COLUMNS) else "0"
+        return "0" if has_all_bytes(figures) else UNKNOWN
     bases = {figures.basis.get(column) for column in BYTE_COLUMNS if figures.get(column)}
-    is_partial = any(column in figures.partial or figures.get(column) is None for column in BYTE_COLUMNS)
     mark = "~" if "estimated" in bases else "*" * ("config" in bases)
-    return f"{mark}{scaled(figures.bytes / steps, 'B')}{'+' * is_partial}"
+    return f"{mark}{scaled(figures.bytes / steps, 'B')}{'+' * (not has_all_bytes(figures))}"
 
 
 class HeatMap(NamedTuple):
@@ -73,15 +75,10 @@ class HeatMap(NamedTuple):
     is_change: bool
 
 
-def _time(figures: Figures) -> int | None:
-    time = figures.get("device_ns")
-    return None if time is None else time + (figures.get("copy_ns") or 0)
-
-
 _MEASURES: dict[str, tuple[Callable[[Figures], int | None], Callable[[float], str]]] = {
-    "bytes": (lambda figures: figures.bytes, lambda amount: scaled(amount, "B")),
+    "bytes": (known_bytes, lambda amount: scaled(amount, "B")),
     "launches": (lambda figures: figures.get("kernels"), count),
-    "time": (_time, duration),
+    "time": (known_time, duration),
 }
 
 
@@ -162,7 +159,7 @@ def roofline(sides: Sequence[Side], own: Gpu | None) -> Roofline | None:
     bandwidth, peak = gpu.bytes_per_second, gpu.flops_per_second or math.inf
     found = []
     for side, entries in sides:
-        terms = sorted(_by_terms(entries).items(), key=lambda item: -(_time(item[1]) or item[1].bytes or 0))
+        terms = sorted(_by_terms(entries).items(), key=lambda item: -(known_time(item[1]) or item[1].bytes or 0))
         known = [(name, figures) for name, figures in terms if figures.get("flops") and figures.bytes]
         for own_terms, figures in known[: _POINTS_SHOWN // len(sides)]:
             flops, time = figures.values["flops"], figures.get("device_ns")

@@ -13,6 +13,7 @@ from ledgerprobe.outputs import charts, report_skew
 from ledgerprobe.outputs.findings_table import above_floor, bound_words, evidence_words, saving_words, verdict_words
 from ledgerprobe.outputs.page import Cell, render
 from ledgerprobe.outputs.report_table import cells_of, describe_rank, describe_steps, rank_facts
+from ledgerprobe.outputs.shares import has_all_bytes
 from ledgerprobe.outputs.text import UNKNOWN, count, duration, kernel_name
 
 _KERNEL_COLUMNS = {
@@ -79,7 +80,8 @@ def _tiles(view: PhaseView, entries: Sequence[Entry]) -> Iterator[tuple[str, str
     )
     if whole.bytes and knows_bytes(entries):
         weights = whole.values["weight_bytes"] / whole.bytes
-        yield f"bytes {unit}", charts.marked_bytes(whole, view.steps), f"{weights:.1%} of them weights"
+        them = "them" if has_all_bytes(whole) else "the known ones are"
+        yield f"bytes {unit}", charts.marked_bytes(whole, view.steps), f"{weights:.1%} of {them} weights"
         if sums.tokens:
             yield "bytes a token", charts.marked_bytes(whole, sums.tokens), "logical traffic"
         if known := whole.get("flops"):

@@ -17,6 +17,7 @@ from ledgerprobe.outputs.findings_table import print_advice
 from ledgerprobe.outputs.report_launches import describe_launches, probe_facts
 from ledgerprobe.outputs.report_skew import print_skew
 from ledgerprobe.outputs.settings_line import describe_settings
+from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.text import count, duration, layer_label, plural, say, scaled
 
 _HEADINGS = {
@@ -140,21 +141,14 @@ def describe_steps(sums: PhaseSums) -> str:
 def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: Console) -> None:
     labels = {"layer": ["layer", "term"], "term": ["term"], "kernel": ["launch", "term"]}[by]
     whole = _sum(figures for _, figures in rows)
-    is_timed = whole.get("device_ns") is not None
+    shares = Shares(((at.terms, figures) for at, figures in rows), of_time=whole.get("device_ns") is not None)
     columns = [c for c in _HEADINGS if whole.get(c) or (c in _ALWAYS and whole.get(c) is not None)]
     if whole.get("host_launches") == whole.get("kernels"):
         columns = [column for column in columns if column != "host_launches"]
     compares_dram = "dram_bytes" in columns and whole.bytes is not None
     has_rates = any(figures.bytes_per_second for _, figures in rows)
-    extras = (
-        ["DRAM over\noperands"] * compares_dram
-        + ["bytes\na second"] * has_rates
-        + ["share of\n" + ("time" if is_timed else "bytes")]
-    )
+    extras = ["DRAM over\noperands"] * compares_dram + ["bytes\na second"] * has_rates + [f"share of\n{shares.measure}"]
     table = text.new_table(labels, [*(_HEADINGS[column] for column in columns), *extras])
-
-    def measure(figures: Figures) -> int | None:
-        return (figures.get("device_ns") or 0) + (figures.get("copy_ns") or 0) if is_timed else figures.bytes
 
     for layers, block in fold_layers(rows):
         for index, (at, figures) in enumerate(block):
@@ -166,8 +160,7 @@ def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: C
             cells = cells_of(figures, columns, len(layers) * (divisor(report, at, per) or 1))
             ratio = [_ratio(figures.get("dram_bytes"), figures.bytes, ".2f")] * compares_dram
             ratio += [scaled(figures.bytes_per_second, "B")] * has_rates
-            share = _ratio(measure(figures), measure(whole), ".1%")
-            text.add_row(table, [*first, "+".join(at.terms), *cells, *ratio, share])
+            text.add_row(table, [*first, "+".join(at.terms), *cells, *ratio, shares.cell(figures)])
         table.add_section()
     for unit in (per, {"step": "token", "token": "step"}[per]) if per else (None,):
         if size := divisor(report, rows[0][0], unit):
