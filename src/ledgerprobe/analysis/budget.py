@@ -134,6 +134,7 @@ class Budget:
 
 def budget_of_config(model: Architecture, name: str, shape: Shape, fusion: FusionLevel, machine: Machine) -> Budget:
     ledgers = {level: reference_ledger(model, *shape, level) for level in FUSION_LEVELS}
+    encoders = ["only the language model is counted, and the encoders take memory too"] * model.has_encoders
     return Budget(
         shape,
         ledgers[fusion],
@@ -144,7 +145,7 @@ def budget_of_config(model: Architecture, name: str, shape: Shape, fusion: Fusio
         levels={level: total(entries) for level, entries in ledgers.items()},
         parameters=parameter_count(model),
         ranks=model.ranks,
-        warnings=list(_beyond(shape.context, model.longest_context)),
+        warnings=[*_beyond(shape.context, model.longest_context), *model.warnings, *encoders],
     )
 
 
@@ -172,6 +173,8 @@ def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
         yield "the sizes of the layers' weights are unknown" + "; import with --model" * view.rank.is_recording
     elif unknown := launches_of(e for e in budget.entries if any(e.figures.get(c) is None for c in BYTE_COLUMNS)):
         yield f"{unknown:,} of the {launches_of(budget.entries):,} launches have unknown bytes, which the ceiling omits"
+    if budget.achieved and budget.achieved.share_of_ceiling and view.whole.partial.intersection(BYTE_COLUMNS):
+        yield "some of the run's own bytes are unknown, so its share of the ceiling is a lower bound"
     if budget.memory and budget.memory.cache_bytes_per_request is None:
         yield "the run does not describe its KV cache, so whether it fits is unknown"
     if budget.achieved and not view.rank.is_recording and not (view.device_ns or _unobserved_decodes(view)):

@@ -4,6 +4,7 @@ from typing import Any
 
 from ledgerprobe.attribution.architecture import read_architecture
 from ledgerprobe.attribution.build import Build, Fusions, whole_number
+from ledgerprobe.attribution.model_settings import text_settings
 from ledgerprobe.ledger.trace import Assumptions
 
 _LARGEST_GRAPH_BY_DEFAULT = 128
@@ -25,14 +26,14 @@ def backend_build(arguments: dict[str, Any], given: Assumptions) -> Build:
         raise ValueError("context parallelism is not supported")
     ranks, stages = _parallel_sizes(arguments, given)
     replicas = ranks if arguments.get("enable_attention_dp") else 1
-    config = {**given.config, **(given.config.get("text_config") or {})}
-    if arguments.get("dtype", "auto") != "auto":
-        config |= {"dtype": str(arguments["dtype"]), "text_config": None}
+    dtype = str(arguments.get("dtype", "auto")).replace("auto", "") or None
     kv_dtype = given.kv_dtype or str(arguments.get("kv_cache_config.dtype", "auto")).replace("auto", "") or None
-    model, experts = (read_architecture(config, n, given.weight_dtype, kv_dtype) for n in (ranks // replicas, ranks))
+    model, experts = (
+        read_architecture(given.config, n, given.weight_dtype, kv_dtype, dtype) for n in (ranks // replicas, ranks)
+    )
 
     has_experts = any(feed_forward.experts for _, feed_forward in model.layers)
-    is_large_llama = config["model_type"] == "llama" and model.hidden > _LLAMA_FUSES_ABOVE
+    is_large_llama = text_settings(given.config)["model_type"] == "llama" and model.hidden > _LLAMA_FUSES_ABOVE
     prompt = arguments.get("max_input_len")
     return Build(
         model=model,
@@ -51,11 +52,10 @@ def backend_build(arguments: dict[str, Any], given: Assumptions) -> Build:
         expert_parallel=whole_number(arguments.get("moe_expert_parallel_size", 1), "moe_expert_parallel_size"),
         data_parallel=replicas,
         sharded_embedding=True,
-        quantised_input_bytes=model.mlp_weight_bytes if model.quantised_inputs else None,
         longest_prompt=whole_number(prompt, "max_input_len") if prompt else None,
         graph_sizes=_graph_sizes(arguments) if "FULL" in arguments.get("cudagraph_mode", "") else (),
         pads_to_graph=bool(arguments.get("cuda_graph_config.enable_padding")),
-        warnings=_warnings(arguments),
+        warnings=[*model.warnings, *_warnings(arguments)],
     )
 
 

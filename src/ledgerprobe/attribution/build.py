@@ -37,7 +37,6 @@ class Build:
     expert_parallel: int = 1
     data_parallel: int = 1
     sharded_embedding: bool = False
-    quantised_input_bytes: float | None = None  # for each element that a quantised product reads
     knows_mlp_width: bool = True
     longest_prompt: int | None = None
     graph_sizes: tuple[int, ...] = ()  # decode batches that are replayed
@@ -45,8 +44,6 @@ class Build:
     warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if not all(part.dense or part.experts_per_token * part.expert_width for _, part in self.experts.layers):
-            raise ValueError("the MLP has no width on a rank")
         if self.pipeline_parallel > len(self.model.layers):
             raise ValueError(f"{len(self.model.layers)} layers do not fill {self.pipeline_parallel} stages")
 

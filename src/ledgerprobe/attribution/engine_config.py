@@ -1,14 +1,12 @@
 """Reads a build from an engine directory's config.json, in the 2023 layout or the later one."""
 
 import re
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ledgerprobe.attribution.architecture import DTYPE_BYTES, Architecture, read_architecture
+from ledgerprobe.attribution.architecture import Architecture, read_architecture
 from ledgerprobe.attribution.build import Build, Fusions, Producer, whole_number
+from ledgerprobe.attribution.model_settings import Json, text_settings
 from ledgerprobe.ledger.trace import Assumptions
-
-Json = dict[str, Any]
 
 
 class _Family(NamedTuple):
@@ -33,7 +31,11 @@ _NEEDED = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_siz
 _FROM_MODEL = (*_NEEDED, "intermediate_size", "num_key_value_heads")
 # The 2023 layout's `quant_mode` is a set of these bits.
 _INT4, _INT8, _ACTIVATIONS, _PER_GROUP, _INT8_KV, _FP8_KV, _FP8 = 1, 2, 4, 32, 64, 128, 256
-_INPUT_DTYPES = {"NVFP4$": "nvfp4", "FP8|A8": "fp8"}
+# An engine's modules by their names in a Hugging Face checkpoint, where `gate` is the one that is activated.
+_MODULES = {
+    "attention": "self_attn", "qkv": "qkv_proj", "dense": "o_proj", "fused_fc": "gate_up_proj", "fc": "gate_proj",
+    "gate": "up_proj", "proj": "down_proj",
+}  # fmt: skip
 _FUSION_SETTINGS = (
     "use_fused_mlp", "gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin", "reduce_fusion", "user_buffer",
     "gemm_allreduce_plugin", "norm_quant_fusion", "fuse_fp4_quant", "context_fmha", "use_fp8_context_fmha",
@@ -87,7 +89,7 @@ class EngineConfig:
     def build(self, given: Assumptions) -> Build:
         """The model's own config, if given, supplies the sizes that this one lacks."""
         own = {name: value for name, value in self.model.items() if value is not None}
-        theirs = {**(given.config or {}), **_section(given.config or {}, "text_config")}
+        theirs = text_settings(given.config or {})
         sizes = {**{name: theirs[name] for name in _FROM_MODEL if theirs.get(name)}, **own}
         if missing := [name for name in _NEEDED if name not in sizes]:
             raise ValueError(f"too little to plan from: it lacks {', '.join(missing)}")
@@ -99,8 +101,7 @@ class EngineConfig:
             raise ValueError("context parallelism is not supported")
 
         algorithm = str(self.quantisation.get("quant_algo") or "").upper()
-        inputs = next((dtype for name, dtype in _INPUT_DTYPES.items() if re.search(name, algorithm)), None)
-        model = self._architecture(sizes, algorithm, given)
+        model = self._architecture(sizes, given)
         knows_mlp_width = "intermediate_size" in sizes
         prompt = self.options.get("max_input_len")
         return Build(
@@ -111,19 +112,19 @@ class EngineConfig:
             pipeline_parallel=self.pipeline_parallel,
             expert_parallel=whole_number(max(self.mapping.get("moe_ep_size") or 1, 1), "moe_ep_size"),
             sharded_embedding=bool(own.get("use_parallel_embedding")),
-            quantised_input_bytes=DTYPE_BYTES[inputs] if inputs else None,
             knows_mlp_width=knows_mlp_width,
             longest_prompt=whole_number(prompt, "max_input_len") if prompt else None,
             warnings=self._warnings(knows_mlp_width),
         )
 
-    def _architecture(self, sizes: Json, algorithm: str, given: Assumptions) -> Architecture:
+    def _architecture(self, sizes: Json, given: Assumptions) -> Architecture:
         plain = _SUFFIX.sub("", str(sizes.get("qwen_type") or self.name)).replace("_", "")
         family = next((family for family in _FAMILIES if re.fullmatch(family.name, plain, re.IGNORECASE)), None)
         if family is None:
             raise ValueError(f"the architecture {self.name!r} is not supported")
         moe = {"num_experts": sizes.get("moe_num_experts"), "top_k": sizes.get("moe_top_k"), **_section(sizes, "moe")}
         shared_width = moe.get("shared_expert_intermediate_size") or sizes.get("moe_shared_expert_intermediate_size")
+        gated = family.gated or "glu" in self._activation
         config = {
             "intermediate_size": sizes["hidden_size"],  # a placeholder, whose figures are struck out
             "num_key_value_heads": 1 if sizes.get("multi_query_mode") else None,
@@ -133,35 +134,27 @@ class EngineConfig:
             "attention_bias": bool(sizes.get("bias")),
             "qkv_bias": bool(sizes.get("bias") or sizes.get("attn_bias")),
             "mlp_bias": bool(sizes.get("bias") or sizes.get("mlp_bias")),
-            "num_local_experts": moe["num_experts"] or None,
+            "sliding_window": None,  # the runtime sets an engine's
+            "num_local_experts": moe["num_experts"] or 0,
             "num_experts_per_tok": moe["top_k"] or None,
             "moe_intermediate_size": sizes.get("moe_intermediate_size") or None,
             "shared_expert_intermediate_size": shared_width or None,
-            "quantization_config": None if given.weight_dtype else self._weight_scheme(algorithm),
+            "quantization_config": {
+                **self.quantisation,
+                "quant_method": "modelopt",
+                "exclude_modules": self._kept(gated),
+            },
         }
-        kv_dtype = given.kv_dtype or str(self.quantisation.get("kv_cache_quant_algo") or "").lower() or None
-        model = read_architecture(config, self.tensor_parallel, given.weight_dtype, kv_dtype)
-
-        gated = family.gated or "glu" in self._activation
         positions = str(sizes.get("position_embedding_type", "rope" if family.gated else "learned"))
         rotates = any(word in positions for word in ("rope", "yarn"))
-        layers = tuple(
-            (mixer if rotates else mixer._replace(rotated=0), feed_forward._replace(gated=gated))
-            for mixer, feed_forward in model.layers
-        )
-        return replace(model, layers=layers, layer_norm=family.gated is None)
+        traits = {"gated": gated, "layer_norm": family.gated is None, "positions": "rotated" if rotates else "none"}
+        return read_architecture(config, self.tensor_parallel, given.weight_dtype, given.kv_dtype, traits=traits)
 
-    def _weight_scheme(self, algorithm: str) -> Json | None:
-        """As a Hugging Face config would put it."""
-        if not algorithm or algorithm == "NO_QUANT":
-            return None
-        if named := re.search(r"^FP8|NVFP4|MXFP4", algorithm):
-            return {"quant_method": named[0].lower()}
-        if not (bits := re.match(r"W([48])A", algorithm)):
-            raise ValueError(f"the quantisation {algorithm!r} is not supported; give --weight-dtype")
-        grouped = re.search("AWQ|GPTQ|QSERVE_PER_GROUP", algorithm)
-        group = self.quantisation.get("group_size") or 128 if grouped else -1
-        return {"quant_method": "gptq", "bits": int(bits[1]), "group_size": group}
+    def _kept(self, gated: bool) -> list[str]:
+        """The modules that are not quantised. The head never is."""
+        modules = _MODULES if gated else {**_MODULES, "fc": "up_proj"}
+        names = self.quantisation.get("exclude_modules") or []
+        return ["lm_head", *(re.sub(r"\w+", lambda word: modules.get(word[0], word[0]), name) for name in names)]
 
     def _fusions(self, algorithm: str) -> Fusions:
         swiglu = self.on("gemm_swiglu_plugin", "low_latency_gemm_swiglu_plugin")

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ledgerprobe.attribution.architecture import FeedForward, Mixer
 from ledgerprobe.attribution.build import Build, Producer
+from ledgerprobe.attribution.model_parts import FeedForward, Mixer, Product
 from ledgerprobe.attribution.reference import Pieces, Reference, piece
 from ledgerprobe.ledger.figures import Figures, in_term_order
 from ledgerprobe.ledger.trace import Batch
@@ -83,7 +83,8 @@ class _Step:
         mixer, feed_forward = self._build.model.layers[layer]
         pieces = self._reference.layer(layer)
         first_norm, *others = pieces["norm"]
-        inner_norms, (second_norm, *closing_norms) = others[: len(mixer.norms)], others[len(mixer.norms) :]
+        inner_norms, later_norms = others[: len(mixer.norms)], others[len(mixer.norms) :]
+        closing_norms = later_norms[1:]
         if not opens_stage:
             self._close_branch("mlp", pieces["residual"][0], ("input_layernorm", layer, first_norm))
         elif self._fusions.embedding_with_norm and self._launches[-1].terms == ("embedding",):
@@ -93,12 +94,14 @@ class _Step:
             self._layer = layer
             self._add("input_layernorm", "norm", first_norm)
 
-        self._mix(mixer, pieces, inner_norms)
+        if mixer.products:
+            self._mix(mixer, pieces, inner_norms)
         for norm in closing_norms[:1]:
             self._all_reduce("attention")
             self._add("post_layernorm", "norm", norm)
-        name = "pre_feedforward_layernorm" if closing_norms else "post_layernorm"
-        self._close_branch("attention", pieces["residual"][1], (name, layer, second_norm))
+        for norm in later_norms[:1]:  # a layer of one branch has none
+            name = "pre_feedforward_layernorm" if closing_norms else "post_layernorm"
+            self._close_branch("attention", pieces["residual"][1], (name, layer, norm))
 
         if feed_forward.experts:
             self._route_to_experts(layer, feed_forward, pieces)
@@ -133,13 +136,12 @@ class _Step:
             else:
                 self._add(name, "norm", norm)
 
-    def _quantise(self, width: int, producer: Producer, for_attention: bool = False) -> Figures:
-        """Returns the change in what the next product reads."""
-        model = self._build.model
-        weight_bytes = model.attention_weight_bytes if for_attention else model.mlp_weight_bytes
-        if self._build.quantised_input_bytes is None or weight_bytes >= model.activation_bytes:
+    def _quantise(self, product: Product, producer: Producer) -> Figures:
+        """Returns the change in what the product reads."""
+        width, size = product.inputs, product.precision.input_bytes
+        if size is None:
             return self._moves(0)
-        narrowed = width * self._build.quantised_input_bytes / model.activation_bytes
+        narrowed = width * size / self._build.model.activation_bytes
         figures = self._moves(width + narrowed)
         if producer in self._fusions.quantising and producer in self._launches[-1].terms:
             self._fuse("quantize", "quant", figures, 2 * width)
@@ -149,9 +151,9 @@ class _Step:
 
     def _mix(self, mixer: Mixer, pieces: Pieces, inner_norms: list[Figures]) -> None:
         first, *middle, last = pieces["attn_proj"]
-        self._add("attention/qkv", "attn_proj", _sum(first, self._quantise(self._hidden, "norm", for_attention=True)))
+        self._add("attention/qkv", "attn_proj", _sum(first, self._quantise(mixer.products[0], "norm")))
         if not self._fusions.gemm_with_bias:
-            self._add("attention/qkv/bias", "attn_proj", self._moves(2 * mixer.products[0][1]))
+            self._add("attention/qkv/bias", "attn_proj", self._moves(2 * mixer.products[0].outputs))
         for product in middle:
             self._add("attention/projection", "attn_proj", product)
         for index, norm in enumerate(inner_norms):
@@ -160,7 +162,7 @@ class _Step:
             self._attend(mixer, pieces)
         else:
             self._add("attention", mixer.kind, pieces[mixer.kind][0])
-        narrowing = self._quantise(mixer.width_out, "attention", for_attention=True)
+        narrowing = self._quantise(mixer.products[-1], "attention")
         self._add("attention/dense", "attn_proj", _sum(last, narrowing))
 
     def _attend(self, mixer: Mixer, pieces: Pieces) -> None:
@@ -189,9 +191,9 @@ class _Step:
             self._add("attention", "attention", _with_activations(half, (scores + mixer.width_out) * self._row_bytes))
 
     def _dense_mlp(self, part: FeedForward, pieces: Pieces) -> None:
-        up, down = pieces["mlp_proj"]
-        activation = pieces["activation"][0].times(part.dense / _activated(part))
-        narrowing = self._quantise(self._hidden, "norm")
+        up, down = pieces["mlp_proj"][:2]
+        activation = pieces["activation"][0].times(part.dense / part.activated)
+        narrowing = self._quantise(part.dense_products[0], "norm")
         start = len(self._launches)
         if part.gated and not self._fusions.gate_with_up:
             half = _with_activations(up.times(0.5), (self._hidden + part.dense) * self._row_bytes)
@@ -203,7 +205,7 @@ class _Step:
             self._fuse("mlp/activation", "activation", activation, 4 * part.dense)
         else:
             self._add("mlp/activation", "activation", activation)
-        self._add("mlp/proj", "mlp_proj", _sum(down, self._quantise(part.dense, "activation")))
+        self._add("mlp/proj", "mlp_proj", _sum(down, self._quantise(part.dense_products[1], "activation")))
         if not self._build.knows_mlp_width:
             for launch in self._launches[start:]:
                 for column in ("activation_bytes", "flops", *["weight_bytes"] * ("mlp_proj" in launch.terms)):
@@ -211,16 +213,19 @@ class _Step:
                     launch.figures.basis.pop(column, None)
 
     def _route_to_experts(self, layer: int, part: FeedForward, pieces: Pieces) -> None:
-        build, hidden, replicas = self._build, self._hidden, self._build.data_parallel
+        build, hidden, replicas = self._build, part.expert_products[0].inputs, self._build.data_parallel
+        latent = pieces["mlp_proj"][len(part.dense_products) :]
         self._add("mlp/router", "routing", pieces["routing"][0])
         self._add("mlp/top_k", "routing", self._moves(part.experts + 2 * part.experts_per_token))
+        for product in latent[:1]:
+            self._add("mlp/latent_in", "mlp_proj", product)
         if replicas > 1:  # each rank's experts serve the tokens of all
             batch = self._batch._replace(
                 tokens=(self._batch.tokens or 0) * replicas, padded_tokens=self._rows * replicas
             )
             part, pieces = build.experts.layers[layer][1], Reference(build.experts, batch).layer(layer)
             self._add("mlp/all_gather", "collective", self._moves((1 + replicas) * hidden))
-        activation = pieces["activation"][0].times(1 - part.dense / _activated(part))
+        activation = pieces["activation"][0].times(1 - part.dense / part.activated)
         # Expert parallelism gives a rank the same share of the work on average, in fewer and wider rows.
         rows = replicas * part.experts_per_token
         spared = self._moves(hidden * (rows / build.expert_parallel - rows))
@@ -233,6 +238,8 @@ class _Step:
         self._add("mlp/experts/finalize", "moe", _sum(shuffle))
         if replicas > 1:
             self._add("mlp/reduce_scatter", "collective", self._moves((1 + replicas) * hidden))
+        for product in latent[1:]:
+            self._add("mlp/latent_out", "mlp_proj", product)
 
     def _on_own_experts(self, figures: Figures, part: FeedForward) -> Figures:
         """A rank that holds only some experts may get none of the step's tokens, or most of them."""
@@ -254,7 +261,3 @@ class _Step:
             self._add("lm_head/all_gather", "collective", piece(0, logits * (1 + 1 / ranks) * model.activation_bytes))
         if model.activation_bytes != _LOGIT_BYTES:
             self._add("lm_head/cast", "lm_head", piece(0, logits * (model.activation_bytes + _LOGIT_BYTES)))
-
-
-def _activated(part: FeedForward) -> int:
-    return part.dense + part.experts_per_token * part.expert_width

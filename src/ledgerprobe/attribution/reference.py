@@ -1,11 +1,12 @@
 """What a step costs by the model's config alone, with one kernel for each piece of work."""
 
 from collections import defaultdict
-from itertools import chain, repeat
 
-from ledgerprobe.attribution.architecture import Architecture, FeedForward, Mixer, Product
+from ledgerprobe.attribution.architecture import Architecture
 from ledgerprobe.attribution.flops import PER_ELEMENT, experts_touched
+from ledgerprobe.attribution.model_parts import FeedForward, Mixer, Product
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.ledger.step import measure_context
 from ledgerprobe.ledger.trace import Batch
 
 Pieces = dict[str, list[Figures]]  # by term, in launch order
@@ -37,6 +38,17 @@ def windowed(batch: Batch, window: int | None) -> tuple[int | None, int | None]:
     return min(tokens, batch.tokens + batch.requests * (window - 1)), pairs and min(pairs, batch.tokens * window)
 
 
+def attended(batch: Batch, mixer: Mixer) -> tuple[int | None, int | None]:
+    """The same for a layer, whose indexer gives each query as many keys as a window of that size would."""
+    if mixer.indexer is None:
+        return windowed(batch, mixer.window)
+    tokens, pairs = windowed(batch, mixer.indexer.selected)
+    if pairs and batch.tokens and batch.requests and batch.context_tokens:
+        added, context = batch.tokens // batch.requests, batch.context_tokens // batch.requests
+        pairs = batch.requests * measure_context(mixer.indexer.selected, [added], [context - added]).pairs
+    return tokens, pairs
+
+
 class Reference:
     def __init__(self, model: Architecture, batch: Batch) -> None:
         self._model = model
@@ -51,70 +63,72 @@ class Reference:
         for width, weights in (stream_norm, *mixer.norms, *[stream_norm] * (self._model.stream_norms - 1)):
             pieces["norm"].append(self._elementwise("norm", 2 * width, width, weights))
         # Fused with a norm, an add brings two more tensors: the stream in, and the stream out.
-        pieces["residual"] = [self._elementwise("residual", 2 * hidden, hidden) for _ in range(2)]
-        pieces["attn_proj"] = [
-            self._product(shape, self._model.attention_weight_bytes, bias)
-            for shape, bias in zip(mixer.products, chain(mixer.biases, repeat(0)), strict=False)
-        ]
+        branches = min(self._model.stream_norms, 2)
+        pieces["residual"] = [self._elementwise("residual", 2 * hidden, hidden) for _ in range(branches)]
+        pieces["attn_proj"] = [self._product(product) for product in mixer.products]
         return {**pieces, **self._mixing(mixer), **self._feed_forward(feed_forward)}
 
     def outside_layers(self) -> Pieces:
         model, rows = self._model, self._batch.requests
-        weights = model.hidden * model.vocabulary
+        weights = model.head.weights
         logits = _times(rows, (model.hidden + model.vocabulary) * model.activation_bytes)
         taken = _times(self._row_bytes, model.hidden)
         return {
             "embedding": [piece(_times(taken, 2 if model.learned_positions else 1), taken)],
             "norm": [self._elementwise("norm", 2 * model.hidden, model.hidden, self._stream_norm_weights)],
             "residual": [self._elementwise("residual", 2 * model.hidden, model.hidden)],
-            "lm_head": [piece(weights * model.activation_bytes, logits, flops=_times(rows, 2 * weights))],
+            "lm_head": [piece(self._stored(model.head), logits, flops=_times(rows, 2 * weights))],
         }
 
     def _elementwise(self, term: str, moved: int, computed: int, weights: int = 0) -> Figures:
         flops = _times(self._batch.tokens, PER_ELEMENT[term] * computed)
         return piece(weights * self._model.activation_bytes, _times(self._row_bytes, moved), flops=flops)
 
-    def _product(self, shape: Product, weight_bytes: float, bias: int = 0) -> Figures:
-        weights = shape[0] * shape[1]
-        stored = weights * weight_bytes + bias * self._model.activation_bytes
-        return piece(stored, _times(self._row_bytes, sum(shape)), flops=_times(self._batch.tokens, 2 * weights))
+    def _stored(self, product: Product) -> float:
+        return product.weights * product.precision.weight_bytes + product.bias * self._model.activation_bytes
+
+    def _product(self, product: Product) -> Figures:
+        moved = _times(self._row_bytes, product.inputs + product.outputs)
+        return piece(self._stored(product), moved, flops=_times(self._batch.tokens, 2 * product.weights))
 
     def _mixing(self, mixer: Mixer) -> Pieces:
+        if mixer.kind == "none":
+            return {}
         batch, moved = self._batch, _times(self._row_bytes, mixer.width_in + mixer.width_out)
         weights = mixer.other_weights * self._model.activation_bytes
         if mixer.kind == "linear_attention":
             state, flops = _times(batch.requests, 2 * mixer.state_bytes), _times(batch.tokens, mixer.flops_per_token)
             return {"linear_attention": [piece(weights, moved, state, flops)]}
-        context, pairs = windowed(batch, mixer.window)
+        context, pairs = attended(batch, mixer)
         per_token = mixer.cached * self._model.kv_bytes
-        return {
-            "rope": [self._elementwise("rope", 2 * mixer.rotated, mixer.rotated)],
-            "kv_write": [piece(0, _times(self._row_bytes, mixer.cached), _times(batch.tokens, per_token))],
-            "attention": [piece(weights, moved, _times(context, per_token), _times(pairs, mixer.flops_per_pair))],
-        }
+        write = piece(0, _times(self._row_bytes, mixer.cached), _times(batch.tokens, per_token))
+        read = piece(weights, moved, _times(context, per_token), _times(pairs, mixer.flops_per_pair))
+        if indexer := mixer.indexer:
+            write.add(piece(kv=_times(batch.tokens, indexer.cached_bytes)))
+            scanned = None if context is None else _times(batch.context_tokens, indexer.cached_bytes)
+            read.add(piece(kv=scanned, flops=_times(pairs and batch.context_pairs, indexer.flops_per_pair)))
+        rope = self._elementwise("rope", 2 * mixer.rotated, mixer.rotated)
+        return {"rope": [rope], "kv_write": [write], "attention": [read]}
 
     def _feed_forward(self, part: FeedForward) -> Pieces:
-        hidden, weight_bytes, ups = self._model.hidden, self._model.mlp_weight_bytes, 2 if part.gated else 1
-        pieces: Pieces = {"mlp_proj": [], "activation": []}
-        if part.dense:
-            shapes = ((hidden, ups * part.dense), (part.dense, hidden))
-            pieces["mlp_proj"] = [self._product(shape, weight_bytes, shape[1] * part.biased) for shape in shapes]
-        activated = part.dense + part.experts_per_token * part.expert_width
-        pieces["activation"] = [self._elementwise("activation", (ups + 1) * activated, activated)]
-        if part.experts:
-            router, bias = (hidden, part.experts + part.shared_gate), part.experts * part.router_biased
-            pieces["routing"] = [self._product(router, self._model.activation_bytes, bias)]
-            shapes = ((hidden, ups * part.expert_width), (part.expert_width, hidden))
-            pieces["moe"] = [self._experts(part, shape) for shape in shapes]
+        if not part.activated:
+            return {}
+        pieces = {
+            "mlp_proj": [self._product(product) for product in (*part.dense_products, *part.latent_products)],
+            "activation": [self._elementwise("activation", (2 + part.gated) * part.activated, part.activated)],
+        }
+        if part.router:
+            pieces["routing"] = [self._product(part.router)]
+            pieces["moe"] = [self._experts(part, product) for product in part.expert_products]
         return pieces
 
-    def _experts(self, part: FeedForward, shape: Product) -> Figures:
-        each, chosen = shape[0] * shape[1], part.experts_per_token
-        moved, flops = _times(self._row_bytes, chosen * sum(shape)), _times(self._batch.tokens, 2 * chosen * each)
+    def _experts(self, part: FeedForward, product: Product) -> Figures:
+        chosen, size = part.experts_per_token, self._stored(product)
+        moved = _times(self._row_bytes, chosen * (product.inputs + product.outputs))
+        flops = _times(self._batch.tokens, 2 * chosen * product.weights)
         tokens = self._batch.padded_tokens or self._batch.tokens
         if tokens is None:
             return piece(None, moved, flops=flops)
-        size = each * self._model.mlp_weight_bytes + shape[1] * part.biased * self._model.activation_bytes
         fewest, likely, most = (round(size * count) for count in experts_touched(part.experts, chosen, tokens))
         figures = piece(likely, moved, flops=flops)
         figures.weight_spread = (likely - fewest, most - likely)

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from ledgerprobe.attribution.architecture import Architecture, FeedForward, Mixer
+from ledgerprobe.attribution.architecture import Architecture
 from ledgerprobe.attribution.flops import PER_ELEMENT
-from ledgerprobe.attribution.reference import Pieces, Reference, piece, windowed
+from ledgerprobe.attribution.model_parts import FeedForward, Mixer, Precision, Product
+from ledgerprobe.attribution.reference import Pieces, Reference, attended, piece
 from ledgerprobe.ledger.figures import Entry, Figures, in_term_order, total
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.step import Phase, measure_context
@@ -59,12 +60,31 @@ def stored_weight_bytes(model: Architecture) -> int:
 
 
 def parameter_count(model: Architecture) -> int:
-    return stored_weight_bytes(replace(model, activation_bytes=1, attention_weight_bytes=1, mlp_weight_bytes=1))
+    """The bytes of the same model at one byte a weight."""
+
+    def plain(*products: Product) -> tuple[Product, ...]:
+        return tuple(product._replace(precision=Precision(1)) for product in products)
+
+    layers = tuple(
+        (
+            mixer._replace(products=plain(*mixer.products)),
+            part._replace(
+                dense_products=plain(*part.dense_products),
+                expert_products=plain(*part.expert_products),
+                latent_products=plain(*part.latent_products),
+                router=part.router and plain(part.router)[0],
+            ),
+        )
+        for mixer, part in model.layers
+    )
+    return stored_weight_bytes(replace(model, activation_bytes=1, head=plain(model.head)[0], layers=layers))
 
 
 def cache_bytes_per_request(model: Architecture, context: int) -> int:
     return sum(
-        mixer.state_bytes + round(min(context, mixer.window or context) * mixer.cached * model.kv_bytes)
+        mixer.state_bytes
+        + round(min(context, mixer.window or context) * mixer.cached * model.kv_bytes)
+        + (context * mixer.indexer.cached_bytes if mixer.indexer else 0)
         for mixer, _ in model.layers
     )
 
@@ -139,20 +159,17 @@ class _Step:
         yield from self._all_reduce()
         for self._layer, (mixer, feed_forward) in enumerate(model.layers):
             pieces = Reference(model, self._batch_for(mixer)).layer(self._layer)
-            first, inner = pieces["norm"][0], pieces["norm"][1 : 1 + len(mixer.norms)]
-            second, *closing = pieces["norm"][1 + len(mixer.norms) :]
-            yield from [self._add()] * (self._layer > 0)
-            yield self._stream_norm(first, "next")
-            yield from self._mixer(mixer, pieces, inner)
-            yield from self._all_reduce()
-            yield from (self._stream_norm(norm, "last") for norm in closing[:1])
-            yield from (self._add(), self._stream_norm(second, "next"))
-            yield from self._feed_forward(feed_forward, pieces)
-            yield from self._all_reduce()
-            yield from (self._stream_norm(norm, "last") for norm in closing[1:])
+            first, *others = pieces["norm"]
+            inner, later = others[: len(mixer.norms)], others[len(mixer.norms) :]
+            mixing = list(self._mixer(mixer, pieces, inner)) if mixer.products else []
+            branches = filter(None, (mixing, list(self._feed_forward(feed_forward, pieces))))
+            for index, (opening, branch) in enumerate(zip([first, *later[:1]], branches, strict=True)):
+                yield from [self._add()] * (self._layer + index > 0)
+                yield from (self._stream_norm(opening, "next"), *branch, *self._all_reduce())
+                yield from (self._stream_norm(norm, "last") for norm in later[1 + index : 2 + index])
         self._layer = None
         yield from (self._add(), self._stream_norm(outside["norm"][0], "next"))
-        yield self._work("lm_head", outside["lm_head"][0])
+        yield from self._product("lm_head", outside["lm_head"][0], model.head, self._requests)
         logits = self._requests * model.vocabulary * model.activation_bytes
         if model.ranks > 1:
             yield self._work("collective", piece(activations=logits * (1 + model.ranks)))
@@ -190,19 +207,19 @@ class _Step:
         if self._model.ranks > 1:
             yield self._work("collective", piece(activations=2 * self._stream_bytes))
 
-    def _product(self, term: str, figures: Figures, inputs: int, weight_bytes: float) -> Iterator[_Work]:
-        if self._model.quantised_inputs and weight_bytes < self._model.activation_bytes:
-            plain, packed = self._row_bytes * inputs, self._tokens * inputs * weight_bytes
+    def _product(self, term: str, figures: Figures, product: Product, rows: int) -> Iterator[_Work]:
+        if size := product.precision.input_bytes:
+            plain, packed = (rows * product.inputs * each for each in (self._model.activation_bytes, size))
             yield _Work(self._layer, ("quant",), piece(activations=plain + packed), (), "next", packed)
             figures = _with_activations(figures, packed - plain)
         yield self._work(term, figures)
 
     def _mixer(self, mixer: Mixer, pieces: Pieces, inner: list[Figures]) -> Iterator[_Work]:
         *inputs, output = (
-            list(self._product("attn_proj", figures, shape[0], self._model.attention_weight_bytes))
-            for figures, shape in zip(pieces["attn_proj"], mixer.products, strict=True)
+            list(self._product("attn_proj", figures, product, self._tokens))
+            for figures, product in zip(pieces["attn_proj"], mixer.products, strict=True)
         )
-        norms = [self._norm(f, width, width // size) for f, (width, size) in zip(inner, mixer.norms, strict=True)]
+        norms = [self._norm(f, width, -(-width // size)) for f, (width, size) in zip(inner, mixer.norms, strict=True)]
         yield from (work for product in inputs for work in product)
         if mixer.kind == "linear_attention":
             yield from (self._work("linear_attention", pieces["linear_attention"][0]), *norms, *output)
@@ -214,7 +231,7 @@ class _Step:
             moved = [self._row_bytes * width * passes for width in widths for passes in (2, 1, 2, 2, 3)]
             yield self._epilogue("rope", pieces["rope"][0], mixer.rotated, moved)
         yield self._epilogue("kv_write", pieces["kv_write"][0], mixer.cached)
-        scores = (windowed(self._batch_for(mixer), mixer.window)[1] or 0) * mixer.heads * self._model.activation_bytes
+        scores = (attended(self._batch_for(mixer), mixer)[1] or 0) * mixer.heads * self._model.activation_bytes
         operators = [
             ("attention", self._row_bytes * mixer.width_in + scores),
             ("softmax", 2 * scores),
@@ -223,21 +240,32 @@ class _Step:
         yield from (_Work(self._layer, ("attention",), pieces["attention"][0], operators), *output)
 
     def _feed_forward(self, part: FeedForward, pieces: Pieces) -> Iterator[_Work]:
-        hidden, chosen = self._model.hidden, part.experts_per_token
+        chosen = part.experts_per_token
         if part.dense:
-            yield from self._mlp("mlp_proj", pieces, part, hidden, part.dense)
-        if part.experts:
-            yield self._work("routing", pieces["routing"][0])
-            choosing = self._row_bytes * part.experts + self._tokens * chosen * _CHOICE_BYTES
-            yield self._epilogue("routing", piece(activations=choosing), part.experts)
-            yield from self._mlp("moe", pieces, part, hidden, chosen * part.expert_width)
-            summed = chosen + bool(part.dense)
-            yield self._epilogue("moe", piece(activations=self._stream_bytes * (summed + 1)), chosen * hidden)
+            yield from self._mlp("mlp_proj", pieces, part.dense_products, 1)
+        if not part.experts:
+            return
+        yield self._work("routing", pieces["routing"][0])
+        choosing = self._row_bytes * part.experts + self._tokens * chosen * _CHOICE_BYTES
+        yield self._epilogue("routing", piece(activations=choosing), part.experts)
+        latent = [
+            list(self._product("mlp_proj", figures, product, self._tokens))
+            for figures, product in zip(
+                pieces["mlp_proj"][len(part.dense_products) :], part.latent_products, strict=True
+            )
+        ]
+        into, out_of = latent or ([], [])
+        yield from (*into, *self._mlp("moe", pieces, part.expert_products, chosen))
+        width, summed = part.expert_products[-1].outputs, chosen + bool(part.dense)
+        yield self._epilogue("moe", piece(activations=self._row_bytes * width * (summed + 1)), chosen * width)
+        yield from out_of
 
-    def _mlp(self, term: str, pieces: Pieces, part: FeedForward, hidden: int, width: int) -> Iterator[_Work]:
-        (up, down), ups = pieces[term], 2 if part.gated else 1
-        yield from self._product(term, up, hidden, self._model.mlp_weight_bytes)
+    def _mlp(self, term: str, pieces: Pieces, products: Sequence[Product], chosen: int) -> Iterator[_Work]:
+        """Each token is quantised once, whichever experts it goes to."""
+        up, down = products
+        width, ups = chosen * down.inputs, up.outputs // down.inputs
+        yield from self._product(term, pieces[term][0], up, self._tokens)
         moved, flops = self._row_bytes * width, self._tokens * width * PER_ELEMENT["activation"]
-        operators = (2 * moved, 3 * moved) if part.gated else ()
+        operators = (2 * moved, 3 * moved) if ups > 1 else ()
         yield self._epilogue("activation", piece(0, (ups + 1) * moved, 0, flops), ups * width, operators)
-        yield from self._product(term, down, width, self._model.mlp_weight_bytes)
+        yield from self._product(term, pieces[term][1], down, self._tokens * chosen)

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from ledgerprobe.analysis.findings import Advice
     from ledgerprobe.attribution.gpus import Gpu
 
-_CONFIG_ONLY = ("fusion", "tp", "weight_dtype", "kv_dtype")
+_DTYPES = ("weight_dtype", "kv_dtype", "dtype")
+_CONFIG_ONLY = ("fusion", "tp", *_DTYPES)
 
 
 class _Amount(click.FloatRange):
@@ -32,6 +33,7 @@ class _Amount(click.FloatRange):
 @click.option("--phase", type=click.Choice(["decode", "prefill"]), default="decode", show_default=True)
 @click.option("--fusion", type=click.Choice(["none", "typical", "ideal"]), help="For a config.  [default: typical]")
 @click.option("--tp", type=click.IntRange(1, 2**16), metavar="N", help="For a config: the tensor-parallel size.")
+@click.option("--dtype", metavar="T", help="For a config: what is not quantised, such as bfloat16.")
 @click.option("--weight-dtype", metavar="T", help="For a config: the layers' weights, such as fp8 or nvfp4.")
 @click.option("--kv-dtype", metavar="T", help="For a config: the KV cache.")
 @click.option("--rank", type=int, metavar="N", help="For a run: the rank to budget.  [default: the first]")
@@ -79,15 +81,18 @@ def _of_config(source: str, options: dict[str, Any]) -> "Budget":
         raise InputError("--rank is for a run; a config's ranks are alike")
     machine, config = _machine(options, None), read_config(source)
     try:
-        model = read_architecture(config, options["tp"] or 1, options["weight_dtype"], options["kv_dtype"])
+        model = read_architecture(config, options["tp"] or 1, *(options[name] for name in _DTYPES))
     except ValueError as error:
         raise InputError(f"{source}: {error}") from error
     if not (options["batch"] and options["context"]):
         raise InputError("a budget from a config needs --batch and --context")
     shape = Shape(options["phase"], options["batch"], options["context"])
     result = budget_of_config(model, model_name(source), shape, options["fusion"] or "typical", machine)
-    if config.get("vision_config") or config.get("audio_config"):
-        result.warnings.append("only the language model is counted, and the encoders take memory too")
+    if model.activation_bytes == 4 and not options["dtype"]:
+        result.warnings.append(
+            "these figures are for float32, as the config says, but vLLM serves such a model in 16 bits by default; "
+            "give --dtype bfloat16 to budget that"
+        )
     return result
 
 

@@ -5,19 +5,39 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ledgerprobe.attribution.model_settings import is_wrapper
+from ledgerprobe.attribution.quantisation import BESIDE
 from ledgerprobe.errors import InputError
 
 _LARGEST_BYTES = 16 << 20
 _KEYS_OF_RECORDINGS = ("traceEvents", "ph", "pretrained_config", "builder_config")
+_MODELOPT_FILE = "hf_quant_config.json"
+_OLDER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_HEADLESS_CLASS = re.compile(r"\w+(Classification|QuestionAnswering|(?<!LMHead)Model)\b")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 def read_config(name: str) -> dict[str, Any]:
+    """With the quantisation that older checkpoints keep in a file beside it."""
     path = Path(name)
+    if not path.exists() and not path.parent.name.startswith(".") and _looks_like_hub_name(name):
+        path = _download(name)
     if path.is_dir():
         path /= "config.json"
-    elif not path.exists() and not path.parent.name.startswith(".") and _looks_like_hub_name(name):
-        path = _download(name)
+    config = _read_object(path)
+    if not is_wrapper(config) and (headless := _HEADLESS_CLASS.search(str(config.get("architectures")))):
+        raise InputError(f"{path}: the architecture {headless[0]!r} is not supported: it is no causal language model")
+    if path.name.endswith("config.json"):
+        stem = str(path).removesuffix("config.json")
+        if (beside := Path(stem + _MODELOPT_FILE)).exists():
+            config[BESIDE] = _read_object(beside)
+        for file, method in _OLDER_FILES.items():
+            if (beside := Path(stem + file)).exists() and not config.get("quantization_config"):
+                config["quantization_config"] = {"quant_method": method, **_read_object(beside)}
+    return config
+
+
+def _read_object(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(_LARGEST_BYTES + 1)
@@ -57,10 +77,12 @@ def _looks_like_hub_name(name: str) -> bool:
 
 
 def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    disable_progress_bars()
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(snapshot_download(name, allow_patterns=["config.json", _MODELOPT_FILE, *_OLDER_FILES]))
     except Exception as error:  # the client has many, over several HTTP libraries
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise InputError(f"{name}: is no file or directory, and the Hub gave no config: {cause}") from error

@@ -1,0 +1,63 @@
+"""Matches a checkpoint's modules against the names in a quantisation config."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+# exact: the whole path. parts: any run of its dotted parts, so a parent or a leaf too. text: anywhere in it.
+Matching = Literal["exact", "parts", "text"]
+
+# A list may name what an engine or a checkpoint holds as one module.
+_FUSED = {
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
+    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
+    "in_proj_ba": ("in_proj_b", "in_proj_a"),
+}
+_ROOT = re.compile(r"(?<![\w.])(?:(?:model|language_model|text_model|llm|thinker|backbone|transformer|decoder)\.)+")
+
+
+def roots_in(names: Iterable[str]) -> set[str]:
+    """The paths under which these names put the language model. Each wrapper, and each release of one, has its own."""
+    return {"model.", *_ROOT.findall(" ".join(names).replace("\\", ""))}
+
+
+class NameList:
+    """`re:` starts a regular expression. Unless matching is exact, `*` is a wildcard."""
+
+    def __init__(self, names: Iterable[str], matching: Matching) -> None:
+        self._is_exact = matching == "exact"
+        self._literals: set[str] = set()
+        self._patterns: list[re.Pattern[str]] = []
+        for name in names:
+            shards = (name.replace(fused, shard) for fused in _FUSED if fused in name for shard in _FUSED[fused])
+            for form in (name, *shards):
+                self._add(form, matching)
+
+    def _add(self, name: str, matching: Matching) -> None:
+        if name.startswith("re:"):
+            try:
+                self._patterns.append(re.compile(name.removeprefix("re:")))
+            except re.error as error:
+                raise ValueError(f"{name!r:.80} is not a regular expression: {error}") from None
+        elif "*" in name and matching != "exact":
+            self._patterns += (re.compile(fnmatch.translate(form)) for form in (name, f"{name}.*"))
+        # Layer 1 is not layer 10, and a router called `gate` is not `gate_proj`.
+        elif matching == "text" and not re.search(r"\d|gate$|^$", name):
+            self._patterns.append(re.compile(f".*{re.escape(name)}"))
+        else:
+            self._literals.add(name.removesuffix(".weight").strip("."))
+
+    def has(self, paths: Sequence[str]) -> bool:
+        """`paths` are the names that one module goes by."""
+        return any(
+            not self._literals.isdisjoint([path] if self._is_exact else _runs(path.split(".")))
+            or any(pattern.match(path) for pattern in self._patterns)
+            for path in paths
+        )
+
+
+def _runs(parts: list[str]) -> Iterable[str]:
+    return (".".join(parts[start:end]) for start in range(len(parts)) for end in range(start + 1, len(parts) + 1))
