@@ -88,3 +88,8 @@ def test_a_servers_arguments_give_its_plan(name, model, ranks, layers, padded, t
     assert (document["phases"][0]["padded_tokens"], document["totals"]["host_launches"]) == (padded, ranks)
     if model == "qwen3-8b":  # as in published kernel tables of this model on this backend
         assert report(tmp_path / "run", "--layer", 5)["totals"]["kernels"] == 10
+
+
+def test_llama_70b_has_no_shares_without_its_mlp():
+    table = ledgerprobe("report", CONFIGS / "llama-70b_tp2_legacy.json", "--by", "term", "--rank", 0).stdout
+    assert [line.split()[-1] for line in table.splitlines() if line.startswith(("attn_proj", "mlp_proj"))] == ["-", "-"]

@@ -75,6 +75,8 @@ def _architecture(
         raise ValueError(f"the dtype {dtype!r} is one for quantised weights, and a model computes in 16 or 32 bits")
     family, hidden, tied = settings.family, settings.size("hidden_size"), settings.flag("tie_word_embeddings")
     warnings = list(_check_experts(settings))
+    if family.recurrence == "gated_delta" and not settings.get("head_dim"):
+        warnings.append("the config has no head_dim, so the heads share hidden_size; transformers would take 256")
     quantisation = Quantisation(settings, plain, weight_dtype)
     layers = tuple(Layer(settings, quantisation, index, ranks).parts() for index in range(layer_count(settings)))
     quantisation.check_used()

@@ -37,16 +37,15 @@ def is_wrapper(config: Json) -> bool:
 
 
 def _levels(config: Json) -> list[Json]:
-    """From the outermost wrapper to the language model."""
+    """From the outermost wrapper to the language model and its own sections."""
     inner = next((config[name] for name in _TEXT_SECTIONS if config.get(name)), None)
-    return [config, *(_levels(inner) if inner else ())]
+    return [config, config.get("sparse_attention_config") or {}, *(_levels(inner) if inner else ())]
 
 
 def text_settings(config: Json) -> Json:
     """The language model's own, and its wrappers' where it has none. A null stays, since it is not a default."""
     settings: Json = {}
-    for level in _levels(_tidied(config)):
-        own = {**level, **(level.get("sparse_attention_config") or {})}
+    for own in _levels(_tidied(config)):
         for name in sorted(own.keys() - _TEXT_SECTIONS, key=lambda name: name not in _OTHER_NAMES):
             if own[name] is not None or _OTHER_NAMES.get(name, name) not in settings:
                 settings[_OTHER_NAMES.get(name, name)] = own[name]
