@@ -140,8 +140,8 @@ class EngineConfig:
             "moe_intermediate_size": sizes.get("moe_intermediate_size") or None,
             "shared_expert_intermediate_size": shared_width or None,
             "quantization_config": {
+                "quant_algo": None,
                 **self.quantisation,
-                "quant_method": "modelopt",
                 "exclude_modules": self._kept(gated),
             },
         }

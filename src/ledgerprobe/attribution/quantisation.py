@@ -167,6 +167,8 @@ def _group_rules(config: Json) -> Iterator[_Rule]:
 
 
 def _modelopt_rules(config: Json) -> Iterator[_Rule]:
+    if not config.keys() & {"quant_algo", "config_groups", "quantized_layers"}:
+        raise _unsupported("'modelopt' with no quant_algo")
     algorithm = str(config.get("quant_algo") or "NO_QUANT").upper()
     groups = list((config.get("config_groups") or {}).values())
     if listed := config.get("quantized_layers"):
