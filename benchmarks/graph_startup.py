@@ -1,14 +1,12 @@
 """What the probe adds to a large model's capture, and to a replay.
 
-    python benchmarks/graph_startup.py [--no-driver]
+    ledgerprobe run --emulate H100 -- python benchmarks/graph_startup.py
 
-The graphs and the driver are the tests' stand-ins; the operators and cuda-bindings are real. Every size is captured
-without the probe and with it in turn, as the machine's speed drifts. All times are CPU time.
+Every size is captured without the probe and with it in turn, as the machine's speed drifts. All times are CPU time.
 """
 
 import gc
 import statistics
-import sys
 import tempfile
 import time
 import timeit
@@ -21,13 +19,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import stand_in_libcuda
 from ledgerprobe import Probe
 from ledgerprobe.probe.graph_nodes import NodeLister
-from stand_in_cuda import StandInGraph, StandInStream, capture
+from ledgerprobe.store.reader import read_run
 
 LAYERS, SIZES, HIDDEN = 80, range(1, 55), 16
+POOL = torch.cuda.graph_pool_handle()
+
+
+class UnhookedGraph(torch.cuda.CUDAGraph):
+    capture_begin, capture_end = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.capture_end
+    replay = torch.cuda.CUDAGraph.replay
 
 
 class Layer(nn.Module):
@@ -37,8 +39,8 @@ class Layer(nn.Module):
         self.qkv_proj, self.o_proj, self.up_proj, self.down_proj = (nn.Linear(HIDDEN, HIDDEN) for _ in range(4))
 
     def forward(self, x):
-        q = self.qkv_proj(self.norm1(x)).view(1, -1, HIDDEN).sin()
-        x = x + self.o_proj(F.scaled_dot_product_attention(q, q, q)[0])
+        q = self.qkv_proj(self.norm1(x)).view(1, 1, -1, HIDDEN).sin()
+        x = x + self.o_proj(F.scaled_dot_product_attention(q, q, q)[0, 0])
         return x + self.down_proj(F.silu(self.up_proj(self.norm2(x))) * x)
 
 
@@ -64,18 +66,18 @@ def resident_mb():
 
 
 def capture_size(model, size, graph_class, floor=None):
-    """A graph for each layer and one for the whole, as vLLM captures; their launches; and the seconds taken."""
-    x, graphs, launches, start = torch.ones(size, HIDDEN), [], 0, time.process_time()
-    with StandInStream():
+    """A graph for each layer and one for the whole, as vLLM captures; and the seconds taken."""
+    x, graphs, start = torch.ones(size, HIDDEN, device="cuda"), [], time.process_time()
+    with torch.cuda.stream(torch.cuda.Stream()):
         for piece in (*model, model):
-            with capture(graph := graph_class()), floor or nullcontext():
+            graphs.append(graph := graph_class())
+            graph.capture_begin(POOL)
+            with floor or nullcontext():
                 piece(x)
-                if floor:
-                    floor.lister.topology()
-            launches += len(graph.calls)
-            graph.calls = ()
-            graphs.append(graph)
-    return graphs, launches, time.process_time() - start
+            if floor:
+                floor.lister.topology()
+            graph.capture_end()
+    return graphs, time.process_time() - start
 
 
 def replay_us(replay, graphs):
@@ -93,37 +95,33 @@ def first_replay_ms(probe, graph):
 @torch.inference_mode()
 def main(run):
     torch.set_num_threads(1)
-    stand_in_libcuda.install(has_driver := "--no-driver" not in sys.argv)
-    StandInGraph.replay = unhooked_replay = lambda _: None
-    model = nn.Sequential(*(Layer() for _ in range(LAYERS)), nn.RMSNorm(HIDDEN))
-    unhooked, floor, floor_s = stand_in_libcuda.StandInDriverGraph, Floor(), 0.0
-    capture_size(model, SIZES[-1], unhooked)
+    model = nn.Sequential(*(Layer() for _ in range(LAYERS)), nn.RMSNorm(HIDDEN)).cuda()
+    floor, floor_s = Floor(), 0.0
+    _keeps_the_pool = capture_size(model, SIZES[-1], UnhookedGraph)
 
     memory, start = resident_mb(), time.process_time()
     gc.disable()  # as vLLM does while it captures
     with Probe(model, run) as probe:
-        graphs, launches, bare_s, probed_s = [], 0, 0.0, time.process_time() - start
+        graphs, bare_s, probed_s = [], 0.0, time.process_time() - start
         probe.starting_up = True
         with probe.watch_captures():
             for size in SIZES:
-                bare_s += capture_size(model, size, unhooked)[2]
-                floor_s += capture_size(model, size, unhooked, floor)[2] if has_driver else 0
-                captured, count, seconds = capture_size(model, size, torch.cuda.CUDAGraph)
-                graphs, launches, probed_s = graphs + captured, launches + count, probed_s + seconds
+                bare_s += capture_size(model, size, UnhookedGraph)[1]
+                floor_s += capture_size(model, size, UnhookedGraph, floor)[1]
+                captured, seconds = capture_size(model, size, torch.cuda.CUDAGraph)
+                graphs, probed_s = graphs + captured, probed_s + seconds
         probe.starting_up = False
         gc.enable()
         megabytes = resident_mb() - memory
-        each_us = replay_us(torch.cuda.CUDAGraph.replay, graphs) - replay_us(unhooked_replay, graphs)
+        each_us = replay_us(torch.cuda.CUDAGraph.replay, graphs) - replay_us(UnhookedGraph.replay, graphs)
         first_ms = statistics.median(first_replay_ms(probe, graph) for graph in graphs[LAYERS + 1 :: LAYERS + 2])
         assert probe.active
-    print(f"{len(graphs):,} graphs and {launches:,} launches take {bare_s:.2f} s without the probe")
+    kernels = sum(graph.kernels for graph in read_run([Path(run)]).ranks[0].graphs)
+    print(f"{len(graphs):,} graphs and {kernels:,} kernels take {bare_s:.2f} s without the probe")
     print(
         f"it adds {probed_s - bare_s:.2f} s and {megabytes:.0f} MB to their capture, and {each_us:.2f} µs to a replay"
     )
-    if has_driver:
-        print(
-            f"{floor_s - bare_s:.2f} s of that is added by a dispatch mode that only reads operands and asks the driver"
-        )
+    print(f"{floor_s - bare_s:.2f} s of that is added by a dispatch mode that only reads operands and asks the driver")
     print(f"the first replay of the whole model at a size takes it {first_ms:.1f} ms")
 
 

@@ -13,6 +13,7 @@ import torch
 
 from ledgerprobe.probe import settings
 from ledgerprobe.probe.patches import Patches
+from ledgerprobe_vllm.remedies import remedy_for
 
 
 def prepare_worker(worker: Any) -> None:
@@ -20,7 +21,12 @@ def prepare_worker(worker: Any) -> None:
     # A script may have named its own caches since the launcher named ours.
     os.environ.update(json.loads(os.environ[settings.EMULATOR_CACHES]))
     worker.vllm_config.compilation_config.cache_dir = ""
+    # cuDNN links CUDA's runtime statically, and so cannot start. Encoders then take PyTorch's own kernels.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)
     Patches().wrap(worker, "sample_tokens", lambda sample_tokens: _with_tokens(worker, sample_tokens))
+    for method in ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model"):
+        Patches().wrap(worker, method, _with_remedy)
     if worker.vllm_config.lora_config:
         from vllm.lora.ops.triton_ops import lora_kernel_metadata
 
@@ -30,6 +36,19 @@ def prepare_worker(worker: Any) -> None:
 
         # FlashInfer's all-reduce makes this one call into a statically linked runtime, which cannot start here.
         runtime.cudaSetDevice = lambda device: (torch.cuda.set_device(device) or runtime.cudaError_t.cudaSuccess,)
+
+
+def _with_remedy(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def start(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except Exception as error:
+            if remedy := remedy_for(error):
+                raise RuntimeError(f"ledgerprobe: {remedy}") from error
+            raise
+
+    return start
 
 
 class _TorchWithAdapterCounts:

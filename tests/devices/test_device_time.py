@@ -1,7 +1,5 @@
 """Step time from stand-in events, and `--kernel-timing` by the clock and in real profiler windows."""
 
-import json
-
 import pytest
 import torch
 from torch import nn
@@ -10,7 +8,8 @@ from helpers import ledgerprobe, report, select, total
 from ledgerprobe import Probe
 from ledgerprobe.probe import kernel_timing, step_timer
 from plain_model import LAYERS, Decoder, record
-from stand_in_cuda import StandInDevice, StandInStream, capture, stand_in_graphs
+from stand_in_events import StandInDevice
+from stand_in_kernel_times import add_stand_in_kernels
 
 
 @pytest.fixture
@@ -85,23 +84,6 @@ def with_profiler(probe):
     return probe
 
 
-def add_stand_in_kernels(run, kernels_of):
-    """The windows are real, but have no GPU in them. `kernels_of` gives (name, grid, µs) for each of our ranges."""
-    for path in run.glob("trace-*.json"):
-        trace = json.loads(path.read_text())
-        marks = [event for event in trace["traceEvents"] if event.get("name", "").startswith("ledgerprobe launch")]
-        operators = [event for event in trace["traceEvents"] if event.get("name", "").startswith("aten::")]
-        for number, mark in enumerate(marks):
-            inside = [op["name"] for op in operators if mark["ts"] <= op["ts"] < mark["ts"] + mark["dur"]]
-            call = {**mark, "cat": "cuda_runtime", "name": "cudaLaunch", "ts": mark["ts"] + 0.01, "dur": 0}
-            trace["traceEvents"].append({**call, "args": {"correlation": number}})
-            for at, (name, grid, duration) in enumerate(kernels_of(inside)):
-                details = {"correlation": number, "grid": [grid, 1, 1], "block": [128, 1, 1]}
-                kernel = {"ph": "X", "cat": "kernel", "name": name, "ts": mark["ts"] + at, "dur": duration}
-                trace["traceEvents"].append({**kernel, "args": details})
-        path.write_text(json.dumps(trace))
-
-
 def test_a_windows_kernels_join_their_operators(tmp_path, every_step_is_due):
     model = Decoder()
     with with_profiler(Probe(model, tmp_path, kernel_timing=True)) as probe, torch.inference_mode():
@@ -121,23 +103,6 @@ def test_a_windows_kernels_join_their_operators(tmp_path, every_step_is_due):
     (row,) = select(report(tmp_path)["rows"], "mlp_proj", layer=0)
     assert (row["device_ns"], row["basis"]["device_ns"]) == (3 * 16_000, "estimated")
     assert "aten::linear > gemm, reduce" in ledgerprobe("report", tmp_path, "--by", "kernel").stdout
-
-
-def test_a_replays_kernels_join_their_nodes_in_any_order(tmp_path, every_step_is_due):
-    small, large = torch.ones(4), torch.ones(8)
-    with stand_in_graphs(), with_profiler(Probe(nn.Identity(), tmp_path, kernel_timing=True)) as probe:
-        graph = torch.cuda.CUDAGraph()
-        with StandInStream(), capture(graph):
-            small.sin(), large.cos()
-        for _ in range(2):
-            with probe.step([1], [9]):
-                graph.replay()
-    add_stand_in_kernels(tmp_path, lambda _: [("cos", 8, 5), ("sin", 4, 3)])
-    rows = report(tmp_path, "--timed", "--by", "kernel")["rows"]
-    assert {row["name"]: row["device_ns"] for row in rows} == {
-        "aten::sin > sin_kernel": 3000,
-        "aten::cos > cos_kernel": 5000,
-    }
 
 
 @pytest.mark.parametrize("holder", ["another torch.profiler", "Nsight Systems"])

@@ -4,13 +4,11 @@ import json
 import venv
 
 import pytest
-import torch
 
-from helpers import free_port, ledgerprobe, report
+from helpers import free_port, ledgerprobe
 from ledgerprobe.doctor import accuracy
-from ledgerprobe.probe.selfcheck import installation, runs
+from ledgerprobe.probe.selfcheck import installation
 from plain_model import LAYER_WEIGHT_BYTES, LAYERS, record
-from stand_in_cuda import StandInStream, stand_in_graphs
 
 
 def outcomes(path):
@@ -37,21 +35,6 @@ def test_a_python_without_torch_and_a_collector_that_is_down_fail(tmp_path):
 def test_a_missing_hook_is_named():
     assert installation._why_absent(("json:gone", "json:JSONDecoder.decode")) is None
     assert "gone" in installation._why_absent(("json:gone", "nowhere:gone"))
-
-
-def test_the_graphed_trial_runs_over_stand_ins(tmp_path, monkeypatch):
-    prepare = runs.Trial._prepare
-
-    def capture_on_the_stand_in_stream(trial):
-        with StandInStream():
-            return prepare(trial)
-
-    monkeypatch.setattr(runs.Trial, "_prepare", capture_on_the_stand_in_stream)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with stand_in_graphs(), torch.inference_mode():
-        assert runs.Trial("graphed").record(tmp_path)["same_output"]
-    totals = report(tmp_path / "default", "--per", "step")["totals"]
-    assert (totals["host_launches"], totals["graph_kernels"]) == (1, totals["kernels"])
 
 
 @pytest.mark.parametrize(("dram_bytes", "outcome"), [(LAYER_WEIGHT_BYTES * LAYERS * 1.1, "ok"), (10**9, "failed")])

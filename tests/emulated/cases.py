@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+import pytest
+
 LLAMA_8B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -142,3 +144,16 @@ CASES = {
         {"speculative_config": {"method": "eagle", "model": "drafter", "num_speculative_tokens": DRAFT_TOKENS}},
     ),
 }
+IN_EVERY_TEST_RUN = ("dense", "experts", "drafts")
+
+
+def fresh_start(name, *values):
+    """A parameter of a test that starts vLLM."""
+    marks = [pytest.mark.engine, *([] if name in IN_EVERY_TEST_RUN else [pytest.mark.matrix])]
+    return pytest.param(name, *values, marks=marks)
+
+
+def for_cases(*names):
+    """Runs a test on each case's stored run, and on a fresh one."""
+    parameters = [each for name in names or CASES for each in ((name, "stored"), fresh_start(name, "started"))]
+    return pytest.mark.parametrize(("case", "source"), parameters)

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 from cases import EAGLE_DRAFTER
+from device_log import counts, served_lines
 from helpers import BIN, ROOT, clean_environment
 
 HERE = Path(__file__).parent
@@ -49,4 +50,6 @@ def start(case, directory, probed=True):
     command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", "--")
     without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN")
     offline(directory, *command, *without_probe, *engine, env={"VLLM_ENABLE_V1_MULTIPROCESSING": 0, **case.env})
+    by_rank = [counts(lines) for _, lines in sorted(served_lines(directory).items())]
+    (directory / "counts.json").write_text(json.dumps(by_rank))
     return directory

@@ -18,7 +18,7 @@ from helpers import ROOT, checked_json, clean_environment, select, total
 from ledgerprobe.cli.report import report as report_verb
 
 UV, PIP = ROOT / ".tools/uv/bin/uv", ROOT / ".tools/uv/bin/pip"
-PINS = ("-c", ROOT / "requirements/cpu.txt")
+PINS = ("-c", ROOT / "requirements/gpu.txt")
 ITEM_BYTES = 2
 STREAM_BYTES = tiny.HIDDEN * ITEM_BYTES  # of one token's hidden state
 BENCH_VOCAB = 10240  # `vllm bench` draws token ids below 10,000

@@ -126,7 +126,8 @@ class PlacedProgram:
         if index in self._residual_adds:
             elements["residual"] = flops.largest_activation(launch, extents, model, written=False)
         if self._last_of.get((layer, "rope")) == index and (attention := model.attention_of(layer)):
-            elements["rope"] = tokens * (attention.heads + attention.kv_heads) * attention.key_size
+            rotated = self._rotated_sizes.get(layer, self._rotated_sizes.get(None, attention.key_size))
+            elements["rope"] = tokens * (attention.heads + attention.kv_heads) * min(rotated, attention.key_size)
         if "activation" in terms and all("activation" not in self.places[c].terms for c in self.flow.consumers[index]):
             elements["activation"] = flops.largest_activation(launch, extents, model, written=True)
         return sum(flops.PER_ELEMENT[term] * count for term, count in elements.items())
@@ -140,6 +141,16 @@ class PlacedProgram:
             for weight in weights
             if "norm" in rules.tensor_terms(weight) and weight.names[0].endswith("weight")
             if not self.flow.constant[index]
+        }
+
+    @cached_property
+    def _rotated_sizes(self) -> dict[int | None, int]:
+        """By layer, from the table of cosines and sines. Some models rotate only a part of each head."""
+        return {
+            place.layer: extent.shape[-1]
+            for launch, extents, place in zip(self.launches, self._extents, self.places, strict=True)
+            for operand, extent in zip(launch.operands, extents, strict=True)
+            if "cos_sin" in (operand.tensor or "") and len(extent.shape) > 1
         }
 
     @cached_property

@@ -45,7 +45,7 @@ def experts_of(launch: Launch, extents: Sequence[Extent], terms: Sequence[str], 
     if not stacks or not {"moe", "lora"} & set(terms):
         return None
     if "lora" in terms:
-        return _adapters(stacks)
+        return _adapters(stacks, max((e.shape for o, e in operands if model.is_weight(o)), key=len))
     if layer := model.expert_layer(stacks[0][0]):
         return _of_layer(layer, stacks, "activation" in terms)
     if not any(len(extent.shape) > 2 for _, extent in stacks):
@@ -67,11 +67,11 @@ def _of_layer(layer: ExpertLayer, stacks: list[_Stack], activates: bool) -> Expe
     return Experts(layer.experts, layer.held_experts, layer.per_token, _bytes_of(stacks) // layer.held_experts, known)
 
 
-def _adapters(stacks: list[_Stack]) -> Experts:
+def _adapters(stacks: list[_Stack], shape: tuple[int, ...]) -> Experts:
     """A stack has a slot for each adapter, and a token takes one. A mixture's has every expert in each slot."""
-    slots = math.prod(stacks[0][1].shape[:-2])
-    flops = 2 * sum(math.prod(extent.shape[-2:]) for _, extent in stacks)
-    return Experts(slots, slots, 1 if slots == stacks[0][1].shape[0] else None, _bytes_of(stacks) // slots, flops)
+    slots = math.prod(shape[:-2])
+    flops = 2 * sum(extent.elements for _, extent in stacks) // slots
+    return Experts(slots, slots, 1 if slots == shape[0] else None, _bytes_of(stacks) // slots, flops)
 
 
 def _bytes_of(stacks: list[_Stack]) -> int:

@@ -128,6 +128,7 @@ class Layer:
             other_weights=heads * family.sinks,
             heads=heads,
             rotated_keys=keys,
+            rotary_share=settings.rotary_share(),
         )
 
     def _latent_attention(self) -> Mixer:

@@ -43,6 +43,7 @@ class Mixer(NamedTuple):
     other_weights: int = 0
     heads: int = 0
     rotated_keys: int = 0  # the part of `rotated` that is not queries
+    rotary_share: float = 1  # of each head that is turned; a kernel still moves the rest
     flops_per_token: int = 0  # of a recurrence
     indexer: Indexer | None = None
 

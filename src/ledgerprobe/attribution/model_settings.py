@@ -90,6 +90,15 @@ class Settings:
             raise ValueError(f"{name} is {value!r:.60}")
         return value
 
+    def rotary_share(self) -> float:
+        rope = self.get("rope_parameters")
+        given = (rope.get("partial_rotary_factor") if isinstance(rope, dict) else None) or self.get(
+            "partial_rotary_factor"
+        )
+        if given is not None and not (isinstance(given, int | float) and 0 < given <= 1):
+            raise ValueError(f"partial_rotary_factor is {given!r:.60}")
+        return given or 1
+
     def flag(self, name: str, otherwise: bool = False) -> bool:
         if self.get(name) not in (None, False, True):
             raise ValueError(f"{name} is neither true nor false")

@@ -90,6 +90,7 @@ _BY_OPERATOR: dict[str, Callable[[_Call], DeviceWork]] = {
     "_vllm_fa3_C::fwd": _flash_attention_3,
     "_vllm_fa2_C::varlen_fwd": _flash_attention_2,
     "_moe_C::moe_align_block_size": _align_experts,
+    "flashinfer::chunk_gated_delta_rule": _several,
     "aten::sum": _sum,
     "aten::sort": _sort,
     "aten::argsort": _sort,
@@ -105,6 +106,8 @@ _BY_OPERATOR: dict[str, Callable[[_Call], DeviceWork]] = {
 def work_of(launch: Launch, extents: Sequence[Extent], model: Model) -> DeviceWork:
     if launch.kind == "copy":
         return DeviceWork(0, 1)
+    if launch.name.startswith("flashinfer::") and launch.name.endswith("_moe"):
+        return DeviceWork(2, has_more=True)  # two products, and whatever sorts and gathers for them
     rule = _BY_OPERATOR.get(launch.name) if launch.operands else None
     experts = model.experts[0].experts if model.experts else 0
     return rule(_Call(launch.operands, extents, experts)) if rule else DeviceWork(1)

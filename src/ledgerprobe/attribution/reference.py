@@ -107,7 +107,7 @@ class Reference:
             write.add(piece(kv=_times(batch.tokens, indexer.cached_bytes)))
             scanned = None if context is None else _times(batch.context_tokens, indexer.cached_bytes)
             read.add(piece(kv=scanned, flops=_times(pairs and batch.context_pairs, indexer.flops_per_pair)))
-        rope = self._elementwise("rope", 2 * mixer.rotated, mixer.rotated)
+        rope = self._elementwise("rope", 2 * mixer.rotated, round(mixer.rotated * mixer.rotary_share))
         return {"rope": [rope], "kv_write": [write], "attention": [read]}
 
     def _feed_forward(self, part: FeedForward) -> Pieces:

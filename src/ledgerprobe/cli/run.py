@@ -114,7 +114,7 @@ def _summary(directory: Path, export: "Export | None", own_status: int | None) -
     ranks = run.ranks
     steps = max((sum(tally.count for tally in log.phases.values()) for log in ranks), default=0)
     if not ranks:
-        return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as loading its model"
+        return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as its warm-up"
     if not steps and ranks[0].plan:
         return f"recorded the engine's plan; to see it: ledgerprobe report {shlex.quote(str(directory))}"
     if not steps:

@@ -40,6 +40,7 @@ class Emulation(NamedTuple):
             **in_front("LD_LIBRARY_PATH", self.library),
             **in_front("LIBRARY_PATH", self.library),
             "TRITON_LIBCUDA_PATH": str(self.library),
+            "VLLM_NO_USAGE_STATS": "1",  # or else it would report a GPU that is not there
             "VLLM_NCCL_SO_PATH": str(self.library / LIBRARY),
             **({"CUDA_HOME": str(self.cuda_home)} if self.cuda_home else {}),
         }

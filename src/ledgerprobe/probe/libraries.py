@@ -10,7 +10,7 @@ from ledgerprobe.ledger.program import Access
 from ledgerprobe.probe.signatures import Described, Signature, signature
 from ledgerprobe.probe.tensors import fresh_results
 
-_WRITTEN = re.compile(r"(out|output|o|d|lse)(_tensor|_state)?$")
+_WRITTEN = re.compile(r"(out|output|moe_output|o|d|lse)(_tensor|_state)?$")
 
 # "module:attribute", and the launch's name. An adapter adds the places to which its engine imports them by name.
 CALLS: list[tuple[str, str]] = [
@@ -21,6 +21,11 @@ CALLS: list[tuple[str, str]] = [
     ("flashinfer.prefill:BatchPrefillWithRaggedKVCacheWrapper.run", "flashinfer::ragged_prefill_attention"),
     ("flashinfer.prefill:trtllm_batch_context_with_kv_cache", "flashinfer::trtllm_prefill_attention"),
     ("flashinfer.prefill:trtllm_ragged_attention_deepseek", "flashinfer::trtllm_ragged_attention"),
+    *(
+        (f"flashinfer.fused_moe:trtllm_{kind}_moe", f"flashinfer::trtllm_{kind}_moe")
+        for precision in ("bf16", "fp8_block_scale", "fp4_block_scale")
+        for kind in (precision, f"{precision}_routed")
+    ),
     ("flashinfer.gdn_prefill:chunk_gated_delta_rule", "flashinfer::chunk_gated_delta_rule"),
     # Engines import FlashInfer's norms by name, but those look up their CuTe kernels at each call.
     *(

@@ -44,12 +44,10 @@ int function_attribute(int which) {
 // A cubin is an ELF file, in which kernels have this mark.
 constexpr unsigned char kEntryPoint = 0x10;
 
-std::vector<Kernel*> kernels_in(const char* path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string image(std::istreambuf_iterator<char>(file), {});
+std::vector<Kernel*> kernels_in(const char* image) {
   std::vector<Kernel*> kernels;
-  if (image.compare(0, SELFMAG, ELFMAG)) return kernels;
-  auto* header = reinterpret_cast<const Elf64_Ehdr*>(image.data());
+  if (strncmp(image, ELFMAG, SELFMAG)) return kernels;
+  auto* header = reinterpret_cast<const Elf64_Ehdr*>(image);
   auto* sections = reinterpret_cast<const Elf64_Shdr*>(&image[header->e_shoff]);
   for (auto* table = sections; table < sections + header->e_shnum; table++) {
     if (table->sh_type != SHT_SYMTAB) continue;
@@ -64,9 +62,8 @@ std::vector<Kernel*> kernels_in(const char* path) {
 }  // namespace
 }  // namespace emulator
 
-// Only a library that was loaded from a file can list its kernels.
 struct CUlib_st {
-  std::string path;
+  std::vector<emulator::Kernel*> kernels;  // known only of a cubin
 };
 
 namespace emulator {
@@ -207,25 +204,26 @@ CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit
   return cuModuleLoadData(module, image);
 }
 
-CUresult cuLibraryLoadData(CUlibrary* library, const void*, CUjit_option*, void**, unsigned, CUlibraryOption*, void**,
-                           unsigned) {
-  return answer(library, new CUlib_st);
+CUresult cuLibraryLoadData(CUlibrary* library, const void* image, CUjit_option*, void**, unsigned, CUlibraryOption*,
+                           void**, unsigned) {
+  return answer(library, new CUlib_st{kernels_in(static_cast<const char*>(image))});
 }
 
 CUresult cuLibraryLoadFromFile(CUlibrary* library, const char* path, CUjit_option*, void**, unsigned, CUlibraryOption*,
                                void**, unsigned) {
-  return answer(library, new CUlib_st{path});
+  std::ifstream file(path, std::ios::binary);
+  if (!file) return CUDA_ERROR_FILE_NOT_FOUND;
+  return answer(library, new CUlib_st{kernels_in(std::string(std::istreambuf_iterator<char>(file), {}).c_str())});
 }
 
 CUresult cuLibraryGetKernelCount(unsigned* count, CUlibrary library) {
-  if (!library->path.empty()) return answer(count, kernels_in(library->path.c_str()).size());
-  refuse("cuLibraryGetKernelCount on a library in memory");
+  if (!library->kernels.empty()) return answer(count, library->kernels.size());
+  refuse("cuLibraryGetKernelCount on anything but a cubin");
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 
 CUresult cuLibraryEnumerateKernels(CUkernel* kernels, unsigned most, CUlibrary library) {
-  std::vector<Kernel*> found = kernels_in(library->path.c_str());
-  for (size_t index = 0; index < most && index < found.size(); index++) answer(&kernels[index], found[index]);
+  for (size_t at = 0; at < most && at < library->kernels.size(); at++) answer(&kernels[at], library->kernels[at]);
   return ok;
 }
 

@@ -23,7 +23,8 @@ std::string text_of(dim3 size) {
 bool is_logging() { return log_prefix() && *log_prefix(); }
 
 std::string log_line(const char* how, const Work& work) {
-  const char* kind = work.type == CU_GRAPH_NODE_TYPE_KERNEL ? "\tkernel\t" : "\tcopy\t";
+  bool is_copy = work.type == CU_GRAPH_NODE_TYPE_MEMCPY || work.type == CU_GRAPH_NODE_TYPE_MEMSET;
+  const char* kind = is_copy ? "\tcopy\t" : "\tkernel\t";
   return how + (kind + work.kernel->name) + '\t' + text_of(work.grid) + '\t' + text_of(work.block) + '\n';
 }
 

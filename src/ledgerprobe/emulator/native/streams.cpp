@@ -170,8 +170,10 @@ cudaError_t cudaGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph
   return cudaGraphInstantiate(executable, graph, flags);
 }
 
-cudaError_t cudaGraphLaunch(CUgraphExec executable, CUstream) {
-  if (is_logging()) write_log(executable->log_lines);
+cudaError_t cudaGraphLaunch(CUgraphExec executable, CUstream stream) {
+  Lock lock;
+  if (capture_on(stream)) enqueue(stream, {CU_GRAPH_NODE_TYPE_GRAPH, kernel_named("child graph")});
+  else if (is_logging()) write_log(executable->log_lines);
   return ok;
 }
 

@@ -1,0 +1,39 @@
+"""store_runs.py [CASE...]: starts vLLM for each case, and keeps its run under stored/. `make stored-runs` calls it."""
+
+import io
+import json
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+STORED = Path(__file__).with_name("stored")
+
+
+def without_this_machine(line):
+    """The cache key's factors hold its paths, and are most of a run's size."""
+    record = json.loads(line)
+    if worker := record.get("worker"):
+        worker["host"] = "host"
+    if cache := (record.get("startup") or {}).get("cache"):
+        cache |= {"factors": {}, "nearest_key": None, "nearest_changes": []}
+    return json.dumps(record, separators=(",", ":"))
+
+
+def store(name, directory):
+    STORED.mkdir(exist_ok=True)
+    with tarfile.open(STORED / f"{name}.tar.xz", "w:xz") as archive:
+        for path in (directory / "counts.json", *sorted((directory / "run").iterdir())):
+            content = "".join(f"{without_this_machine(line)}\n" for line in path.read_text().splitlines()).encode()
+            member = tarfile.TarInfo(str(path.relative_to(directory)))
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+if __name__ == "__main__":
+    from cases import CASES
+    from starts import start
+
+    for case in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            store(case, start(CASES[case], Path(scratch)))

@@ -1,0 +1,54 @@
+"""What the ledger says that an operator launches outside a graph, against what the device logged."""
+
+import os
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import report
+from ledgerprobe import Probe
+
+CALLS = {
+    "upload": lambda t: t.host.to("cuda"),
+    "download": lambda t: t.ids.cpu(),
+    "literal": lambda t: torch.tensor([1, 2]),
+    "item": lambda t: t.ids[0].item(),
+    "on the host": lambda t: t.host + 1,
+    "dense copy": lambda t: t.logits.clone(),
+    "transposed copy": lambda t: t.logits.t().contiguous(),
+    "strided copy": lambda t: t.logits[:, :8].copy_(t.logits[:, 8:16]),
+    "cast": lambda t: t.logits.float(),
+    "empty fill": lambda t: t.ids[:0].fill_(1),
+    "sort": lambda t: t.ids.sort(stable=True),
+    "top 1": lambda t: t.logits.topk(1),
+    "top 5": lambda t: t.logits.topk(5),
+    "top 5 in float32": lambda t: t.wide_logits.topk(5),
+    "scan": lambda t: t.ids.cumsum(0),
+    "scan by row": lambda t: t.logits.cumsum(-1),
+    "count": lambda t: (t.ids > 0).sum(),
+    "where": lambda t: torch.where(t.ids > 0, 1, t.ids),
+    "all of one": lambda t: (t.ids[:1] > 0).all(),
+}
+
+
+class Tensors:
+    def __init__(self):
+        self.host, self.ids = torch.ones(4, device="cpu"), torch.zeros(40, dtype=torch.int32)
+        self.logits, self.wide_logits = torch.empty(4, 50_000, dtype=torch.bfloat16), torch.empty(4, 50_000)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_kernels_and_copies_equal_the_devices(tmp_path, name):
+    tensors = Tensors()
+    with Path(f"{os.environ['LEDGERPROBE_DEVICE_LOG']}.{os.getpid()}").open() as log:
+        log.seek(0, os.SEEK_END)
+        with Probe(torch.nn.Linear(1, 1), tmp_path) as probe, torch.inference_mode():
+            log.read()
+            with probe.step([1]):
+                CALLS[name](tensors)
+        logged = Counter(line.split("\t")[1] for line in log)
+    totals = report(tmp_path)["totals"]
+    assert (totals["kernels"] or 0, totals["copies"] or 0) == (logged["kernel"], logged["copy"])
+    assert bool(logged) != (name in ("on the host", "empty fill"))
