@@ -109,5 +109,5 @@ def test_the_cause_of_a_miss_is_named(starts, start, cause):
 
 
 def test_credentials_stay_out_of_the_factors(starts):
-    assert cache_of(starts["variable"])["factors"]["env.VLLM_BUILD_URL"] == "https://ci.invalid/"
+    assert cache_of(starts["variable"])["factors"]["env.VLLM_BUILD_URL"].startswith("<hidden ")
     assert not any("hunter2" in path.read_text() for path in starts["variable"].run.iterdir())

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from ledgerprobe.ledger.plan import Plan
 from ledgerprobe.ledger.startup import CacheEvidence, FactorChange, Startup
+from ledgerprobe.store.screening import is_hidden
 
 State = Literal["cold", "warm", "partial", "load-failed", "disabled", "not-compiled", "build-time"]
 _CAUSES_NAMED = 3
@@ -45,7 +46,7 @@ def explain_miss(cache: CacheEvidence | None) -> str | None:
     if cache.nearest_key is None:
         return "the cache held no other entry"
     if not cache.nearest_changes:
-        return f"entry {cache.nearest_key} differs only in a factor that is not recorded, such as a secret"
+        return f"entry {cache.nearest_key} differs only in a factor that is not recorded"
     return f"against the nearest entry, {cache.nearest_key}: {name_causes(cache.nearest_changes)}"
 
 
@@ -60,8 +61,11 @@ def describe_change(change: FactorChange) -> str:
     if kind == "source":
         fate = "is newly traced" if change.before is None else "is not traced" if change.after is None else "changed"
         return f"source file {name} {fate}"
-    before, after = ("absent" if value is None else value[:60] for value in (change.before, change.after))
     label = {"env": "variable", "config": "setting", "compiler": "compiler setting"}.get(kind, kind)
+    if is_hidden(change.before) or is_hidden(change.after):
+        fate = "was added" if change.before is None else "was removed" if change.after is None else "changed"
+        return f"{label} {name} {fate} (its value is hidden)"
+    before, after = ("absent" if value is None else value[:60] for value in (change.before, change.after))
     return f"{label} {name} went from {before} to {after}"
 
 

@@ -1,15 +1,12 @@
-"""Flattens an engine's settings into text, leaving out what might be a credential."""
+"""Flattens an engine's settings into text, hiding every value that is not known to be harmless."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping
 
-_SECRET_NAME = re.compile(
-    r"(?<![a-z])(key|apikey|token|secret|password|passwd|credentials?|auth|authorization|headers|cookie|signature)"
-    r"(?![a-z])",
-    re.IGNORECASE,
-)
-_URL = re.compile(r"(\w+://)(?:[^/\s]*@)?([^?#\s]*)\S*")
+from ledgerprobe.store.screening import screened
+
+_URL = re.compile(r"(\w+://)(?:[^/\s]*:\S*@|[^/\s]*@)?([^?#\s]*)\S*")  # a password may hold a slash
 
 
 def scrub(text: str) -> str:
@@ -18,8 +15,8 @@ def scrub(text: str) -> str:
 
 
 def flatten(name: str, value: object) -> dict[str, str]:
-    """{"a": {"b": 1}} under "x" gives {"x.a.b": "1"}."""
-    return dict(_leaves(name, value))
+    """{"cache": {"block_size": 16}} under "config" gives {"config.cache.block_size": "16"}."""
+    return screened(dict(_leaves(name, value)))
 
 
 def _leaves(name: str, value: object) -> Iterator[tuple[str, str]]:
@@ -28,12 +25,11 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, str]]:
         for key, item in value.items():
             yield from _leaves(f"{name}.{key}", item)
     elif isinstance(value, list | tuple):
-        # Each item is screened under its own name, in case it holds a mapping.
         items = [text for item in value for _, text in _leaves(name, item)]
         if items or not value:
             yield name, f"[{', '.join(items)}]"
-    elif value is None or isinstance(value, bool | int | float) or not _SECRET_NAME.search(name):
-        yield name, scrub(str(value))
+    else:
+        yield name, str(value)
 
 
 def _as_mapping(value: object) -> object:

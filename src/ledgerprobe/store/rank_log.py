@@ -15,6 +15,7 @@ from ledgerprobe.ledger.step import Pass, Step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, StepTimes, TimedStep
 from ledgerprobe.ledger.totals import Rollup, Tally, Totals
 from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
+from ledgerprobe.store.screening import screened_startup
 
 _RECENT_STEPS_KEPT = 200
 
@@ -71,7 +72,7 @@ class RankLog(Totals):
     def take(self, line: Line) -> None:
         """Raises ValueError or KeyError for a record that contradicts the earlier ones."""
         self.model = line.model or self.model
-        self.startup = line.startup or self.startup
+        self.startup = screened_startup(line.startup) if line.startup else self.startup
         self.overhead = line.overhead or self.overhead
         self.step_times = line.step_times or self.step_times
         self.closed |= line.closed
