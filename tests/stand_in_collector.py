@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
 
 import grpc
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
@@ -30,6 +31,8 @@ class StandInCollector:
         self.answer = lambda signal: None  # or a refusal: (status, headers, body) over HTTP, a status code over gRPC
         self.accepted = {"traces": [], "metrics": []}
         self.headers = []
+        self.most_bytes = 2**30  # in a request over HTTP
+        self.trailers = ()  # of a refusal over gRPC
         self.released = threading.Event()  # when the test ends, for answers that hang
 
     def receive(self, signal, request, headers):
@@ -72,7 +75,10 @@ def http_collector(tls=None, listening=True):
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
-            body, signal = self.rfile.read(int(self.headers["content-length"])), self.path.rpartition("/")[2]
+            if (length := int(self.headers["content-length"])) > collector.most_bytes:
+                self.send_error(413)
+                return
+            body, signal = self.rfile.read(length), urlsplit(self.path).path.rpartition("/")[2]
             request = _REQUESTS[signal].FromString(gzip.decompress(body) if self.headers["content-encoding"] else body)
             status, headers, reply = collector.receive(signal, request, self.headers.items()) or (200, {}, b"")
             self.send_response(status)
@@ -117,6 +123,7 @@ def grpc_collector(credentials=None):
 
         def Export(self, request, context):
             if code := collector.receive(self.signal, request, context.invocation_metadata()):
+                context.set_trailing_metadata(collector.trailers)
                 context.abort(code, "told to")
             return self.response
 

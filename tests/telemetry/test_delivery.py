@@ -16,10 +16,12 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from google.rpc import error_details_pb2, status_pb2
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from helpers import BIN, ROOT, clean_environment, ledgerprobe, report
 from ledgerprobe import Probe
+from ledgerprobe.doctor.installation import check_collector
 from ledgerprobe.launcher import outbox
 from ledgerprobe.launcher.exporting import Export
 from ledgerprobe.launcher.feeds import Settings
@@ -27,7 +29,7 @@ from ledgerprobe.launcher.progress import Progress
 from ledgerprobe.outputs.otlp import destinations
 from ledgerprobe.store.reader import read_run
 from plain_model import Decoder, record
-from plain_runs import serve
+from plain_runs import deep_model, serve
 from receivers import eventually
 from stand_in_collector import attributes_of, grpc_collector, http_collector, rebuilt_rows, reported_rows
 
@@ -113,8 +115,12 @@ def test_429_is_retried_no_sooner_than_the_collector_asks(run, collector):
 def test_grpc_retries_an_overloaded_collector_and_not_a_wrong_token(run):
     codes = [grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.RESOURCE_EXHAUSTED]
     with grpc_collector() as collector:
-        collector.answer = lambda _: grpc.StatusCode.UNAUTHENTICATED
-        assert "UNAUTHENTICATED: told to" in export(run, collector, "--patience", 600, status=1)
+        for code in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.RESOURCE_EXHAUSTED):
+            collector.answer = lambda _, code=code: code
+            assert f"{code.name}: told to" in export(run, collector, "--patience", 600, status=1)
+        may_retry = status_pb2.Status()
+        may_retry.details.add().Pack(error_details_pb2.RetryInfo())
+        collector.trailers = [("grpc-status-details-bin", may_retry.SerializeToString())]
         collector.answer = lambda signal: codes.pop() if codes and signal == "traces" else None
         export(run, collector)
     assert_all_arrived_once(run, collector)
@@ -150,13 +156,9 @@ def test_resumed_counters_go_on_from_where_they_were(tmp_path, collector):
     assert_all_arrived_once(tmp_path, collector)
 
 
-PARTLY = ExportTraceServiceResponse(partial_success={"rejected_spans": 3, "error_message": "too old"})
-
-
 @pytest.mark.parametrize(
     ("answer", "cause"),
     [
-        ((200, {}, PARTLY.SerializeToString()), "3 rejected: too old"),
         ((400, {"content-type": "text/plain"}, b"out of\nbounds"), "HTTP 400 Bad Request: out of bounds"),
         ((302, {"location": "/login"}, b""), "HTTP 302"),
         ((200, {"content-type": "text/html"}, b"<p>Sign in"), "not an OTLP endpoint"),
@@ -169,6 +171,89 @@ def test_what_a_collector_did_not_keep_is_never_counted_as_sent(run, collector, 
     collector.answer = lambda _: None
     export(run, collector)
     assert_all_arrived_once(run, collector)
+
+
+def partial_success(rejected, message):
+    reply = ExportTraceServiceResponse(partial_success={"rejected_spans": rejected, "error_message": message})
+    return 200, {}, reply.SerializeToString()
+
+
+@pytest.mark.parametrize(("rejected", "said"), [(3, "3 rejected: a long name"), (0, "warns: a long name")])
+def test_a_partial_success_is_told_and_never_sent_again(run, collector, rejected, said):
+    collector.answer = lambda signal: partial_success(rejected, "a long name") if signal == "traces" else None
+    assert export(run, collector, status=int(rejected > 0)).count(said) == 1
+    assert "nothing new" in export(run, collector)
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 408, 500, 501])
+def test_a_request_that_may_not_be_retried_does_not_block_the_next(run, collector, monkeypatch, status):
+    monkeypatch.setattr(outbox, "_BYTES_PER_REQUEST", 1)
+    attempts = count()
+    collector.answer = lambda signal: (status, {}, b"") if signal == "traces" and next(attempts) == 0 else None
+    assert f"1 trace (HTTP {status}" in export(run, collector, status=1)
+    assert (next(attempts), len(collector.roots)) == (STEPS, STEPS - 1)
+
+
+def test_a_wrong_token_is_not_tried_on_every_request(run, collector, monkeypatch):
+    monkeypatch.setattr(outbox, "_BYTES_PER_REQUEST", 1)
+    monkeypatch.setenv("OTEL_METRICS_EXPORTER", "none")
+    collector.answer = lambda _: (401, {}, b"")
+    assert f"{STEPS} traces (HTTP 401" in export(run, collector, status=1)
+    assert len(collector.headers) == 3
+
+
+@pytest.mark.parametrize(("body", "advice"), [(b"too old sample", "--as-now"), (b"bad label", "its log")])
+def test_data_that_is_refused_is_not_to_be_sent_by_the_same_command(run, collector, body, advice):
+    collector.answer = lambda signal: (400, {"content-type": "text/plain"}, body) if signal == "metrics" else None
+    errors = export(run, collector, status=1)
+    assert advice in errors.splitlines()[-1] and "same command" not in errors
+
+
+@pytest.mark.parametrize("most_bytes", [100_000, 4000])
+def test_a_request_that_is_too_large_arrives_in_pieces(run, collector, most_bytes):
+    collector.most_bytes = most_bytes
+    export(run, collector)
+    assert_all_arrived_once(run, collector)
+
+
+def test_a_large_trace_gets_past_an_ingress_that_does_not_read_it(tmp_path, collector):
+    collector.most_bytes, run = 2**20, record(tmp_path, [3], deep_model(126))
+    export(run, collector)
+    assert sum(request.ByteSize() for request in collector.accepted["traces"]) > 2**20
+    assert_all_arrived_once(run, collector)
+
+
+def test_a_collector_that_takes_no_size_is_given_up_on(run, collector):
+    collector.most_bytes = 10
+    assert f"{STEPS} traces (HTTP 413" in export(run, collector, status=1)
+
+
+def test_an_endpoint_on_the_port_of_grpc_is_taken_for_grpc(monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://127.0.0.1:4317")
+    assert destinations(None)["traces"].label == "grpc://127.0.0.1:4317"
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "http/protobuf")
+    assert destinations(None)["traces"].label == "http://127.0.0.1:4317"
+
+
+def test_grpc_on_another_port_is_named(run):
+    with grpc_collector() as collector:
+        collector.url = collector.url.replace("grpc", "http")
+        assert "for gRPC, use grpc://" in export(run, collector, "--patience", 5, status=1)
+
+
+@pytest.mark.parametrize("status", [401, 200])
+@pytest.mark.parametrize("carrier", ["header", "query", "user"])
+def test_an_answer_that_may_quote_a_credential_is_not_repeated(run, collector, monkeypatch, tmp_path, carrier, status):
+    quoted = "got hunter2, or aHVudGVyMg==, and too old"
+    refusal = (401, {"content-type": "text/plain"}, quoted.encode()) if status == 401 else partial_success(1, quoted)
+    collector.answer = lambda _: refusal
+    if carrier == "header":
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-key=hunter2")
+    else:
+        url = collector.url
+        collector.url = f"{url}?key=hunter2" if carrier == "query" else url.replace("//", "//me:hunter2@")
+    for said in (export(run, collector, status=1), str(list(check_collector(collector.url)))):
+        assert "too old" in said and "hunter2" not in said and "aHVudGVy" not in said
 
 
 def test_a_stuck_signal_holds_little_memory_and_does_not_stop_the_other(run, collector, monkeypatch):

@@ -66,14 +66,14 @@ def export(
         return Export(directory, collectors, settings, progress, tell, live=follow)
 
     if follow:
-        complete = [_conclude(export) for export in _follow(directories, start)]
+        outcomes = [_conclude(export) for export in _follow(directories, start)]
     else:
-        complete = [_conclude(_send(start(directory), patience)) for directory in directories]
+        outcomes = [_conclude(_send(start(directory), patience)) for directory in directories]
         if age_ns > _OLD_SECONDS * 1e9 and not as_now:
             ended = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(time.time() - age_ns / 1e9))
             tell(f"the data is dated {ended}; --as-now sends a copy that ends now")
-    if not all(complete):
-        raise CheckFailed("not all was sent; the same command sends the rest")
+    if advice := dict.fromkeys(filter(None, outcomes)):
+        raise CheckFailed(f"not all was sent: {'; '.join(advice)}")
 
 
 def _age_ns(directories: Sequence[Path]) -> int:
@@ -117,12 +117,15 @@ def _follow(directories: Sequence[Path], start: Callable[[Path], "Export"]) -> l
     return list(exports.values())
 
 
-def _conclude(export: "Export") -> bool:
+def _conclude(export: "Export") -> str | None:
+    """Returns what to do about anything that is unsent."""
     unsent, sent = export.unsent(), export.sent()
     if sent or not unsent:
         tell(f"{export.directory}: {f'sent {sent}' if sent else 'nothing new to send; --again sends it all'}")
+    if sent:
+        tell("sent means taken by the collector; if a backend behind it drops data, only their logs say so")
     for line in unsent:
         tell(f"{export.directory}: {line}")
     if export.progress.problem:
         tell(export.progress.problem)
-    return not unsent
+    return (export.final_refusal() or "the same command sends the rest") if unsent else None

@@ -92,7 +92,8 @@ def _finish(export: "Export", with_url: bool) -> None:
     for line in (unsent := export.unsent()):
         tell(line)
     if unsent:
-        tell(f"to send the rest: ledgerprobe export {shlex.quote(str(export.directory))}{' --otlp URL' * with_url}")
+        command = f"ledgerprobe export {shlex.quote(str(export.directory))}{' --otlp URL' * with_url}"
+        tell(export.final_refusal() or f"to send the rest: {command}")
 
 
 def _summary(directory: Path, export: "Export | None") -> str:

@@ -38,7 +38,8 @@ def check_collector(url: str | None) -> Iterator[Check]:
         yield Check("collector", "skipped", "none is named, by --otlp or OTEL_* variables")
     for signal, destination in destinations.items():
         try:
-            destination.send(b"")  # a request with nothing in it
-            yield Check(f"collector, {signal}", "ok", f"{destination.label} takes OTLP")
+            warning = destination.send(b"")  # a request with nothing in it
+            detail = f"{destination.label} takes OTLP" + f", and warns: {warning}" * bool(warning)
+            yield Check(f"collector, {signal}", "ok", detail)
         except otlp.SendError as error:
             yield Check(f"collector, {signal}", "failed", f"{destination.label}: {error}")

@@ -123,12 +123,10 @@ class Export:
         self.wait(lambda _: deadline)
 
     def wait(self, deadline: Callable[[Outbox], float]) -> None:
-        """Until each signal is sent, or past its deadline, or held up by a collector that waiting will not mend."""
+        """Until each signal is sent, or past its deadline."""
 
         def is_pending(feed: Feed) -> bool:
-            outbox = feed.outbox
-            hopeless = outbox.error and outbox.error.failure == "misconfigured" and self._is_read_or_stuck(feed)
-            return not (hopeless or self._is_over(feed)) and time.monotonic() < deadline(outbox)
+            return not self._is_over(feed) and time.monotonic() < deadline(feed.outbox)
 
         try:
             while any(map(is_pending, self._feeds.values())):
@@ -137,6 +135,7 @@ class Export:
             self._stopped = True
             for feed in self._feeds.values():
                 feed.outbox.stop()
+        self._tell_of_warnings()
 
     @property
     def whole_run(self) -> Run | None:
@@ -159,11 +158,19 @@ class Export:
                 lines.append(f"not sent to {outbox.destination.label}: {what if missing else signal} ({cause})")
         return lines
 
+    def final_refusal(self) -> str | None:
+        """What to tell the user, if sending the rest again would not help."""
+        incomplete = [feed.outbox for feed in self._feeds.values() if feed.outbox.sent < feed.outbox.queued]
+        refusals = [outbox.refusal for outbox in incomplete if outbox.refusal and not outbox.error]
+        final = [refusal for refusal in refusals if refusal.failure != "misconfigured"]
+        if not final or len(final) < len(incomplete):
+            return None
+        if any(refusal.is_about_age for refusal in final):
+            return "the backend takes no data this old; `ledgerprobe export --as-now` sends a copy that ends now"
+        return "the collector refused the data itself; its log may say why"
+
     def _reader_of(self, feed: Feed) -> _Reader:
         return next(reader for reader in self._readers if feed in reader.feeds)
-
-    def _is_read_or_stuck(self, feed: Feed) -> bool:
-        return self._reader_of(feed).done or feed.outbox.is_full or self.failure is not None
 
     def _is_over(self, feed: Feed) -> bool:
         return (self._reader_of(feed).done or self.failure is not None) and feed.outbox.is_empty
@@ -202,6 +209,16 @@ class Export:
         for feed in self._feeds.values():
             outbox = feed.outbox
             for error, outlook in ((outbox.error, "still trying"), (outbox.refusal, "going on with the rest")):
-                if error and (trouble := (outbox, error.failure)) not in self._told:
-                    self._told.add(trouble)
-                    self._tell(f"{outbox.destination.label}: {error}; {outlook}")
+                if error:
+                    self._tell_once((outbox, error.failure), f"{outbox.destination.label}: {error}; {outlook}")
+        self._tell_of_warnings()
+
+    def _tell_of_warnings(self) -> None:
+        for feed in self._feeds.values():
+            if (outbox := feed.outbox).warning:
+                self._tell_once((outbox, "warning"), f"{outbox.destination.label} warns: {outbox.warning}")
+
+    def _tell_once(self, topic: object, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            self._tell(message)

@@ -1,5 +1,6 @@
 """Delivers one signal's requests in order, from a thread of its own, for as long as it takes."""
 
+import math
 import random
 import threading
 import time
@@ -8,10 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ledgerprobe.launcher.progress import Mark, Progress
+from ledgerprobe.outputs.otlp_pieces import halves
 from ledgerprobe.outputs.otlp_transport import Destination, SendError
 
 _BYTES_HELD = 8 * 2**20  # beyond this the run directory is the queue
-_BYTES_PER_REQUEST = 2**20
+_BYTES_PER_REQUEST = 10**6  # an ingress often takes no more; one larger trace is tried whole
+_REBUFFS_BEFORE_A_REST = 3  # a wrong token or address is not tried on every request of a long run
 _LAST_ANSWER_SECONDS = 0.15
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _LONGEST_RETRY_AFTER = 0.25, 15.0, 300.0
 
@@ -28,14 +31,19 @@ class Outbox:
     ) -> None:
         self.destination = destination
         self.queued = self.sent = 0  # of parcels with a mark
-        self.error: SendError | None = None  # of the latest attempt
-        self.refusal: SendError | None = None
+        self.error: SendError | None = None  # while the collector is busy
+        self.refusal: SendError | None = None  # the latest
+        self.warning: str | None = None
         self.answered_at = time.monotonic()
         self._on_answer = on_answer
         self._progress = progress
         self._cumulative = cumulative
         self._parcels: deque[Parcel] = deque()
         self._bytes = 0
+        self._most_bytes = math.inf  # until the collector says that a request is too large
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+        self._rebuffs = 0  # answers in a row that said `misconfigured`
+        self._rest_until = 0.0
         self._with_a_gap: set[str] = set()
         self._changed = threading.Condition()
         self._hurrying = self._stopped = False
@@ -72,20 +80,52 @@ class Outbox:
         self._thread.join(_LAST_ANSWER_SECONDS)
 
     def _deliver(self) -> None:
-        pause = _FIRST_PAUSE_SECONDS
+        """Only a busy collector is sent the same request again, as OTLP's specification requires."""
         while batch := self._next_batch():
-            taken = True
-            try:
-                self.destination.send(b"".join(parcel.request for parcel in batch))  # protobuf merges them
-            except SendError as error:
-                if error.failure != "refused":
-                    self.error = error
-                    self._pause(pause, min(error.retry_after, _LONGEST_RETRY_AFTER))
-                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-                    continue
-                self.refusal, taken = error, False
-            self.error, pause, self.answered_at = None, _FIRST_PAUSE_SECONDS, time.monotonic()
-            self._settle(batch, taken)
+            if self._rebuffs >= _REBUFFS_BEFORE_A_REST and time.monotonic() < self._rest_until:
+                self._settle(batch, self.refusal)
+                continue
+            request = b"".join(parcel.request for parcel in batch)  # protobuf merges them
+            error = self._attempt(request) if len(batch) > 1 else self._send_in_pieces(request)
+            if error and (error.failure == "busy" or (error.failure == "too large" and len(batch) > 1)):
+                continue  # with a smaller batch
+            self._rebuffs = self._rebuffs + 1 if error and error.failure == "misconfigured" else 0
+            self._rest_until = time.monotonic() + _LONGEST_PAUSE_SECONDS
+            self.refusal = error or self.refusal
+            self._settle(batch, error)
+
+    def _send_in_pieces(self, request: bytes) -> SendError | None:
+        pieces, partly_taken = [request], None
+        while pieces:
+            piece = pieces.pop()
+            if len(piece) > self._most_bytes and (smaller := halves(self.destination.signal, piece)):
+                pieces += reversed(smaller)
+            elif (error := self._attempt(piece)) is None or error.failure == "partly taken":
+                partly_taken = error or partly_taken
+            elif error.failure == "too large" and not halves(self.destination.signal, piece):
+                self._most_bytes = math.inf  # no size would have done, so none was learnt
+                return error
+            elif error.failure in ("busy", "too large") and not self._stopped:
+                pieces.append(piece)
+            else:
+                return error
+        return partly_taken
+
+    def _attempt(self, request: bytes) -> SendError | None:
+        refusal = None
+        try:
+            self.warning = self.destination.send(request) or self.warning
+        except SendError as error:
+            if error.failure == "busy":
+                self.error = error
+                self._pause(self._pause_seconds, min(error.retry_after, _LONGEST_RETRY_AFTER))
+                self._pause_seconds = min(2 * self._pause_seconds, _LONGEST_PAUSE_SECONDS)
+                return error
+            if error.failure == "too large":
+                self._most_bytes = len(request) * 3 // 4
+            refusal = error
+        self.error, self._pause_seconds, self.answered_at = None, _FIRST_PAUSE_SECONDS, time.monotonic()
+        return refusal
 
     def _next_batch(self) -> list[Parcel]:
         with self._changed:
@@ -96,7 +136,7 @@ class Outbox:
                 size += len(parcel.request)
                 # A backend refuses a whole request for one point that is too old, so readings go one by one.
                 # So do traces after a failure, in case the collector is too slow for more.
-                if batch and (size > _BYTES_PER_REQUEST or self._cumulative or self.error):
+                if batch and (size > min(_BYTES_PER_REQUEST, self._most_bytes) or self._cumulative or self.error):
                     break
                 batch.append(parcel)
             return batch
@@ -109,17 +149,20 @@ class Outbox:
             rest = max(at_least, _FIRST_PAUSE_SECONDS * 0.8) - (time.monotonic() - began)
             self._changed.wait_for(lambda: self._stopped, max(rest, 0))
 
-    def _settle(self, batch: list[Parcel], taken: bool) -> None:
-        """A mark stays before a refused trace, for `export` to try it again. Later sums make up for refused ones."""
+    def _settle(self, batch: list[Parcel], refusal: SendError | None) -> None:
+        """A mark stays before a refused trace, for `export` to try it again. Later sums make up for refused ones.
+
+        It passes what was partly taken, which must never be sent twice.
+        """
         marks = {}
         for rank, _, mark in batch:
-            if not taken:
+            if refusal and refusal.failure != "partly taken":
                 self._with_a_gap.add(rank)
             if mark:
                 whole = rank not in self._with_a_gap
                 if whole:
                     marks[rank] = mark
-                self.sent += whole if self._cumulative else taken
+                self.sent += not refusal and (whole or not self._cumulative)
                 if self._cumulative:
                     self._with_a_gap.discard(rank)
         if marks:

@@ -16,6 +16,7 @@ __all__ = ["SendError", "Signal", "destinations", "metric_interval_seconds"]
 Signal = Literal["traces", "metrics"]
 SIGNALS: tuple[Signal, ...] = ("traces", "metrics")
 _DEFAULT_ENDPOINTS = {"http/protobuf": "http://localhost:4318", "grpc": "http://localhost:4317"}
+_ON_GRPCS_PORT = re.compile(r"https?://[^/]+:4317/?")
 _HEADER = re.compile(r"\s*[A-Za-z0-9_.-]+\s*=[ -~]*")
 _TIMEOUT_SECONDS = 10.0
 _METRIC_INTERVAL_SECONDS = 30.0
@@ -65,7 +66,9 @@ def _is_wanted(signal: Signal, url: str | None) -> bool:
 def _destination(signal: Signal, url: str | None) -> Destination:
     source = _variable(signal, "ENDPOINT") if url is None else "--otlp"
     endpoint = _value(source) if url is None else url
-    protocol = "grpc" if endpoint.startswith("grpc://") else _value(_variable(signal, "PROTOCOL")) or "http/protobuf"
+    # vLLM reads the same variables and takes gRPC for granted, so its users name that port and no protocol.
+    usual = "grpc" if _ON_GRPCS_PORT.fullmatch(endpoint) else "http/protobuf"
+    protocol = "grpc" if endpoint.startswith("grpc://") else _value(_variable(signal, "PROTOCOL")) or usual
     if protocol not in _DEFAULT_ENDPOINTS:
         raise InputError(f"{_variable(signal, 'PROTOCOL')}: {protocol} is not supported; use http/protobuf or grpc")
     if url is None:
@@ -112,6 +115,7 @@ def _connection(signal: Signal, address: SplitResult) -> Connection:
         certificate,
         client_certificate,
         client_key,
+        bool(address.query),
     )
     if files := [str(file) for file in (certificate, client_certificate, client_key) if file]:
         try:

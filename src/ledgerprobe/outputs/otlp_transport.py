@@ -13,12 +13,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from http.client import HTTPException
+from http.client import BadStatusLine, HTTPException, UnknownProtocol, responses
 from pathlib import Path
 from typing import Any, Literal, Protocol
 from urllib.error import HTTPError, URLError
 from urllib.parse import SplitResult
-from urllib.request import HTTPRedirectHandler, HTTPSHandler, ProxyHandler, Request, build_opener
+from urllib.request import HTTPRedirectHandler, HTTPSHandler, ProxyHandler, Request, build_opener, getproxies
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from google.rpc import error_details_pb2, status_pb2  # type: ignore[import-untyped]
@@ -27,11 +27,12 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from ledgerprobe import __version__
 
-# Waiting helps a `busy` collector. A `misconfigured` one takes no request at all, and `refused` is about this one.
-Failure = Literal["busy", "misconfigured", "refused"]
+# Waiting helps only a `busy` collector. A `misconfigured` one takes no request at all. The rest are about this request.
+Failure = Literal["busy", "misconfigured", "too large", "refused", "partly taken"]
 _USER_AGENT = f"ledgerprobe/{__version__}"
 _PROTOBUF = "application/x-protobuf"
 _LONGEST_REPLY, _LONGEST_CAUSE = 2**16, 200
+_TAKEN_ANYWHERE_BYTES = 100_000
 _LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\])(:\d+)?")  # out of any proxy's reach
 _GRPC_METHODS = {
     "traces": "/opentelemetry.proto.collector.trace.v1.TraceService/Export",
@@ -39,15 +40,29 @@ _GRPC_METHODS = {
 }
 _GRPC_BUSY = {"CANCELLED", "DEADLINE_EXCEEDED", "ABORTED", "OUT_OF_RANGE", "UNAVAILABLE", "DATA_LOSS"}
 _GRPC_MISCONFIGURED = {"UNAUTHENTICATED", "PERMISSION_DENIED", "UNIMPLEMENTED", "NOT_FOUND"}
-_HTTP_BUSY = {408, 429, 502, 503, 504}
-_HTTP_MISCONFIGURED = {*range(300, 400), 401, 403, 404, 405, 407, 415, 501}
+_HTTP_FAILURES: dict[int, Failure] = {
+    **dict.fromkeys((429, 502, 503, 504), "busy"),
+    **dict.fromkeys((*range(300, 400), 401, 403, 404, 405, 407, 415, 501), "misconfigured"),
+    413: "too large",
+}
+_TOO_OLD = re.compile("too old|too far behind|out of bounds|out of order", re.IGNORECASE)
+_TOO_LARGE = re.compile("larger than max|body too large", re.IGNORECASE)
+_WELL_KNOWN = re.compile(
+    f"{_TOO_OLD.pattern}|{_TOO_LARGE.pattern}|duplicate sample|rate limit|trace_too_large"
+    "|connection refused|handshake failed|certificate verify failed|DNS resolution failed",
+    re.IGNORECASE,
+)
 
 
 class SendError(Exception):
     def __init__(self, failure: Failure, cause: str, retry_after: float = 0) -> None:
-        super().__init__(" ".join(cause.split())[:_LONGEST_CAUSE])
+        super().__init__(cause)
         self.failure = failure
         self.retry_after = retry_after
+
+    @property
+    def is_about_age(self) -> bool:
+        return bool(_TOO_OLD.search(str(self)))
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,15 @@ class Connection:
     certificate: Path | None
     client_certificate: Path | None
     client_key: Path | None
+    has_query: bool
+
+    def quote(self, answer: str) -> str:
+        """An answer may repeat a credential of ours in any encoding, so it is shown only if we sent none."""
+        has_credentials = self.headers or self.has_query or any("@" in proxy for proxy in getproxies().values())
+        if not (has_credentials and answer.strip()):
+            return " ".join(answer.split())[:_LONGEST_CAUSE]
+        known = _WELL_KNOWN.search(answer)
+        return known[0].lower() if known else "the answer is not shown, as it may quote a credential"
 
     def tls_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.certificate)
@@ -68,10 +92,11 @@ class Connection:
 
 
 class Destination(Protocol):
+    signal: str
     label: str  # its address, with no secret
 
-    def send(self, request: bytes) -> None:
-        """Raises SendError unless the collector took all of it. An empty request is a valid one."""
+    def send(self, request: bytes) -> str | None:
+        """Returns the collector's warning, if any. Raises SendError unless it took all. An empty request is valid."""
 
 
 class _NoRedirects(HTTPRedirectHandler):
@@ -84,7 +109,7 @@ class _NoRedirects(HTTPRedirectHandler):
 class HttpDestination:
     def __init__(self, signal: str, address: SplitResult, connection: Connection) -> None:
         self.label = address._replace(query="").geturl()
-        self._signal, self._url, self._connection = signal, address.geturl(), connection
+        self.signal, self._url, self._connection = signal, address.geturl(), connection
         secure = [HTTPSHandler(context=connection.tls_context())] if address.scheme == "https" else []
         proxies = ProxyHandler({} if _LOOPBACK.fullmatch(address.netloc) else None)
         self._opener = build_opener(_NoRedirects, proxies, *secure)
@@ -92,7 +117,7 @@ class HttpDestination:
         if connection.gzip:
             self._headers["content-encoding"] = "gzip"
 
-    def send(self, request: bytes) -> None:
+    def send(self, request: bytes) -> str | None:
         body = gzip.compress(request, compresslevel=1) if self._connection.gzip else request
         post = Request(self._url, body, self._headers, method="POST")
         try:
@@ -100,20 +125,21 @@ class HttpDestination:
                 reply, content_type = response.read(_LONGEST_REPLY), response.headers.get_content_type()
         except HTTPError as error:
             with error:
-                raise _http_failure(error) from error
+                raise _http_failure(error, self._connection) from error
         except (OSError, HTTPException) as error:
             reason = error.reason if isinstance(error, URLError) else error
             failure: Failure = "misconfigured" if isinstance(reason, ssl.SSLCertVerificationError) else "busy"
-            if isinstance(reason, HTTPException) and not isinstance(reason, OSError):
-                reason = "the answer was not HTTP; for gRPC, use grpc://"
+            if isinstance(reason, BrokenPipeError | ConnectionResetError) and len(body) > _TAKEN_ANYWHERE_BYTES:
+                failure = "too large"  # a proxy that hangs up on a large body can take its own 413 with it
+            if isinstance(reason, BadStatusLine | UnknownProtocol) and not isinstance(reason, OSError):
+                failure, reason = "misconfigured", "the answer was not HTTP; for gRPC, use grpc://"
             raise SendError(failure, getattr(reason, "strerror", None) or str(reason)) from error
         if content_type == "text/html":
             raise SendError("misconfigured", "the answer was a web page, so this is not an OTLP endpoint")
-        if content_type == _PROTOBUF:
-            _check_all_taken(self._signal, reply)
+        return _check_all_taken(self.signal, reply, self._connection) if content_type == _PROTOBUF else None
 
 
-def _http_failure(error: HTTPError) -> SendError:
+def _http_failure(error: HTTPError, connection: Connection) -> SendError:
     detail = ""
     with suppress(OSError, HTTPException, DecodeError):
         body, content_type = error.read(_LONGEST_REPLY), error.headers.get_content_type()
@@ -121,9 +147,10 @@ def _http_failure(error: HTTPError) -> SendError:
             detail = status_pb2.Status.FromString(body).message
         elif content_type != "text/html":
             detail = body.decode(errors="replace")
-    code = error.code
-    failure: Failure = "busy" if code in _HTTP_BUSY else "misconfigured" if code in _HTTP_MISCONFIGURED else "refused"
-    cause = f"HTTP {code} {error.reason}" + f": {detail}" * bool(detail.strip())
+    # The Collector answers 400 to a request over its limit.
+    failure = _HTTP_FAILURES.get(error.code, "too large" if _TOO_LARGE.search(detail) else "refused")
+    status = f"HTTP {error.code} {responses.get(error.code, '')}".strip()  # the server's own phrase is free text too
+    cause = ": ".join(filter(None, (status, connection.quote(detail))))
     return SendError(failure, cause, _seconds_until(error.headers.get("retry-after", "")))
 
 
@@ -140,7 +167,7 @@ class GrpcDestination:
         import grpc  # type: ignore[import-untyped]
 
         self.label = f"grpc://{target}"
-        self._signal, self._connection = signal, connection
+        self.signal, self._connection = signal, connection
         # By default a channel waits up to two minutes before it looks for a collector that has come back.
         options = [("grpc.primary_user_agent", _USER_AGENT), ("grpc.max_reconnect_backoff_ms", 2000)]
         options.append(("grpc.enable_http_proxy", int(not _LOOPBACK.fullmatch(target))))
@@ -153,18 +180,21 @@ class GrpcDestination:
         else:
             self._channel = grpc.insecure_channel(target, options, compression)
 
-    def send(self, request: bytes) -> None:
+    def send(self, request: bytes) -> str | None:
         import grpc
 
-        export = self._channel.unary_unary(_GRPC_METHODS[self._signal])
+        export = self._channel.unary_unary(_GRPC_METHODS[self.signal])
         try:
             reply = export(request, self._connection.timeout_seconds, tuple(self._connection.headers.items()))
         except grpc.RpcError as error:
-            code, delay = error.code().name, next(_retry_delays(error), None)
-            busy = code in _GRPC_BUSY or (code == "RESOURCE_EXHAUSTED" and "larger than" not in str(error.details()))
-            failure: Failure = "busy" if busy else "misconfigured" if code in _GRPC_MISCONFIGURED else "refused"
-            raise SendError(failure, f"{code}: {error.details()}", delay or 0) from error
-        _check_all_taken(self._signal, reply)
+            code, detail, delay = error.code().name, error.details() or "", next(_retry_delays(error), None)
+            failure: Failure = "too large" if _TOO_LARGE.search(detail) else "refused"
+            if code in _GRPC_BUSY or (code == "RESOURCE_EXHAUSTED" and delay is not None):
+                failure = "busy"
+            elif code in _GRPC_MISCONFIGURED:
+                failure = "misconfigured"
+            raise SendError(failure, f"{code}: {self._connection.quote(detail)}", delay or 0) from error
+        return _check_all_taken(self.signal, reply, self._connection)
 
 
 def _retry_delays(error: Any) -> Iterator[float]:
@@ -175,7 +205,8 @@ def _retry_delays(error: Any) -> Iterator[float]:
                 yield info.retry_delay.ToTimedelta().total_seconds()
 
 
-def _check_all_taken(signal: str, reply: bytes) -> None:
+def _check_all_taken(signal: str, reply: bytes, connection: Connection) -> str | None:
+    """A reason with nothing rejected is a warning."""
     try:
         if signal == "traces":
             spans = ExportTraceServiceResponse.FromString(reply).partial_success
@@ -184,6 +215,7 @@ def _check_all_taken(signal: str, reply: bytes) -> None:
             points = ExportMetricsServiceResponse.FromString(reply).partial_success
             rejected, reason = points.rejected_data_points, points.error_message
     except DecodeError:
-        return
+        return None
     if rejected:
-        raise SendError("refused", f"{rejected} rejected: {reason or 'no reason given'}")
+        raise SendError("partly taken", f"{rejected} rejected: {connection.quote(reason) or 'no reason given'}")
+    return connection.quote(reason) or None
