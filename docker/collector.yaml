@@ -4,8 +4,9 @@ receivers:
       grpc: {endpoint: "0.0.0.0:4317"}
       http: {endpoint: "0.0.0.0:4318"}
 
-# No batching and no queue: a request is answered only once it is stored, so what `ledgerprobe export` counts as sent
-# cannot be lost here, and readings arrive in order. ledgerprobe batches and retries by itself.
+# No batching and no queue: a request is answered only once the backend has answered, so its errors reach ledgerprobe,
+# which batches and retries by itself, and readings arrive in order. Two losses do not reach it, and show only in
+# `docker compose logs`: a backend's partial success, and a trace that Tempo drops for its size after answering.
 exporters:
   otlp_http/prometheus:
     endpoint: http://prometheus:9090/api/v1/otlp

@@ -1,4 +1,4 @@
-# docker compose up, then http://localhost:3000. Anyone who reaches Grafana may edit, so ports are on loopback only.
+# docker compose up, then http://localhost:3000. Grafana's first login is admin/admin, so ports are on loopback only.
 name: ledgerprobe
 
 services:
@@ -39,8 +39,8 @@ services:
     image: grafana/grafana:13.2.0
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_AUTH_ANONYMOUS_ORG_ROLE: Editor # Explore needs it
-      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer # the only one that Grafana supports
+      GF_USERS_VIEWERS_CAN_EDIT: "true" # opens Explore, where links to traces lead; nothing can be saved
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"

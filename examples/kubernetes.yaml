@@ -29,8 +29,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: OTEL_EXPORTER_OTLP_ENDPOINT
               value: http://collector.observability:4318
+            # These two go on every metric point as well, so Prometheus need not promote them.
             - name: OTEL_RESOURCE_ATTRIBUTES
               value: k8s.pod.name=$(POD),k8s.node.name=$(NODE)
+            - name: VLLM_CACHE_ROOT
+              value: /var/cache/vllm
           ports:
             - {name: http, containerPort: 8000}
           readinessProbe:
@@ -39,9 +42,13 @@ spec:
             limits: {nvidia.com/gpu: 1}
           volumeMounts:
             - {name: runs, mountPath: /var/lib/ledgerprobe}
+            - {name: compile-cache, mountPath: /var/cache/vllm}
             - {name: shared-memory, mountPath: /dev/shm}
       volumes:
         - {name: runs, emptyDir: {}}
+        # It outlives the pod, so only the first start on each node is cold. Where a hostPath is not allowed, use a
+        # persistentVolumeClaim that the replicas share (ReadWriteMany).
+        - {name: compile-cache, hostPath: {path: /var/cache/vllm, type: DirectoryOrCreate}}
         - {name: shared-memory, emptyDir: {medium: Memory}}
 ---
 apiVersion: v1

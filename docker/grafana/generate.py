@@ -20,6 +20,7 @@ from parts import (
     latest,
     legend,
     link_to_traces,
+    linked_spans,
     new_dashboard,
     quantile,
     query,
@@ -54,7 +55,8 @@ def ledger() -> Dashboard:
     def per_layer(part: n.Metric, whole: n.Metric) -> str:
         return ratio(part, whole, split=n.LAYER, over=RANGE)
 
-    steps = chosen_spans("engine", "model", "run", "phase")
+    variables = ("engine", "model", "run", "phase")
+    steps = linked_spans(*variables)
     its_launches = f"{traceql('step', *steps)} >> {traceql('kernel', clicked(n.TERMS))}"
     peak = grouped("max", (), select(n.PEAK_BANDWIDTH, phased=False))
     bands = "A deep model's neighbouring layers may be summed: see --layer-series."
@@ -142,7 +144,9 @@ def ledger() -> Dashboard:
         ],
         "Traces": [
             traces(
-                "Sampled steps", "Each holds its step's whole ledger.", traceql("step", *steps, columns=STEP_COLUMNS)
+                "Sampled steps",
+                "Each holds its step's whole ledger.",
+                traceql("step", *chosen_spans(*variables), columns=STEP_COLUMNS),
             )
         ],
     }
@@ -163,9 +167,10 @@ def warm_against_cold() -> Dashboard:
         # A term that only one side has, such as a fusion, is the difference that matters most.
         return f"({warm}) - ({cold}) or ({warm}) and on () ({cold}) or -({cold}) and on () ({warm})"
 
-    starts = chosen_spans("engine", "model", "run")
+    variables = ("engine", "model", "run")
+    starts = linked_spans(*variables)
     its_start = link_to_traces(traceql("startup", *starts, clicked(n.CACHE_STATE)))
-    startup = grouped("sum", (*EACH_RANK, n.CACHE_STATE), latest(n.STARTUP_TIME))
+    startup = grouped("sum", (*EACH_RANK, n.LIFE, n.CACHE_STATE), latest(n.STARTUP_TIME))
     late = f"increase({select(n.LATE_COMPILE_TIME, phased=False)}[{NOW}])"
     rows = {
         "Start-up": [
@@ -188,6 +193,7 @@ def warm_against_cold() -> Dashboard:
                 n.CACHE_KEY,
                 n.RUN,
                 n.RANK,
+                n.LIFE,
             ),
             bars(
                 "KV cache capacity",
@@ -228,7 +234,7 @@ def warm_against_cold() -> Dashboard:
             traces(
                 "Start-ups",
                 "Loading, compiling and capture.",
-                traceql("startup", *starts, columns=(n.RUN, n.RANK, n.CACHE_STATE, n.CACHE_WHY_COLD)),
+                traceql("startup", *chosen_spans(*variables), columns=(n.RUN, n.RANK, n.CACHE_STATE, n.CACHE_WHY_COLD)),
             )
         ],
     }
@@ -241,7 +247,7 @@ def fleet() -> Dashboard:
         return query(ratio(part, whole, n.ENGINE, n.MODEL), legend(n.ENGINE, n.MODEL))
 
     def of_ranks(title: str, about: str, unit: str, expression: str):
-        its_steps = traceql("step", clicked(n.RUN), clicked(n.RANK), *chosen_spans("phase"))
+        its_steps = traceql("step", clicked(n.RUN), clicked(n.RANK), *linked_spans("phase"))
         return graph(title, about, unit, query(expression, legend(*EACH_RANK))).data_links(link_to_traces(its_steps))
 
     step_time = ratio(n.STEP_TIME, n.STEPS, *EACH_RANK)
@@ -267,6 +273,7 @@ def fleet() -> Dashboard:
                 "Every rank in the time range.",
                 n.RANK_INFO,
                 *EACH_RANK,
+                n.LIFE,
                 n.ENGINE,
                 n.MODEL,
                 n.CACHE_STATE,

@@ -36,11 +36,18 @@ def series_name(metric: Metric) -> str:
     return "_".join(filter(None, (label(metric.name), _UNITS.get(metric.unit), "total" * (metric.kind == "counter"))))
 
 
+def _pattern(variable: str) -> str:
+    """Left to itself, Grafana escapes only a variable that takes several values. Backticks keep the backslashes."""
+    return f"`${{{variable}:regex}}`"
+
+
+def _matcher(variable: str) -> str:
+    return f"{label(_VARIABLES[variable])}=~" + (_pattern(variable) if variable == "model" else f'"${variable}"')
+
+
 def select(metric: Metric, phased: bool = True, suffix: str = "", **wanted: str) -> str:
     """The series that the dashboard's variables choose. Not every metric has a phase."""
-    matchers = [
-        f'{label(name)}=~"${variable}"' for variable, name in _VARIABLES.items() if phased or variable != "phase"
-    ]
+    matchers = [_matcher(variable) for variable in _VARIABLES if phased or variable != "phase"]
     matchers += [f'{name}="{value}"' for name, value in wanted.items()]
     return f"{series_name(metric)}{suffix}{{{', '.join(matchers)}}}"
 
@@ -55,7 +62,7 @@ def rate(metric: Metric, *by: str, over: str = NOW, phased: bool = True, **wante
 
 def ratio(part: Metric, whole: Metric, *by: str, split: str | None = None, over: str = NOW, **wanted: str) -> str:
     """`part` for each of `whole`, over the ranks that know both. `split` divides the part alone."""
-    ranks = (names.RUN, names.RANK)
+    ranks = (names.RUN, names.RANK, names.LIFE)
     knowing = f"rate({select(whole, **wanted)}[{over}]) and on ({', '.join(map(label, ranks))}) "
     divisor = grouped("sum", by, f"{knowing}rate({select(part, **wanted)}[{over}])")
     joined = f" on ({', '.join(map(label, by))}) group_left ()" if split else ""
@@ -145,12 +152,25 @@ def span_is(attribute: str, value: str) -> str:
 
 
 def chosen_spans(*variables: str) -> list[str]:
-    return [f'span.{_VARIABLES[variable]} =~ "${{{variable}:pipe}}"' for variable in variables]
+    return [f"span.{_VARIABLES[variable]} =~ {_pattern(variable)}" for variable in variables]
+
+
+def linked_spans(*variables: str) -> list[str]:
+    """The same for a link, where a value gets only one format: a URL's escapes, or a regular expression's.
+
+    So the one model is matched exactly. The other variables may have several values, but hold plain words.
+    """
+    return [
+        span_is(names.MODEL, "${model:percentencode}")
+        if variable == "model"
+        else f'span.{_VARIABLES[variable]} =~ "${{{variable}:pipe}}"'
+        for variable in variables
+    ]
 
 
 def clicked(attribute: str) -> str:
-    """Spans with the value that the clicked series has."""
-    value = f"${{__field.labels.{label(attribute)}}}"
+    """Spans with the value that the clicked series has. Grafana's default escapes would leave `+` to mean a space."""
+    value = f"${{__field.labels.{label(attribute)}:percentencode}}"
     return f"span.{attribute} = {value}" if attribute == names.RANK else span_is(attribute, value)
 
 
@@ -193,5 +213,5 @@ def new_dashboard(uid: str, title: str, about: str, one_model: bool) -> dashboar
             variable.multi(True).include_all(True).all_value(".*")
             variable.current(model.VariableOption(text="All", value="$__all"))
         board.with_variable(variable)
-        earlier.append(f'{label(attribute)}=~"${name}"')
+        earlier.append(_matcher(name))
     return board

@@ -1,4 +1,4 @@
-"""Starts real vLLM engines for the tests. One process runs its engines in turn, and in its run engine n is rank n."""
+"""Starts real vLLM engines for the tests. One process runs its engines in turn, and in its run the nth is life n."""
 
 import json
 import os

@@ -22,8 +22,9 @@ def ledgers(models, forks, tmp_path_factory):
     directory = tmp_path_factory.mktemp("architectures")
     cases = [(name, mode) for mode in MODES for name in NAMES]
     engines = [{"model": models[name], **MODES[mode]} for name, mode in cases]
-    document = report(forks.run(directory, engines).run)
-    return {case: (select(document["rows"], rank=n), document["ranks"][n]) for n, case in enumerate(cases)}
+    run = forks.run(directory, engines).run
+    documents = {case: report(run, "--life", life) for life, case in enumerate(cases, 1)}
+    return {case: (document["rows"], document["ranks"][0]) for case, document in documents.items()}
 
 
 def per_decode_step(rows, term, column, layer=2):

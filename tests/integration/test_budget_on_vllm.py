@@ -39,10 +39,10 @@ def llama_layers(forks, tmp_path_factory):
     return model, forks.run(directory, [{"model": model, **limits, **mode} for mode in (EAGER, {})]).run
 
 
-@pytest.mark.parametrize(("rank", "fusion", "moved"), [(0, "none", 143_360), (1, "typical", 86_016)])
-def test_llama_3_8bs_mlp_is_as_the_reference_says(llama_layers, rank, fusion, moved):
+@pytest.mark.parametrize(("life", "fusion", "moved"), [(1, "none", 143_360), (2, "typical", 86_016)])
+def test_llama_3_8bs_mlp_is_as_the_reference_says(llama_layers, life, fusion, moved):
     model, run = llama_layers
-    live = report(run, "--rank", rank, "--phase", "decode", "--per", "step")["rows"]
+    live = report(run, "--life", life, "--phase", "decode", "--per", "step")["rows"]
     reference = budget(model, "--batch", 1, "--context", 24, "--fusion", fusion)["rows"]
     for rows in (live, reference):
         for layer in (0, 1):
@@ -52,7 +52,7 @@ def test_llama_3_8bs_mlp_is_as_the_reference_says(llama_layers, rank, fusion, mo
 
 def test_the_unfused_reference_is_eager_vllm(llama_layers):
     model, run = llama_layers
-    live = report(run, "--rank", 0, "--phase", "decode", "--per", "step")["rows"]
+    live = report(run, "--life", 1, "--phase", "decode", "--per", "step")["rows"]
     reference = budget(model, "--batch", 1, "--context", 24, "--fusion", "none")["rows"]
     for term in ("norm", "residual", "attn_proj", "mlp_proj", "activation"):
         for column in ("kernels", "weight_bytes", "activation_bytes"):
@@ -61,22 +61,22 @@ def test_the_unfused_reference_is_eager_vllm(llama_layers):
 
 
 def test_verdicts_follow_the_launches(llama_layers):
-    document = report(llama_layers[1])
-    eager, compiled = ({v["term"]: v for v in select(document["verdicts"], rank=rank)} for rank in (0, 1))
+    documents = [report(llama_layers[1], "--life", life) for life in (1, 2)]
+    eager, compiled = ({v["term"]: v for v in document["verdicts"]} for document in documents)
     terms = ("norm", "residual", "activation", "rope")
     assert [eager[term]["verdict"] for term in terms] == ["unfused", "single_kernel", "unfused", "unfused"]
     assert [compiled[term]["verdict"] for term in terms] == ["fused_with"] * 2 + ["single_kernel"] * 2
     assert eager["activation"]["bytes_above_floor"] == 2 * (143_360 - 86_016)
-    (swiglu,) = select(document["findings"], "activation")
-    assert (swiglu["rank"], swiglu["saves_at_most"]["activation_bytes"]) == (0, 2 * (143_360 - 86_016))
+    (swiglu,), none = (select(document["findings"], "activation") for document in documents)
+    assert (swiglu["saves_at_most"]["activation_bytes"], none) == (2 * (143_360 - 86_016), [])
     assert "--enforce-eager" in swiglu["setting"]
 
 
-@pytest.mark.parametrize("rank", [rank for rank, (name, _) in enumerate(SMALL) if "moe" not in name])
-def test_flops_are_the_references(models, small, rank):
-    model = models[SMALL[rank][0]]
+@pytest.mark.parametrize("life", [life for life, (name, _) in enumerate(SMALL, 1) if "moe" not in name])
+def test_flops_are_the_references(models, small, life):
+    model = models[SMALL[life - 1][0]]
     live = {
-        phase: report(small, "--rank", rank, "--phase", phase)["totals"]["flops"] for phase in ("prefill", "decode")
+        phase: report(small, "--life", life, "--phase", phase)["totals"]["flops"] for phase in ("prefill", "decode")
     }
     assert live["prefill"] == budget(model, "--batch", 1, "--context", 20, "--phase", "prefill")["totals"]["flops"]
     steps = (budget(model, "--batch", 1, "--context", context) for context in range(21, 29))
@@ -84,10 +84,11 @@ def test_flops_are_the_references(models, small, rank):
 
 
 @pytest.mark.parametrize(("phase", "context"), [("decode", 202), ("prefill", 200)])
-@pytest.mark.parametrize("rank", range(len(WIDE)), ids=[name for name, _ in WIDE])
-def test_a_budget_predicts_a_real_run_at_another_size(small, wide, rank, phase, context):
-    predicted = budget(small, "--rank", SMALL.index(WIDE[rank]), "--phase", phase, "--batch", 6, "--context", context)
-    real = report(wide, "--rank", rank, "--phase", phase, "--per", "step")
+@pytest.mark.parametrize("life", range(1, len(WIDE) + 1), ids=[name for name, _ in WIDE])
+def test_a_budget_predicts_a_real_run_at_another_size(small, wide, life, phase, context):
+    same_engine = SMALL.index(WIDE[life - 1]) + 1
+    predicted = budget(small, "--life", same_engine, "--phase", phase, "--batch", 6, "--context", context)
+    real = report(wide, "--life", life, "--phase", phase, "--per", "step")
     (steps,) = real["phases"]
     assert (steps["requests"], steps["observed_steps"]) == (6 * steps["steps"], steps["steps"])
     for column in ("kernels", "weight_bytes", "activation_bytes", "kv_bytes", "flops"):
@@ -96,7 +97,7 @@ def test_a_budget_predicts_a_real_run_at_another_size(small, wide, rank, phase, 
 
 def test_a_run_and_its_config_agree_on_memory(models, small):
     options = ("--batch", 4, "--context", 200, "--gpu", "L4")
-    live = budget(small, "--rank", SMALL.index(("gemma2", EAGER)), *options)["budget"]["memory"]
+    live = budget(small, "--life", SMALL.index(("gemma2", EAGER)) + 1, *options)["budget"]["memory"]
     # The engine also holds a few scales for each attention layer.
     assert live == pytest.approx(budget(models["gemma2"], *options)["budget"]["memory"], rel=1e-4)
 

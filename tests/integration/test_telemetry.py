@@ -117,7 +117,7 @@ def ask(sent, tmp_path_factory):
         def run_query(expression, **chosen):
             values = {"engine": ".*", "model": ".*", "run": ".*", "rank": ".*", "phase": "decode", **chosen}
             values |= {"__rate_interval": "1h", "__range": "1h"}
-            text = re.sub(r"\$(\w+)", lambda match: values[match[1]], expression)
+            text = re.sub(r"\$\{?(\w+)(?::regex\})?", lambda match: values[match[1]], expression)
             series = prometheus.ask("query", query=text, time=time.time())["result"]
             return [(each["metric"], float(each["value"][1])) for each in series]
 

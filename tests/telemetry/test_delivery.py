@@ -284,7 +284,29 @@ def test_a_sidecar_waits_for_its_run_follows_restarts_and_ends_on_sigterm(tmp_pa
         finally:
             sidecar.send_signal(signal.SIGTERM)
         assert sidecar.wait(30) == 0
-    assert_all_arrived_once(run, collector)
+    lives = [report(run, "--life", life) for life in (1, 2)]
+    assert rebuilt_rows(map(attributes_of, collector.spans)) == reported_rows(lives[0]) | reported_rows(lives[1])
+    assert [collector.total("kernels", rank=0, life=life) for life in (1, 2)] == [
+        ledger["totals"]["kernels"] for ledger in lives
+    ]
+
+
+def test_a_killed_engine_is_no_longer_reported_once_it_has_started_again(tmp_path, collector):
+    (stream,) = record(tmp_path, [3]).glob("rank-*")
+    stream.write_text(stream.read_text().replace('{"closed":true}\n', ""))
+    with Probe(model := Decoder(), tmp_path) as probe:
+        serve(probe, model, 1)
+        eventually(lambda: read_run([tmp_path]).lives == 2)
+        sending = Export(tmp_path, destinations(collector.url), Settings(0, 10**8, 0), Progress(tmp_path), print, True)
+
+        def readings(life):
+            return sum(len(points) for attributes, points in collector.points("steps") if attributes["life"] == life)
+
+        eventually(lambda: readings(2) > 3)
+        of_the_dead = readings(1)
+        eventually(lambda: readings(2) > 6)
+        sending.close()
+    assert readings(1) == of_the_dead > 0
 
 
 def test_a_local_collector_is_not_sought_through_a_proxy(run, collector, monkeypatch):

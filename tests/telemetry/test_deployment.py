@@ -6,12 +6,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
 import yaml
 
+import receivers
 from helpers import BIN, ROOT, clean_environment, ledgerprobe
-from plain_runs import COLD, started_run
+from plain_runs import COLD, WARM, started_run
 from receivers import program
 from stand_in_collector import attributes_of
 
@@ -42,6 +43,59 @@ def trace_searches():
             yield json.loads(panes)["a"]["queries"][0]["query"]
 
 
+ODD_MODEL = "org/Llama-3.1+lora (v2)&more"
+
+
+def filled_in(text, values):
+    """By Grafana's formats. A link's default is JavaScript's encodeURI."""
+    formats = {
+        None: lambda value: quote(value, safe=";,/?:@&=+$#"),
+        "percentencode": lambda value: quote(value, safe=""),
+        "regex": lambda value: re.sub(r"[\\^$*+?.()|[\]{}/]", r"\\\g<0>", value),
+        "pipe": str,
+    }
+    return re.sub(r"\$\{([\w.]+)(?::(\w+))?\}", lambda found: formats[found[2]](values.get(found[1], "1")), text)
+
+
+def panels(board):
+    return {panel["title"]: panel for panel in json.loads(board.read_text())["panels"]}
+
+
+def test_a_link_carries_the_clicked_terms_and_the_model_unchanged():
+    by_term = panels(DOCKER / "grafana/dashboards/ledger.json")["Bytes per token by term"]
+    (link,) = by_term["fieldConfig"]["defaults"]["links"]
+    url = filled_in(link["url"], {"model": ODD_MODEL, "__field.labels.ledgerprobe_terms": "norm+residual"})
+    search = json.loads(parse_qs(urlsplit(url).query)["panes"][0])["a"]["queries"][0]["query"]
+    assert '.terms = "norm+residual"' in search and f'.model = "{ODD_MODEL}"' in search
+
+
+def test_prometheus_finds_a_model_of_any_name_with_its_pod_and_each_start(tmp_path):
+    for _restart in range(2):
+        run = started_run(tmp_path / "a+b", WARM, name=ODD_MODEL)
+    with receivers.prometheus(tmp_path) as prometheus:
+        variables = {
+            "OTEL_RESOURCE_ATTRIBUTES": "k8s.pod.name=p",
+            "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": prometheus.otlp,
+        }
+        ledgerprobe("export", run, env=variables)
+
+        def ask(expression):
+            expression = re.sub(r"\$__\w+", "1h", filled_in(expression, {"model": ODD_MODEL}))
+            return prometheus.ask("query", query=re.sub(r"\$\w+", ".*", expression))["result"]
+
+        receivers.eventually(lambda: len(ask('ledgerprobe_steps_total{k8s_pod_name="p"} == 4')) == 2)
+        assert re.fullmatch(r"[\w./-]+", ask("ledgerprobe_steps_total")[0]["metric"]["ledgerprobe_run"])
+        found = {
+            title: ask(target["expr"])
+            for board in DASHBOARDS
+            for title, panel in panels(board).items()
+            for target in panel.get("targets", ())
+            if "expr" in target
+        }
+    assert found["Bytes per token by term"] and len(found["Starts"]) == 2
+    assert [series["value"][1] for series in found["Start-up time"]] == ["12"]
+
+
 def test_traceql_parses():
     searches = [re.sub(r"\$\{[^}]+\}", "1", search) for search in trace_searches()]
     command = ["node", "-e", COUNTS_ERRORS, json.dumps(['{ span.a = = "b" }', *searches])]
@@ -70,6 +124,7 @@ def test_the_compose_file_is_valid_and_its_parts_fit_together():
         for volume in service["volumes"]
         if volume["type"] == "bind"
     }
+    assert "GF_AUTH_DISABLE_LOGIN_FORM" not in services["grafana"]["environment"]
     assert len(mounted) == 6 and all(source.exists() for source in mounted.values())
     for name in ("collector", "tempo", "prometheus"):
         [configuration] = re.findall(r"config(?:\.file)?=(\S+)", " ".join(services[name]["command"]))
@@ -91,6 +146,8 @@ def test_the_kubernetes_example_starts_its_engine_under_the_launcher(tmp_path, c
     (tmp_path / "vllm").write_text('#!/bin/sh\necho "$LEDGERPROBE_RUN" "$@"\n')  # a stand-in
     (tmp_path / "vllm").chmod(0o755)
     variables = {each["name"]: each.get("value", "") for each in container["env"]}
+    [cache] = (m["name"] for m in container["volumeMounts"] if m["mountPath"] == variables["VLLM_CACHE_ROOT"])
+    assert not any("emptyDir" in volume for volume in template["spec"]["volumes"] if volume["name"] == cache)
     variables |= {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     for _restart in range(2):
         started = ledgerprobe(*container["command"][1:], *container["args"], env=variables, cwd=tmp_path)

@@ -49,7 +49,9 @@ def test_it_follows_a_live_run_takes_keys_and_leaves_the_terminal_as_it_was(tmp_
         screen.tmux("send-keys", "p", "b")
         assert "prefill, per step" in screen.shows("0-2 each")
         record(run, [3, 4])
-        screen.shows("ended")
+        screen.shows("rank 0, life 2")
+        serve(probe, model, 1)  # which shows that the other was a second engine
+        screen.shows("1      ended")
         screen.tmux("send-keys", "r")
         screen.shows("rank 1, prefill, per step, over 2 steps")
         screen.tmux("send-keys", "q")

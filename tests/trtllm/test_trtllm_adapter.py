@@ -46,11 +46,11 @@ def phases_of(document):
 
 def test_steps_are_the_served_ones_with_and_without_overlap(in_turn):
     expected = {"prefill": (2, 54, 32 + 40 + 5 + 9), "decode": (8, 15, DECODED_CONTEXT)}
-    assert [phases_of(report(in_turn.run, "--rank", rank)) for rank in (0, 1, 2)] == [expected] * 3
+    assert [phases_of(report(in_turn.run, "--life", life)) for life in (1, 2, 3)] == [expected] * 3
 
 
 def test_each_layer_reads_its_own_weights_and_cache(in_turn):
-    document = report(in_turn.run, "--rank", 0, "--phase", "decode")
+    document = report(in_turn.run, "--life", 1, "--phase", "decode")
     for layer in range(LAYERS):
         rows = select(document["rows"], layer=layer)
         assert total(rows, "kernels") == 8 * 8
@@ -62,11 +62,11 @@ def test_each_layer_reads_its_own_weights_and_cache(in_turn):
     assert select(document["rows"], "sampler") and select(document["rows"], "input_prep")
     assert not select(document["rows"], "other")
     assert {layer["share"] for layer in document["ranks"][0]["weights_seen"]} == {1}
-    assert document["warnings"] == []
+    assert document["warnings"] == ["the engine started 5 times, and this is life 1; --life N shows another"]
 
 
 def test_replays_count_what_was_captured_at_the_padded_size(in_turn):
-    eager, replayed = (report(in_turn.run, "--rank", rank, "--phase", "decode", "--layer", 2) for rank in (0, 2))
+    eager, replayed = (report(in_turn.run, "--life", life, "--phase", "decode", "--layer", 2) for life in (1, 3))
     assert replayed["phases"][0]["padded_tokens"] == 5 * 4 + 3
     assert (replayed["totals"]["graph_kernels"], replayed["totals"]["host_launches"]) == (8 * 8, 0)
     for column in ("kernels", "weight_bytes", "kv_bytes", "flops"):
@@ -75,7 +75,7 @@ def test_replays_count_what_was_captured_at_the_padded_size(in_turn):
 
 
 def test_a_window_cuts_the_cache_that_its_layers_read(in_turn):
-    rows = report(in_turn.run, "--rank", 3, "--phase", "decode")["rows"]
+    rows = report(in_turn.run, "--life", 4, "--phase", "decode")["rows"]
     windowed = 8 * 8 + (6 + 7 + 8 + 8 + 8) + 2 * 8
     assert [total(select(rows, layer=layer), "kv_bytes") // (4 * CACHED) - 15 for layer in (0, 1)] == [
         DECODED_CONTEXT,
@@ -84,13 +84,13 @@ def test_a_window_cuts_the_cache_that_its_layers_read(in_turn):
 
 
 def test_a_failed_step_is_left_out_and_the_sampler_follows_its_options(in_turn):
-    document = report(in_turn.run, "--rank", 4, "--by", "kernel")
+    document = report(in_turn.run, "--life", 5, "--by", "kernel")
     assert phases_of(document) == {"prefill": (1, 4, 4), "decode": (2, 2, 11)}
     assert "aten::multinomial" in {row["name"] for row in select(document["rows"], "sampler")}
 
 
 def test_the_plan_is_recorded(in_turn):
-    eager, in_order, graphs, *_ = report(in_turn.run)["ranks"]
+    eager, in_order, graphs = (report(in_turn.run, "--life", life)["ranks"][0] for life in (1, 2, 3))
     assert {name: graphs["settings"][name] for name in ("cudagraph_mode", "cuda_graph_config.batch_sizes")} == {
         "cudagraph_mode": "FULL_DECODE_ONLY",
         "cuda_graph_config.batch_sizes": "[1, 4]",
@@ -99,7 +99,7 @@ def test_the_plan_is_recorded(in_turn):
     named = ("cudagraph_mode", "torch_compile", "enable_autotuner", "attn_backend", "moe_config.backend")
     assert [eager["settings"][name] for name in named] == ["NONE", "False", "True", "TRTLLM", "CUTLASS"]
     assert (eager["engine"], eager["kv_cache_tokens"]) == ("trtllm", 3200)  # the second executor's
-    assert "overlap scheduler: off" in ledgerprobe("report", in_turn.run, "--rank", 1).stdout
+    assert "overlap scheduler: off" in ledgerprobe("report", in_turn.run, "--life", 2).stdout
 
 
 @pytest.fixture(scope="module")

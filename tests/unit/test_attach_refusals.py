@@ -6,6 +6,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from helpers import ledgerprobe
+from ledgerprobe.launcher import attaching
+from ledgerprobe.launcher.server import Server
 
 
 @pytest.fixture
@@ -45,5 +47,23 @@ def test_a_profile_that_was_refused_is_not_stopped(stand_in_server, tmp_path):
     url, statuses, requests = stand_in_server
     statuses.update(GET=405, POST=409)
     result = ledgerprobe("attach", url, "-o", tmp_path / "run", "--trace-dir", tmp_path, status=2, timeout=60)
-    assert "refused to start" in result.stderr
+    assert "refused to start a profile (another is running" in result.stderr
     assert ("POST", "/stop_profile") not in requests
+
+
+def test_vllm_is_asked_for_shapes_and_a_limit_and_only_its_own_trace_is_taken(tmp_path, monkeypatch):
+    asked = {}
+
+    def stand_in_call(_server, path, body=None, timeout=None):
+        asked[path] = body
+        if path == "/stop_profile":
+            for name in (asked["/start_profile"]["profile_prefix"], "another-server"):
+                (tmp_path / f"{name}_rank0.pt.trace.json").touch()
+        return b'{"data": [{"owned_by": "vllm"}]}'
+
+    monkeypatch.setattr(Server, "call", stand_in_call)
+    monkeypatch.setattr(attaching, "_QUIET_SECONDS", 0)
+    (trace,) = attaching.take_profile(Server("http://127.0.0.1", None), tmp_path, 7, lambda: None)
+    request = asked["/start_profile"]
+    assert (request["max_iterations"], request["profiler_kwargs"]["record_shapes"]) == (7, True)
+    assert trace.name.startswith(request["profile_prefix"])

@@ -1,13 +1,16 @@
 """`diff`, its gates and the warm-cold verdict, on runs of a plain model."""
 
 import json
+from itertools import count
 
 import pytest
 import torch
 
+import made_up_traces
 from helpers import diff, ledgerprobe
 from ledgerprobe.analysis.warm_cold import Start, judge_starts
 from ledgerprobe.store.reader import read_run
+from made_up_engines import write_engine
 from plain_model import Decoder, record
 
 
@@ -75,6 +78,51 @@ def test_a_gate_that_cannot_be_checked_fails_and_says_so(tmp_path):
         "bytes could not be compared",
     ]
     assert "decode: one run has no such step" in document["not_compared"]
+
+
+def test_a_gate_fails_where_a_rank_or_the_decode_steps_are_missing(tmp_path):
+    whole = record(tmp_path / "whole", [4], decode_batches=[2])
+    no_decode, no_prefill = record(tmp_path / "a", [4]), record(tmp_path / "b", [], decode_batches=[2])
+    assert "decode bytes could not be" in ledgerprobe("diff", whole, no_decode, "--fail-on", "bytes=5", status=1).stderr
+    assert "did not compare: prefill" in ledgerprobe("diff", whole, no_prefill, "--fail-on", "bytes=5").stderr
+    for rank in (0, 1):
+        pair = record(tmp_path / "pair", [4], decode_batches=[2], rank=rank, world_size=2)
+    assert "only one run has this rank" in diff(pair, whole, "--fail-on", "bytes=5", status=1)["gate_failures"][0]
+
+
+@pytest.fixture
+def imported(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(made_up_traces.CONFIG))
+    trace, runs = made_up_traces.eager_trace().write(tmp_path / "trace.json"), count()
+
+    def run_of(*options, model=True):
+        run = tmp_path / f"run-{next(runs)}"
+        ledgerprobe("import", trace, "-o", run, *(["--model", tmp_path / "config.json"] if model else []), *options)
+        return run
+
+    return run_of
+
+
+@pytest.mark.parametrize("other", [["--context", 5000], []], ids=["another context", "none"])
+def test_kv_bytes_that_were_not_compared_are_not_zero_and_fail_the_gate(imported, other):
+    known = imported("--context", 50)
+    assert diff(known, imported("--context", 50), "--fail-on", "bytes=0")["gate_failures"] == []
+    document = diff(known, imported(*other), "--fail-on", "bytes=50", status=1)
+    assert "the KV bytes are unknown" in document["gate_failures"][0]
+    assert {"kv_bytes", "flops"} <= set(document["ranks"][0]["steps"][0]["a"]["partial"])
+
+
+def test_a_plan_beside_a_recording_of_unknown_context_fails_the_gate(imported, tmp_path):
+    document = diff(write_engine(tmp_path / "engine"), imported(), "--fail-on", "bytes=1000", status=1)
+    assert "the KV bytes are unknown" in document["gate_failures"][0]
+
+
+def test_a_partial_total_is_marked_and_is_not_set_against_a_whole_one(imported):
+    runs = imported("--context", 50), imported("--context", 50, model=False)
+    result = ledgerprobe("diff", *runs, "--fail-on", "bytes=1000", status=1)
+    (line,) = (line.split() for line in result.stdout.splitlines() if line.startswith("  bytes"))
+    assert line[-1] == "-" and line[-2].endswith(("+", "-"))
+    assert "could not be compared" in result.stderr and "different models" not in result.stdout
 
 
 @pytest.mark.parametrize("gate", ["bytes", "bytes=-1", "flops=1", "time=nan"])

@@ -11,6 +11,7 @@ import pytest
 
 from helpers import BIN, clean_environment, ledgerprobe
 from ledgerprobe.launcher.server import server_of
+from plain_model import record
 
 COUNTS_SIGNALS = """
 import signal, sys, time
@@ -78,7 +79,7 @@ def test_an_engine_with_no_step_is_named(tmp_path):
 
 
 def test_an_earlier_run_is_never_overwritten(tmp_path):
-    ledgerprobe(*python(tmp_path, "pass"))
+    record(tmp_path / "run", [3])
     manifest = (tmp_path / "run/run.json").read_bytes()
     result = ledgerprobe(*python(tmp_path, "print('ran')"), status=2)
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)
@@ -86,6 +87,14 @@ def test_an_earlier_run_is_never_overwritten(tmp_path):
     for _ in range(3):
         ledgerprobe("run", "true", cwd=tmp_path)
     assert len(list((tmp_path / "runs").iterdir())) == 3
+
+
+def test_a_new_volume_is_usable_and_so_is_what_a_command_with_no_engine_left(tmp_path):
+    (tmp_path / "run/lost+found").mkdir(parents=True)
+    for _ in range(2):
+        assert ledgerprobe(*python(tmp_path, "print('ran')")).stdout == "ran\n"
+    (tmp_path / "run/run.json").write_text("the user's own")
+    ledgerprobe(*python(tmp_path, "pass"), status=2)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_engines_that_follow_one_another_are_not_compared(tmp_path):
     assert report(tmp_path / "alone")["skew"] == []
     assert "Skew" not in ledgerprobe("report", tmp_path / "alone").stdout
     pairs = select(report(tmp_path / "pairs")["skew"], figure="bytes", across="ranks")
-    assert [skew["ranks"] for skew in pairs] == [[0, 1], [2, 3]]
+    assert [skew["ranks"] for skew in pairs] == [[0, 1]]
 
 
 def test_device_time_tells_the_straggler_from_the_rank_that_waits_for_it(tmp_path):

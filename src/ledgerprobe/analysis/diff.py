@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.cache_state import explain_miss, name_causes
+from ledgerprobe.analysis.coverage import comparable_flops, forget_context, is_whole, terms_without_bytes
 from ledgerprobe.analysis.fingerprint import KernelUse
+from ledgerprobe.analysis.layout import run_warnings
 from ledgerprobe.analysis.like_for_like import SameStep, same_step
 from ledgerprobe.analysis.planned_steps import plan_of, same_planned_step, settings_of
 from ledgerprobe.analysis.recorded_steps import compare_recorded_time, same_recorded_step
@@ -82,6 +85,16 @@ class RankDiff:
     def same_kernels(self) -> bool:
         return self.before.fingerprint is not None and self.before.fingerprint == self.after.fingerprint
 
+    def gaps_in_steps(self) -> Iterator[str]:
+        for phase in _COMPARED_PHASES:
+            if not any(step.shape.phase == phase for step in self.steps):
+                in_both = all(phase in side.phases or plan_of(side) for side in (self.before, self.after))
+                yield f"{phase}: {'the runs share no step of a known size' if in_both else 'one run has no such step'}"
+        for step in self.steps:
+            yield from step.caveats
+            if terms := terms_without_bytes([*step.before, *step.after]):
+                yield f"bytes in {step.shape.phase} that a run does not know, in launches of {terms}"
+
 
 @dataclass(frozen=True)
 class Diff:
@@ -89,6 +102,8 @@ class Diff:
     same_kernels: bool
     not_compared: list[str]
     warnings: list[str]
+    lone_ranks: list[int]  # that only one run has
+    damaged_files: list[Path]
 
     @property
     def against_plan(self) -> bool:
@@ -104,10 +119,15 @@ class Diff:
 def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | None = None) -> Diff:
     old, new = ({report.log.rank: report for report in rank_reports(run)} for run in (before, after))
     ranks = [_diff_rank(old[rank], new[rank], batch, context) for rank in sorted(old.keys() & new.keys())]
-    not_compared = [f"rank {rank}: only one run has it" for rank in sorted(old.keys() ^ new.keys())]
+    lone_ranks = sorted(old.keys() ^ new.keys())
+    not_compared = [f"rank {rank}: only one run has it" for rank in lone_ranks]
     not_compared += dict.fromkeys(gap for rank in ranks for gap in _gaps(rank))
     warnings = list(dict.fromkeys(warning for rank in ranks for warning in _warnings(rank)))
-    return Diff(ranks, old.keys() == new.keys() and all(rank.same_kernels for rank in ranks), not_compared, warnings)
+    warnings += (f"{side}: {warning}" for side, run in (("A", before), ("B", after)) for warning in run_warnings(run))
+    # An empty file is a worker's that was killed before it recorded anything.
+    damaged = [path for run in (before, after) for path in run.unreadable_files if path.stat().st_size]
+    same_kernels = not lone_ranks and all(rank.same_kernels for rank in ranks)
+    return Diff(ranks, same_kernels, not_compared, warnings, lone_ranks, damaged)
 
 
 def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context: int | None) -> RankDiff:
@@ -115,6 +135,9 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
     has_plan = bool(plan_of(before) or plan_of(after))
     if has_plan:
         steps, time = [same_planned_step(before, after, phase, batch, context) for phase in _COMPARED_PHASES], None
+        for step in steps:
+            if step and not step.shape.context:
+                forget_context(step)
     elif before.is_recording or after.is_recording:
         steps = [same_recorded_step(before, after, phase, batch) for phase in _COMPARED_PHASES]
         time = compare_recorded_time(before, after, steps[0])
@@ -188,7 +211,8 @@ def _row_changes(step: SameStep) -> Iterator[RowChange]:
     nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
     for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
         old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
-        pairs = ((old.get(column), new.get(column)) for column in columns)
+        alike = (column for column in columns if is_whole(old, [column]) == is_whole(new, [column]))
+        pairs = ((old.get(column), new.get(column)) for column in alike)
         if any(None not in pair and pair[0] != pair[1] for pair in pairs):
             yield RowChange(step.shape.phase, layer, terms, old, new)
 
@@ -196,12 +220,7 @@ def _row_changes(step: SameStep) -> Iterator[RowChange]:
 def _gaps(diff: RankDiff) -> Iterator[str]:
     if None in (diff.before.fingerprint, diff.after.fingerprint):
         yield "kernels: one run never observed a forward pass"
-    for phase in _COMPARED_PHASES:
-        if not any(step.shape.phase == phase for step in diff.steps):
-            in_both = all(phase in side.phases or plan_of(side) for side in (diff.before, diff.after))
-            yield f"{phase}: {'the runs share no step of a known size' if in_both else 'one run has no such step'}"
-    for step in diff.steps:
-        yield from step.caveats
+    yield from diff.gaps_in_steps()
     counted, has_plan = (_counted(diff.before), _counted(diff.after)), plan_of(diff.before) or plan_of(diff.after)
     if counted[0] != counted[1] and has_plan:
         yield f"kernel names: A counts {counted[0]} and B {counted[1]}"
@@ -217,9 +236,7 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
 
 def _warnings(diff: RankDiff) -> Iterator[str]:
     for step in diff.steps[:1]:
-        sums = [total(side) for side in (step.before, step.after)]
-        # A recording's sum may be partial, but its products are nearly all of it if it has their weights.
-        old, new = (side.get("flops") if side.get("weight_bytes") else None for side in sums)
+        old, new = comparable_flops(step)
         if old and new and abs(new / old - 1) > _FLOPS_TOLERANCE:
             yield f"FLOPs differ by {new / old - 1:+.1%} in the same step, so these are different models or shards"
     for side, report in (("A", diff.before), ("B", diff.after)):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ledgerprobe.analysis.diff import Diff
+from ledgerprobe.analysis.coverage import why_bytes_are_not_comparable
+from ledgerprobe.analysis.diff import Diff, RankDiff
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import total
 
@@ -29,22 +30,42 @@ def parse_gate(text: str) -> Gate:
 
 def failures(diff: Diff, gate: Gate) -> Iterator[str]:
     """A gate that cannot be checked fails: passing it would hide a regression."""
+    for path in diff.damaged_files:
+        yield f"{gate.measure} could not be compared: {path} is damaged, and may be of the latest engine"
     if gate.measure == "kernels":
         if not diff.same_kernels:
             yield "the kernels are not the same"
         return
-    if not diff.ranks:
-        yield f"{gate.measure} could not be compared"
+    for number in diff.lone_ranks:
+        yield f"rank {number}: {gate.measure} could not be compared, as only one run has this rank"
+    check = _bytes_failures if gate.measure == "bytes" else _time_failures
     for rank in diff.ranks:
-        if gate.measure == "bytes":
-            totals = {step.shape.phase: (total(step.before).bytes, total(step.after).bytes) for step in rank.steps}
-            growth = {phase: 100 * (new / old - 1) for phase, (old, new) in totals.items() if old and new}
-            if not growth:
-                yield f"rank {rank.rank}: bytes could not be compared"
-            for phase, percent in growth.items():
-                if percent > gate.percent:
-                    yield f"rank {rank.rank}: {phase} bytes grew by {percent:.2f}%, over {gate.percent:g}%"
-        elif rank.time is None or rank.time.noise_percent is None:
-            yield f"rank {rank.rank}: time could not be compared"
-        elif rank.time.percent > max(gate.percent, rank.time.noise_percent):
-            yield f"rank {rank.rank}: decode time grew by {rank.time.percent:.1f}%, over {gate.percent:g}%"
+        yield from (f"rank {rank.rank}: {failure}" for failure in check(rank, gate.percent))
+
+
+def left_out(diff: Diff, gates: list[Gate]) -> list[str]:
+    """What a gate on bytes passed without seeing."""
+    if all(gate.measure != "bytes" for gate in gates):
+        return []
+    return list(dict.fromkeys(gap for rank in diff.ranks for gap in rank.gaps_in_steps()))
+
+
+def _bytes_failures(rank: RankDiff, most_percent: float) -> Iterator[str]:
+    has_decode = any("decode" in side.phases for side in (rank.before, rank.after))
+    if not rank.steps:
+        yield "bytes could not be compared"
+    elif has_decode and all(step.shape.phase != "decode" for step in rank.steps):
+        yield "decode bytes could not be compared, as the runs share no such step"
+    for step in rank.steps:
+        old, new, phase = total(step.before).bytes, total(step.after).bytes, step.shape.phase
+        if (cause := why_bytes_are_not_comparable(step)) or not (old and new):
+            yield f"{phase} bytes could not be compared: {cause or 'none are known'}"
+        elif (percent := 100 * (new / old - 1)) > most_percent:
+            yield f"{phase} bytes grew by {percent:.2f}%, over {most_percent:g}%"
+
+
+def _time_failures(rank: RankDiff, most_percent: float) -> Iterator[str]:
+    if rank.time is None or rank.time.noise_percent is None:
+        yield "time could not be compared"
+    elif rank.time.percent > max(most_percent, rank.time.noise_percent):
+        yield f"decode time grew by {rank.time.percent:.1f}%, over {most_percent:g}%"

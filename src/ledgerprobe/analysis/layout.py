@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ledgerprobe.analysis.cache_state import judge_cache
-from ledgerprobe.store.reader import RankLog
+from ledgerprobe.store.reader import RankLog, Run
 
 _RANKS_NAMED = 8
 
@@ -31,14 +31,24 @@ def place_of(log: RankLog) -> Place | None:
 
 
 def engines(logs: Sequence[RankLog]) -> list[list[RankLog]]:
-    """The ranks of each engine. A later engine in the same run has had its ranks moved up by one amount."""
+    """The ranks of each engine. A second engine in the same run has had its ranks moved up by one amount."""
     grouped = defaultdict(list)
     for log in logs:
         grouped[log.rank - log.worker.rank, log.worker.world_size].append(log)
     return list(grouped.values())
 
 
-def layout_warnings(logs: Sequence[RankLog]) -> Iterator[str]:
+def run_warnings(run: Run) -> Iterator[str]:
+    for path in run.unreadable_files:
+        yield f"{path}: has no readable first record, and was skipped"
+    if run.lives > 1:
+        yield f"the engine started {run.lives} times, and this is life {run.life}; --life N shows another"
+    if older := [log.rank for log in run.ranks if log.life < run.life]:
+        yield f"{_named(older, len(older))} did not start again with the others, and may have ended earlier"
+    yield from _layout_warnings(run.ranks)
+
+
+def _layout_warnings(logs: Sequence[RankLog]) -> Iterator[str]:
     present = {log.worker.rank for log in logs}
     expected = max(log.worker.world_size for log in logs)
     if (missing := expected - len(present)) > 0:

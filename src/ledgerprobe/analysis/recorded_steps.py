@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 
+from ledgerprobe.analysis.coverage import forget_context
 from ledgerprobe.analysis.like_for_like import RowTime, SameStep, Shape, forward_and_head
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.analysis.step_time import TimeChange, timing_of
@@ -50,8 +51,7 @@ def same_recorded_step(before: RankReport, after: RankReport, phase: Phase, batc
     known = list(filter(None, contexts))
     if len(known) < len(contexts) or max(known) > min(known) * (1 + _SAME_CONTEXT):
         result.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the contexts differ or are unknown")
-        for entry in (entry for side in sides for entry in side if "attention" in entry.terms):
-            entry.figures.values |= {"kv_bytes": 0, "flops": 0}
+        forget_context(result)
     if len(recorded) == 1:
         for entry in (entry for side in sides for entry in side):
             entry.figures.values.pop("kernels", None)

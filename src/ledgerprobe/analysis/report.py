@@ -8,7 +8,7 @@ from functools import cached_property
 from ledgerprobe.analysis.attributed import Attributed, attributed, impossible_bandwidths
 from ledgerprobe.analysis.cache_state import CacheVerdict, judge_cache
 from ledgerprobe.analysis.fingerprint import KernelUse, fingerprint, kernel_set, traced_kernel_set
-from ledgerprobe.analysis.layout import layout_warnings
+from ledgerprobe.analysis.layout import run_warnings
 from ledgerprobe.analysis.phases import PhaseSums, phase_sums
 from ledgerprobe.analysis.skew import Skew, find_skews
 from ledgerprobe.analysis.weights_seen import LayerWeights, weights_seen
@@ -64,11 +64,12 @@ class RankReport:
         log = self.log
         yield from log.warnings
         if log.rank != log.worker.rank:
-            yield f"this is a later engine in the same run; its own rank is {log.worker.rank}"
+            yield f"this is a second engine in the same run; its own rank is {log.worker.rank}"
         if not self.phases:
             yield "the engine ran no step"
         if not log.closed:
-            yield "the engine is still running or was killed, so its last moments may be missing"
+            fate = "was killed" if log.has_ended else "is still running or was killed"
+            yield f"the engine {fate}, so its last moments may be missing"
         if log.damaged_records:
             yield f"damaged records were skipped ({log.damaged_records}), so steps may be missing"
         if log.overhead and log.overhead.dropped_steps:
@@ -128,10 +129,10 @@ def build_report(run: Run, rank: int | None = None, phase: str | None = None, la
     entries = [e for report in ranks for e in report.entries if phase in (None, e.phase) and layer in (None, e.layer)]
     for kind, wanted, found in (("rank", rank, ranks), ("phase", phase, phases), ("layer", layer, entries)):
         if wanted is not None and not found:
-            raise InputError(f"{run.directories[0]}: has no {kind} {wanted}")
+            in_life = f" in life {run.life} of {run.lives}; --life N chooses another" * (run.lives > 1)
+            raise InputError(f"{run.directories[0]}: has no {kind} {wanted}{in_life}")
 
-    warnings = [f"{path}: has no readable first record, and was skipped" for path in run.unreadable_files]
-    warnings += layout_warnings(run.ranks)
+    warnings = list(run_warnings(run))
     warnings += [f"rank {report.log.rank}: {message}" for report in ranks for message in report.warnings()]
     skews = find_skews([report.log for report in ranks], phases, entries, whole_steps=layer is None)
     return Report(ranks, phases, entries, warnings, skews)

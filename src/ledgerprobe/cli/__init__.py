@@ -1,6 +1,5 @@
 """The command line. Verbs import their machinery when they run, which keeps `--help` quick."""
 
-import os
 import signal
 import sys
 
@@ -16,9 +15,10 @@ from ledgerprobe.cli.export import export
 from ledgerprobe.cli.import_ import import_
 from ledgerprobe.cli.report import report
 from ledgerprobe.cli.run import run
+from ledgerprobe.cli.streams import guard_standard_streams
 from ledgerprobe.cli.top import top
 from ledgerprobe.cli.warm_cold import warm_cold
-from ledgerprobe.errors import CommandError
+from ledgerprobe.errors import CommandError, InputError
 
 _VERBS = [attach, budget, diff, doctor, export, import_, report, run, top, warm_cold]
 
@@ -30,9 +30,12 @@ def cli() -> None:
 
 
 def main() -> None:
+    guard_standard_streams()
     try:
-        cli.main(sys.argv[1:] or ["--help"], prog_name="ledgerprobe", standalone_mode=False)
-        sys.stdout.flush()
+        try:
+            cli.main(sys.argv[1:] or ["--help"], prog_name="ledgerprobe", standalone_mode=False)
+        finally:
+            sys.stdout.flush()
     except CommandError as error:
         tell(str(error))
         sys.exit(error.exit_code)
@@ -41,5 +44,6 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
-    except BrokenPipeError:  # as in `ledgerprobe report | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        tell(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(InputError.exit_code)

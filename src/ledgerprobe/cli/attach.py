@@ -19,12 +19,22 @@ from ledgerprobe.errors import InputError
 @click.argument("url")
 @click.option("-o", "--output", type=PATH, required=True, metavar="RUN", help="A new directory for the run.")
 @click.option("--seconds", type=click.FloatRange(0, 600), default=2, show_default=True, help="How long to profile.")
+@click.option(
+    "--steps", type=click.IntRange(min=1), default=200, show_default=True, help="The most steps that vLLM profiles."
+)
 @click.option("--send-requests", is_flag=True, help="For an idle server: profile three short requests of ours.")
 @click.option("--trace-dir", type=PATH, metavar="DIR", help="Where the server writes traces, as this machine sees it.")
 @click.option("--model", metavar="CONFIG", help="A config file, model directory or Hub name, for bytes.")
 @click.option("--tp", type=click.IntRange(min=1), default=1, metavar="N", help="The tensor-parallel size, for --model.")
 def attach(
-    url: str, output: Path, seconds: float, send_requests: bool, trace_dir: Path | None, model: str | None, tp: int
+    url: str,
+    output: Path,
+    seconds: float,
+    steps: int,
+    send_requests: bool,
+    trace_dir: Path | None,
+    model: str | None,
+    tp: int,
 ) -> None:
     """Take a ledger from a server that runs without the probe, through its own profiler."""
     from ledgerprobe.importers.importing import Options, import_recordings
@@ -49,7 +59,7 @@ def attach(
         create_empty_directory(output)
         tell(f"profiling {server.url}, which slows it meanwhile")
         traces = attaching.take_profile(
-            server, directory, server.send_workload if send_requests else lambda: time.sleep(seconds)
+            server, directory, steps, server.send_workload if send_requests else lambda: time.sleep(seconds)
         )
         tell(f"the server wrote {', '.join(map(str, traces))}")
         # The frontend's own trace has no launches.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ledgerprobe.cli.common import print_json
+from ledgerprobe.cli.common import LIFE, print_json
 from ledgerprobe.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ class _Amount(click.FloatRange):
 @click.option("--weight-dtype", metavar="T", help="For a config: the layers' weights, such as fp8 or nvfp4.")
 @click.option("--kv-dtype", metavar="T", help="For a config: the KV cache.")
 @click.option("--rank", type=int, metavar="N", help="For a run: the rank to budget.  [default: the first]")
+@LIFE
 @click.option("--gpu", metavar="NAME", help="Such as H100 or MI300X.  [default: a run's own]")
 @click.option("--bandwidth", type=_Amount(1e-3, 1e9), metavar="GB/S", help="In place of the GPU's own.")
 @click.option("--memory", type=_Amount(1e-3, 1e9), metavar="GIB", help="In place of the GPU's own.")
@@ -77,6 +78,8 @@ def _of_config(source: str, options: dict[str, Any]) -> "Budget":
 
     if options["rank"] is not None:
         raise InputError("--rank is for a run; a config's ranks are alike")
+    if options["life"]:
+        raise InputError("--life is for a run")
     machine, config = _machine(options, None), read_config(source)
     try:
         model = read_architecture(config, options["tp"] or 1, options["weight_dtype"], options["kv_dtype"])
@@ -100,7 +103,7 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
     from ledgerprobe.analysis.report import build_report
     from ledgerprobe.cli.opening import open_run
 
-    run = open_run([path])
+    run = open_run([path], options["life"])
     if given := [f"--{name.replace('_', '-')}" for name in _CONFIG_ONLY if options[name]]:
         raise InputError(f"{given[0]} is for a config; a run has the engine's own kernels, shards and dtypes")
     number = run.ranks[0].rank if options["rank"] is None and run.ranks else options["rank"]
@@ -108,7 +111,8 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
     rank, phase = report.ranks[0], options["phase"]
     # A plan can be put through a step of either phase.
     if phase not in rank.phases and not (plan_of(rank) and rank.phases):
-        raise InputError(f"{path}: has no {phase} step; its phases are: {', '.join(rank.phases) or 'none'}")
+        in_life = f" in life {run.life} of {run.lives} (see --life)" * (run.lives > 1)
+        raise InputError(f"{path}: has no {phase} step{in_life}; its phases are: {', '.join(rank.phases) or 'none'}")
     view = PhaseView(rank, phase if phase in rank.phases else next(iter(rank.phases)))
     requests, seen = view.sums.requests, view.sums.context_tokens
     batch = options["batch"] or (requests and max(round(requests / view.steps), 1))

@@ -1,6 +1,7 @@
 """What the verbs share."""
 
 import json
+import os
 import sys
 import time
 from contextlib import suppress
@@ -10,10 +11,14 @@ from pathlib import Path
 import click
 
 from ledgerprobe.errors import InputError
+from ledgerprobe.store.directory import make_directory
 
 # Everything after the command's first word is the command's own.
 WRAPS_A_COMMAND = {"allow_interspersed_args": False}
 PATH = click.Path(path_type=Path, readable=False)
+LIFE = click.option(
+    "--life", type=click.IntRange(min=1), metavar="N", help="Of an engine that started again.  [default: the last]"
+)
 
 
 def tell(message: str) -> None:
@@ -32,9 +37,9 @@ def new_directory(prefix: str) -> Path:
     for attempt in count(1):
         path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
         try:
-            path.mkdir(mode=0o700, parents=True)
+            make_directory(path, exist_ok=False)
             break
         except OSError as error:
-            if not path.exists():
+            if not os.path.exists(path):
                 raise InputError(f"{path}: cannot make a run here: {error.strerror}; name another with -o") from error
     return path

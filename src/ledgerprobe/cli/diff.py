@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import PATH, print_json
-from ledgerprobe.errors import CheckFailed
+from ledgerprobe.cli.common import PATH, print_json, tell
+from ledgerprobe.errors import CheckFailed, InputError
 
 
 @click.command()
@@ -14,6 +14,14 @@ from ledgerprobe.errors import CheckFailed
 @click.option("--batch", type=click.IntRange(1, 2**20), metavar="N", help="Compare decode steps of this many requests.")
 @click.option("--context", type=click.IntRange(1, 2**30), metavar="N", help="Compare at this context length.")
 @click.option(
+    "--life",
+    "lives",
+    type=click.IntRange(min=1),
+    multiple=True,
+    metavar="N",
+    help="Of engines that started again: once for both runs, or twice for A and B.  [default: the last]",
+)
+@click.option(
     "--fail-on",
     multiple=True,
     metavar="kernels|bytes=PCT|time=PCT",
@@ -21,16 +29,25 @@ from ledgerprobe.errors import CheckFailed
 )
 @click.option("--format", "format_", type=click.Choice(["table", "json", "html"]), default="table", show_default=True)
 def diff(
-    run_a: Path, run_b: Path, batch: int | None, context: int | None, fail_on: tuple[str, ...], format_: str
+    run_a: Path,
+    run_b: Path,
+    batch: int | None,
+    context: int | None,
+    lives: tuple[int, ...],
+    fail_on: tuple[str, ...],
+    format_: str,
 ) -> None:
     """Compare two runs at the same batch and context."""
     from ledgerprobe.analysis.diff import diff_runs
-    from ledgerprobe.analysis.gates import failures, parse_gate
+    from ledgerprobe.analysis.gates import failures, left_out, parse_gate
     from ledgerprobe.cli.opening import open_run
     from ledgerprobe.outputs import diff_json, diff_table, text
 
     gates = [parse_gate(gate) for option in fail_on for gate in option.split(",")]
-    result = diff_runs(open_run([run_a]), open_run([run_b]), batch, context)
+    if len(lives) > 2:
+        raise InputError("--life: give it once for both runs, or twice for A and B")
+    life_a, life_b = (lives[0], lives[-1]) if lives else (None, None)
+    result = diff_runs(open_run([run_a], life_a), open_run([run_b], life_b), batch, context)
     failed = [failure for gate in gates for failure in failures(result, gate)]
     if format_ == "json":
         print_json(diff_json.diff_document(result, failed))
@@ -42,3 +59,5 @@ def diff(
         diff_table.print_diff(result, text.console())
     if failed:
         raise CheckFailed(f"the gate failed: {'; '.join(failed)}")
+    if gaps := left_out(result, gates):
+        tell(f"the gate passed, but did not compare: {'; '.join(gaps)}")

@@ -1,5 +1,6 @@
 """`ledgerprobe export`"""
 
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -86,8 +87,8 @@ def _age_ns(directories: Sequence[Path]) -> int:
     for directory in directories:
         if directory.is_file():
             raise InputError(f"{directory}: is a file; make a run of a recording with `ledgerprobe import` first")
-        logs = (rank.log for rank in rank_reports(read_run([directory])))
-        ends += (log.worker.started_ns + last_step_end_ns(log) for log in logs if has_a_clock(log))
+        rank_reports(run := read_run([directory]))
+        ends += (log.worker.started_ns + last_step_end_ns(log) for log in run.logs if has_a_clock(log))
     return time.time_ns() - max(ends) if ends else 0
 
 
@@ -97,12 +98,14 @@ def _send(export: "Export", patience: float) -> "Export":
 
 
 def _follow(directories: Sequence[Path], start: Callable[[Path], "Export"]) -> list["Export"]:
-    from ledgerprobe.store.directory import MANIFEST
+    from ledgerprobe.store.directory import MANIFEST, check_run
 
     exports: dict[Path, Export] = {}
     for directory in directories:
         if directory.is_file():
             raise InputError(f"{directory}: is a file, not a run directory")
+        if os.path.exists(directory) and not os.access(directory, os.X_OK):
+            check_run(directory)  # which says how to be let in
         if not (directory / MANIFEST).exists():
             tell(f"{directory}: waiting for an engine to start the run")
     stopping = False

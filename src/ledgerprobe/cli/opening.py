@@ -1,6 +1,7 @@
 """Opens what a verb was given: a run, or a recording or plan to be imported on the fly."""
 
 from collections.abc import Sequence
+from os.path import isfile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,9 +10,9 @@ from ledgerprobe.store.directory import MANIFEST
 from ledgerprobe.store.reader import Run, read_run
 
 
-def open_run(paths: Sequence[Path]) -> Run:
-    if not all(path.is_file() or _is_engine_directory(path) for path in paths):
-        return _with_kernel_times(read_run(paths))
+def open_run(paths: Sequence[Path], life: int | None = None) -> Run:
+    if not all(isfile(path) or _is_engine_directory(path) for path in paths):
+        return _with_kernel_times(read_run(paths).in_life(life))
     from ledgerprobe.importers.importing import Options, import_recordings
     from ledgerprobe.ledger.trace import Assumptions
 
@@ -20,7 +21,7 @@ def open_run(paths: Sequence[Path]) -> Run:
             tell(note)
         run = read_run([Path(scratch)])
     run.directories = list(paths)
-    return run
+    return run.in_life(life)
 
 
 def _with_kernel_times(run: Run) -> Run:
@@ -32,4 +33,4 @@ def _with_kernel_times(run: Run) -> Run:
 
 
 def _is_engine_directory(path: Path) -> bool:
-    return (path / "config.json").is_file() and not (path / MANIFEST).exists()
+    return isfile(path / "config.json") and not (path / MANIFEST).exists()

@@ -1,11 +1,11 @@
 """`ledgerprobe report`"""
 
-import sys
 from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import PATH, print_json, tell
+from ledgerprobe.cli.common import LIFE, PATH, print_json, tell
+from ledgerprobe.cli.streams import utf8_output
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.step import PHASES
 
@@ -15,6 +15,7 @@ from ledgerprobe.ledger.step import PHASES
 @click.option("--by", type=click.Choice(["layer", "term", "kernel"]), default="layer", show_default=True)
 @click.option("--phase", type=click.Choice(PHASES), help="Only this phase.")
 @click.option("--rank", type=int, metavar="N", help="Only this rank.")
+@LIFE
 @click.option("--layer", type=int, metavar="N", help="Only this layer. With --by kernel, its launches in order.")
 @click.option("--per", type=click.Choice(["step", "token"]), help="[default: step in a table, else the whole run]")
 @click.option("--timed", is_flag=True, help="Only the steps that --kernel-timing timed, so that no time is estimated.")
@@ -26,6 +27,7 @@ def report(
     by: str,
     phase: str | None,
     rank: int | None,
+    life: int | None,
     layer: int | None,
     per: str | None,
     timed: bool,
@@ -39,7 +41,7 @@ def report(
     from ledgerprobe.outputs import report_csv, report_json, report_table, text
     from ledgerprobe.outputs.findings_table import finding_lines
 
-    run = open_run(runs)
+    run = open_run(runs, life)
     if timed:
         if not any(log.timed_steps for log in run.ranks):
             raise InputError(f"{runs[0]}: has no timed step; record with `ledgerprobe run --kernel-timing`")
@@ -55,7 +57,7 @@ def report(
     if format_ == "json":
         print_json(report_json.report_document(ledger, rows, per))
     elif format_ == "csv":
-        report_csv.write_csv(ledger, rows, per, sys.stdout)
+        report_csv.write_csv(ledger, rows, per, utf8_output())
         for message in (*finding_lines(advise_on(ledger)), *ledger.warnings):
             tell(message)
     else:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -105,11 +106,15 @@ def _summary(directory: Path, export: "Export | None") -> str:
     if run is None:  # reading it now could take longer than an exit may
         return f"the steps are recorded; {to_see_them}"
     ranks = run.ranks
-    steps = max((sum(tally.count for tally in log.phases.values()) for log in ranks), default=0)
+    by_rank: Counter[int] = Counter()
+    for log in run.logs:
+        by_rank[log.rank] += sum(tally.count for tally in log.phases.values())
+    steps = max(by_rank.values(), default=0)
     if not ranks:
         return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as loading its model"
     if not steps and ranks[0].plan:
         return f"recorded the engine's plan; to see it: ledgerprobe report {shlex.quote(str(directory))}"
     if not steps:
         return f"{ranks[0].worker.engine} started, but no step was seen; send it a request before stopping it"
-    return f"recorded {plural(steps, 'step')} on {plural(len(ranks), 'rank')}; {to_see_them}"
+    lives = f" in {run.lives} lives" * (run.lives > 1)
+    return f"recorded {plural(steps, 'step')} on {plural(len(by_rank), 'rank')}{lives}; {to_see_them}"

@@ -52,12 +52,12 @@ def top(runs: tuple[Path, ...], by: str, phase: Phase | None, rank: int | None, 
     def read() -> list[RecentRank]:
         deque(run.new_steps(), maxlen=0)
         read_windows(run)
-        known.update({log.rank: RecentRank(log) for log in run.ranks if log.rank not in known})
-        return [known[log.rank] for log in run.ranks]
+        known.update({log.serial: RecentRank(log) for log in run.ranks if log.serial not in known})
+        return [known[log.serial] for log in run.ranks]
 
     ranks, watching = read(), sys.stdout.isatty() and not once
     ended = ranks and all(each.ledger.log.closed for each in ranks)
-    if rank is not None and rank not in known and (ended or not watching):
+    if rank is not None and all(log.rank != rank for log in run.ranks) and (ended or not watching):
         raise InputError(f"{runs[0]}: has no rank {rank}")
     if watching:
         with suppress(KeyboardInterrupt):

@@ -55,22 +55,30 @@ def directory_from_command(server: Server) -> Path | None:
     return None
 
 
-def take_profile(server: Server, directory: Path, meanwhile: Callable[[], None]) -> list[Path]:
-    earlier = _traces_in(directory)
+def take_profile(server: Server, directory: Path, most_steps: int, meanwhile: Callable[[], None]) -> list[Path]:
+    earlier, prefix = _traces_in(directory), f"ledgerprobe-{os.urandom(4).hex()}"
+    request: dict[str, object] = {"output_dir": str(directory.resolve())}
+    if not takes_a_directory(server):  # TensorRT-LLM refuses a field that it does not know
+        # Shapes give bytes. Python's stacks are never read, and slow the server.
+        profiler = {"record_shapes": True, "with_stack": False}
+        request |= {"profile_prefix": prefix, "max_iterations": most_steps, "profiler_kwargs": profiler}
     may_have_started = True
     try:
         try:
-            server.call("/start_profile", {"output_dir": str(directory.resolve())})
+            server.call("/start_profile", request)
         except HTTPError as error:
             may_have_started = False  # and a profile that is someone else's must go on
-            raise InputError(f"{server.url}: refused to start a profile ({error})") from error
+            cause = "another is running, and /stop_profile ends it" if error.code == 409 else f"HTTP {error.code}"
+            raise InputError(f"{server.url}: refused to start a profile ({cause})") from error
         meanwhile()
     except (OSError, HTTPException) as error:
         raise InputError(f"{server.url}: {getattr(error, 'reason', error)}") from error
     finally:
         if may_have_started:
             _stop(server)
-    return _new_traces(directory, earlier)
+    traces = _new_traces(directory, earlier)
+    # Other servers may write to the same directory. One that ignores the prefix cannot be told from them.
+    return [path for path in traces if path.name.startswith(prefix)] or traces
 
 
 def _stop(server: Server) -> None:

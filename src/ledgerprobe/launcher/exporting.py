@@ -50,8 +50,9 @@ class _Reader:
             for feed in self.feeds:
                 yield from self._while_ours(feed, feed.take(log, steps))
         self.is_read = not live
-        read_windows(self.run)
-        for log in self.run.ranks:
+        for life in range(1, self.run.lives + 1):
+            read_windows(self.run.in_life(life))
+        for log in self.run.logs:
             for feed in self.feeds:
                 yield from self._while_ours(feed, feed.caught_up(log, live))
         self.done = not live
@@ -66,7 +67,7 @@ class _Reader:
 
 def _new_batches(run: Run) -> Iterator[tuple[RankLog, list[Step]]]:
     """Steps as they were written together. After each batch, the log's sums stand at its last step."""
-    for _, pairs in groupby(run.new_steps(), lambda pair: pair[0].rank):
+    for _, pairs in groupby(run.new_steps(), lambda pair: pair[0].serial):
         batch: list[Step] = []
         for log, step in pairs:
             batch.append(step)

@@ -103,7 +103,7 @@ class Feed:
 
     def _rank(self, log: RankLog) -> _Rank:
         worker = log.worker
-        identity = (worker.host, worker.started_ns, worker.rank, log.rank)
+        identity = (worker.host, worker.started_ns, worker.rank, log.serial)
         if identity not in self._ranks:
             key = "/".join(map(str, identity))
             origin_ns = worker.started_ns + self._settings.shift_ns
@@ -167,7 +167,7 @@ class MetricFeed(Feed):
         if not (log.startup or rank.ledger.phases):
             return
         end_ns = rank.source.origin_ns + last_step_end_ns(log)
-        if live and not log.closed:
+        if live and not log.has_ended:
             now = time.time_ns() - _FLUSH_LAG_NS
             if rank.due_ns <= now < end_ns + _IDLE_NS:
                 self._send(rank, max(now, end_ns))

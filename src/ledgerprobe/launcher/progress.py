@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated
 import msgspec
 
 from ledgerprobe.errors import InputError
-from ledgerprobe.store.directory import MANIFEST, check_run, owner_only
+from ledgerprobe.store.directory import MANIFEST, check_run, run_file
 
 FILE = "exported.json"
 _Nanoseconds = Annotated[int, msgspec.Meta(ge=-(2**62), le=2**62)]
@@ -65,7 +66,7 @@ class Progress:
             ours.update(marks)
             others = (self._read() or self._saved).marks  # another export may be sending elsewhere
             try:
-                with open(draft, "wb", opener=owner_only) as file:
+                with open(draft, "wb", opener=run_file) as file:
                     file.write(msgspec.json.encode(_Saved(self.run, self._saved.origins_ns, {**others, digest: ours})))
                 draft.replace(self._path)
             except OSError as error:
@@ -85,9 +86,10 @@ class Progress:
 
 
 def _name_of(directory: Path, salt: bytes) -> str:
-    """Readable, and different each time that the directory is made."""
+    """Readable, and different each time that the directory is made. Dashboards' links put it in a URL as it is."""
+    name = re.sub(r"[^\w.-]", "_", directory.resolve().name)
     try:
-        return f"{directory.resolve().name}-{_digest((directory / MANIFEST).read_bytes() + salt)[:6]}"
+        return f"{name}-{_digest((directory / MANIFEST).read_bytes() + salt)[:6]}"
     except OSError as error:
         raise InputError(f"{directory / MANIFEST}: {error.strerror}") from error
 

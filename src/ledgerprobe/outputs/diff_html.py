@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ledgerprobe.analysis.coverage import cover_the_same
 from ledgerprobe.analysis.diff import Diff, RankDiff
 from ledgerprobe.analysis.findings import advise
 from ledgerprobe.analysis.like_for_like import SameStep
 from ledgerprobe.analysis.phase_view import PhaseView
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.attribution.gpus import find_gpu
-from ledgerprobe.ledger.figures import in_term_order
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, in_term_order
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.outputs import charts, diff_table
 from ledgerprobe.outputs.page import Cell, render
@@ -42,11 +43,17 @@ def _view(rank: RankDiff, step: SameStep | None, names_rank: bool) -> dict[str, 
         "why_cold": rank.why_cold and f"B was {rank.after.cache.state}: {rank.why_cold}",
         "bars": charts.byte_bars(sides, 1),
         "roofline": charts.roofline(sides, gpus.pop() if len(gpus) == 1 else None),
-        "heat_maps": charts.heat_maps(step.after, 1, step.before) if step else [],
+        "heat_maps": _heat_maps(step) if step else [],
         "verdicts": list(zip(_verdicts(rank.before, phase), _verdicts(rank.after, phase), strict=False)),
         "kernel_headings": ["kernel", "terms", "status", "launches in A", "launches in B", "change"],
         "kernel_rows": _kernel_rows(rank),
     }
+
+
+def _heat_maps(step: SameStep) -> list[charts.HeatMap]:
+    """Where only one side knows a launch's bytes, they would show as a change."""
+    maps = charts.heat_maps(step.after, 1, step.before)
+    return [each for each in maps if each.measure != "bytes" or cover_the_same(step, BYTE_COLUMNS)]
 
 
 def _verdicts(side: RankReport, phase: Phase | None) -> list[dict[str, Any]]:

@@ -86,6 +86,7 @@ def _side(report: RankReport) -> Json:
     worker, startup = report.log.worker, report.log.startup
     return {
         **{name: getattr(worker, name) for name in ("engine", "engine_version", "model", "device")},
+        "life": report.log.life,
         "cache_state": report.cache.state,
         "cache_key": startup and startup.cache and startup.cache.key,
         "fingerprint": report.fingerprint,

@@ -5,14 +5,17 @@ from itertools import groupby
 
 from rich.console import Console
 
+from ledgerprobe.analysis.coverage import cover_the_same, why_bytes_are_not_comparable
 from ledgerprobe.analysis.diff import Diff, Fusion, RankDiff, RowChange
 from ledgerprobe.analysis.like_for_like import SameStep, Shape
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.analysis.step_time import TimeChange
 from ledgerprobe.analysis.warm_cold import Experiment, startup_ns
-from ledgerprobe.ledger.figures import Figures, total
+from ledgerprobe.ledger.figures import total
 from ledgerprobe.outputs import text
-from ledgerprobe.outputs.text import add_row, count, duration, layer_label, new_table, say, scaled
+from ledgerprobe.outputs.charts import marked_bytes
+from ledgerprobe.outputs.report_table import cells_of
+from ledgerprobe.outputs.text import add_row, count, duration, layer_label, new_table, say
 
 _KERNELS_LISTED = 12
 
@@ -30,6 +33,7 @@ def print_diff(diff: Diff, output: Console) -> None:
             say(output)
             _print_rows(phase, list(rows), output)
     say(output)
+    say(output, "~ estimated  * from the config  + partial  - unknown", "dim")
     for gap in diff.not_compared:
         say(output, f"not compared: {gap}", "dim")
     for warning in diff.warnings:
@@ -60,7 +64,8 @@ def headline(diff: Diff) -> str:
         return "The kernels are not the same."
     if any(rank.rows for rank in diff.ranks):
         return "The same kernels, but their launches or bytes differ."
-    compared = any(rank.steps for rank in diff.ranks)
+    steps = [step for rank in diff.ranks for step in rank.steps]
+    compared = steps and not any(map(why_bytes_are_not_comparable, steps))
     return "No difference in kernels, launches or bytes." if compared else "The same kernels."
 
 
@@ -68,7 +73,7 @@ def _side(report: RankReport) -> dict[str, str]:
     worker, startup = report.log.worker, report.log.startup
     return {
         "engine": " ".join(filter(None, (worker.engine, worker.engine_version))),
-        "model": worker.model,
+        "model": worker.model + f", life {report.log.life}" * (report.log.life > 1),
         "fingerprint": report.fingerprint or text.UNKNOWN,
         "compile cache": report.cache.state or text.UNKNOWN,
         "start-up": duration(startup.wall_ns if startup else None),
@@ -105,10 +110,12 @@ def side_rows(rank: RankDiff) -> Iterator[list[str]]:
 
 def step_rows(step: SameStep) -> Iterator[list[str]]:
     old, new = total(step.before), total(step.after)
-    for label, cells in zip(("launches", "bytes"), _launches_and_bytes(old, new), strict=True):
-        yield [label, *cells]
-    flops = old.get("flops"), new.get("flops")
-    yield ["FLOPs", *map(scaled, flops), percent_change(*flops)]
+    launches, flops = ((old.get(column), new.get(column)) for column in ("kernels", "flops"))
+    yield ["launches", *map(count, launches), percent_change(*launches)]
+    more_bytes = text.UNKNOWN if why_bytes_are_not_comparable(step) else percent_change(old.bytes, new.bytes)
+    yield ["bytes", marked_bytes(old, 1), marked_bytes(new, 1), more_bytes]
+    more_flops = percent_change(*flops) if cover_the_same(step, ["flops"]) else text.UNKNOWN
+    yield ["FLOPs", *cells_of(old, ["flops"], 1), *cells_of(new, ["flops"], 1), more_flops]
     yield from ([f"time in {'+'.join(row.terms)}", *_times(row.change)] for row in step.times if row.all_layers)
 
 
@@ -157,19 +164,13 @@ def _print_kernels(rank: RankDiff, output: Console) -> None:
 def _print_rows(phase: str, rows: list[RowChange], output: Console) -> None:
     folded: dict[tuple[str, ...], list[int | None]] = {}
     for row in rows:
-        cells = [cell for cells in _launches_and_bytes(row.before, row.after) for cell in cells[:2]]
+        sides = (row.before, row.after)
+        cells = [*(count(side.get("kernels")) for side in sides), *(marked_bytes(side, 1) for side in sides)]
         folded.setdefault((str(row.layer is None), "+".join(row.terms), *cells), []).append(row.layer)
     table = new_table([f"{phase}: layer", "term"], ["launches A", "B", "bytes A", "B"])
     for (_, *cells), layers in folded.items():
         add_row(table, [layer_label(layers), *cells])
     output.print(table)
-
-
-def _launches_and_bytes(old: Figures, new: Figures) -> Iterator[list[str]]:
-    launches = old.get("kernels"), new.get("kernels")
-    yield [*map(count, launches), percent_change(*launches)]
-    sizes = ("~" * ("estimated" in side.basis.values()) + scaled(side.bytes, "B") for side in (old, new))
-    yield [*sizes, percent_change(old.bytes, new.bytes)]
 
 
 def percent_change(old: int | None, new: int | None) -> str:

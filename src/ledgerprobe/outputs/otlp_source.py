@@ -37,7 +37,9 @@ class Source:
             names.ENGINE: worker.engine,
             names.MODEL: worker.model,
             names.RANK: self.log.rank,
+            names.LIFE: self.log.life,
             names.CACHE_STATE: judge_cache(self.log.startup).state or "unknown",
+            **{name: _users_resource().get(name) for name in names.IN_A_CLUSTER},
         }
 
     @cached_property
@@ -45,7 +47,7 @@ class Source:
         worker = self.log.worker
         ours = {
             names.SERVICE_NAME: names.SERVICE,
-            names.INSTANCE: f"{self.run}/{self.log.rank}",
+            names.INSTANCE: f"{self.run}/{self.log.serial}",
             names.HOST: None if worker.host == "unknown" else worker.host,
             names.ENGINE_VERSION: worker.engine_version,
             names.DEVICE: None if worker.device == "unknown" else worker.device,
@@ -54,7 +56,7 @@ class Source:
 
     def trace_id(self, what: object) -> bytes:
         """The same at every export, so that a backend can tell a trace that was sent again."""
-        identity = (self.run, self.log.rank, self.origin_ns, what)
+        identity = (self.run, self.log.serial, self.origin_ns, what)
         return hashlib.blake2b(ascii(identity).encode(), digest_size=16).digest()
 
 

@@ -17,7 +17,9 @@ RUN = "ledgerprobe.run"
 ENGINE = "ledgerprobe.engine"
 MODEL = "gen_ai.request.model"
 RANK = "ledgerprobe.rank"
+LIFE = "ledgerprobe.life"
 CACHE_STATE = "ledgerprobe.compile_cache.state"
+IN_A_CLUSTER = ("k8s.namespace.name", "k8s.pod.name", "k8s.node.name")  # where the user's resource has them
 
 # Attributes of points and spans
 PHASE = "ledgerprobe.phase"

@@ -61,8 +61,9 @@ def frame(ranks: Sequence[RecentRank], choice: Choice, height: int | None = None
         return _line("waiting for an engine to load its model")
     shown = choice.rank_of(ranks)
     log, phase = shown.ledger.log, choice.phase_of(shown)
+    title = describe_rank(shown.ledger.rank) + f", life {log.life}" * (log.life > 1)
     summary = _summary(ranks, shown)
-    parts: list[RenderableType] = [_line(describe_rank(shown.ledger.rank), "bold"), summary]
+    parts: list[RenderableType] = [_line(title, "bold"), summary]
     notes = [_line(f"warning: {warning}", "yellow") for warning in log.warnings[-2:]]
     seconds, rows = shown.rows(phase)
     if phase is None or phase not in rows.phases:

@@ -5,7 +5,6 @@ import socket
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
@@ -16,7 +15,7 @@ from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
 from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, contexts_of, phase_of
-from ledgerprobe.probe import ranges, settings
+from ledgerprobe.probe import arguments, ranges, settings
 from ledgerprobe.probe.budget import Budget
 from ledgerprobe.probe.compiles import CompileWatch
 from ledgerprobe.probe.glances import Glances
@@ -54,6 +53,9 @@ class Probe:
     ) -> None:
         if observe not in settings.OBSERVE_MODES:
             raise ValueError(f"observe must be one of {', '.join(settings.OBSERVE_MODES)}, not {observe!r}")
+        arguments.check_model(model)
+        rank, world_size = arguments.integer("rank", rank), arguments.integer("world_size", world_size)
+        recheck_seconds = arguments.seconds("recheck_seconds", recheck_seconds)
         self.active = True
         self.starting_up = False  # while set, passes are not steps, and only the forward is observed
         self.capture_ns: int | None = None
@@ -64,15 +66,15 @@ class Probe:
         self._in_step = self._has_served = False
         self._phase: Phase = "unknown"
         self._model: Model | None = None
-        self._caches = tuple(caches)
+        self._caches = arguments.cache_layers(caches)
         self.windows = sorted({cache.window for cache in self._caches if cache.window})
         self._timer = StepTimer(device) if device.type == "cuda" else None
         self._ranges: ranges.Ranges | None = None
 
         worker = Worker(
-            engine=engine,
-            engine_version=engine_version or (torch.__version__ if engine == "pytorch" else None),
-            model=name or type(model).__name__,
+            engine=arguments.text("engine", engine),
+            engine_version=arguments.version(engine_version or (torch.__version__ if engine == "pytorch" else None)),
+            model=arguments.text("name", name or type(model).__name__),
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             rank=rank,
             world_size=world_size,
@@ -80,7 +82,7 @@ class Probe:
             started_ns=time.time_ns(),
             observe=observe,
         )
-        self._writer = StreamWriter(Path(run), rank, self.turn_off, self._gauges)
+        self._writer = StreamWriter(arguments.path("run", run), rank, self.turn_off, self._gauges)
         self._writer.add("worker", worker)
         self.timing = KernelTiming(self._writer.path, device.type != "cpu", self.warn) if kernel_timing else None
         self._passes = Passes(self, self._writer, self.budget, device.index or 0, observe == "every-step")
@@ -122,12 +124,12 @@ class Probe:
         """One step, in which request i adds `tokens[i]` tokens to `cached[i]` earlier ones."""
         started_ns = perf_counter_ns()
         try:
-            cached = [0] * len(tokens) if cached is None else cached
+            tokens, cached = arguments.request_sizes(tokens, cached)
             decodes = sum(added == 1 and before > 0 for added, before in zip(tokens, cached, strict=True))
             phase = phase_of(len(tokens) - decodes, decodes)
             self.begin_step(phase, tokens, cached)
             # With no paged cache, operands grow with the context.
-            self.segment("forward", (phase, variant), (sum(tokens), len(tokens), sum(cached)))
+            self.segment("forward", (phase, arguments.variant(variant)), (sum(tokens), len(tokens), sum(cached)))
         except Exception as error:
             self.turn_off(error)
         self.budget.hooks_ns += perf_counter_ns() - started_ns

@@ -3,9 +3,11 @@
 import errno
 import json
 import os
+import stat
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ledgerprobe import __version__
@@ -14,18 +16,21 @@ from ledgerprobe.errors import InputError
 FORMAT = 1
 MANIFEST = "run.json"
 STREAM_PATTERN = "rank-*.jsonl"
+GROUP_ACCESS = "LEDGERPROBE_GROUP_ACCESS"
+_MANIFEST_DRAFT = ".manifest-"
 
 
 def create_run(path: Path) -> None:
-    """Make a new run. Refuses a directory that holds anything."""
-    create_empty_directory(path, _claim)
+    """Make a new run. Refuses a directory that holds a record, or anything of the user's."""
+    create_empty_directory(path, join_run)
 
 
-def create_empty_directory(path: Path, claim: Callable[[Path], bool] = lambda _: True) -> None:
+def create_empty_directory(path: Path, prepare: Callable[[Path], None] = lambda _: None) -> None:
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if any(path.iterdir()) or not claim(path):
+        make_directory(path)
+        if not _is_unused(path):
             raise InputError(f"{path}: is not empty, and a run is never overwritten; choose another directory")
+        prepare(path)
     except OSError as error:
         raise InputError(f"{path}: cannot make a run here: {error.strerror}") from error
 
@@ -39,12 +44,15 @@ def join_run(path: Path) -> None:
 def check_run(path: Path) -> None:
     """Raise unless this version can read the run."""
     manifest = path / MANIFEST
-    if not path.exists():
-        raise InputError(f"{path}: no such run")
     try:
+        if not path.exists():
+            raise InputError(f"{path}: no such run")
         version = json.loads(manifest.read_bytes())["format"]
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{path}: not a run directory (it has no {MANIFEST})") from None
+    except PermissionError as error:
+        remedy = f"to let another user read a run, record it with {GROUP_ACCESS}=1 and give both one group"
+        raise InputError(f"{path}: {error.strerror}; {remedy}") from error
     except OSError as error:
         raise InputError(f"{manifest}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError, RecursionError):
@@ -84,20 +92,54 @@ def _sibling(stream: Path, kind: str) -> str:
     return f"{kind}{stream.stem.removeprefix('rank')}-"
 
 
+def _is_unused(path: Path) -> bool:
+    """A new volume has its lost+found, and a command that started no engine leaves a manifest alone."""
+    names = {name for name in os.listdir(path) if name != "lost+found" and not name.startswith(_MANIFEST_DRAFT)}
+    if names == {MANIFEST}:
+        with suppress(InputError):
+            check_run(path)
+            return True
+    return not names
+
+
 def _claim(path: Path) -> bool:
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    make_directory(path)
     content = json.dumps({"format": FORMAT, "written_by": f"ledgerprobe {__version__}", "created_ns": time.time_ns()})
     # A link appears whole or not at all, so ranks that start together never read half a manifest.
-    with tempfile.NamedTemporaryFile("w", dir=path, prefix=".manifest-") as draft:
+    with tempfile.NamedTemporaryFile("w", dir=path, prefix=_MANIFEST_DRAFT) as draft:
+        share(draft.name)
         print(content, file=draft, flush=True)
         try:
             os.link(draft.name, path / MANIFEST)
         except FileExistsError:
             return False
         except OSError:  # some network and object-store mounts have no links
-            with open(path / MANIFEST, "w", opener=owner_only) as manifest:
+            with open(path / MANIFEST, "w", opener=run_file) as manifest:
                 print(content, file=manifest)
     return True
+
+
+def make_directory(path: Path, exist_ok: bool = True) -> None:
+    """One that exists keeps its permissions."""
+    try:
+        path.mkdir(mode=0o700, parents=True)
+    except FileExistsError:
+        if not (exist_ok and path.is_dir()):
+            raise
+    else:
+        share(path, stat.S_IRWXG)  # `export` keeps its progress there
+
+
+def share(path: Path | str, access: int = stat.S_IRGRP) -> None:
+    """Open it to its group, if the user asked for that."""
+    if os.environ.get(GROUP_ACCESS, "").lower() in ("1", "true"):
+        os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) | access)
+
+
+def run_file(path: str, flags: int) -> int:
+    descriptor = owner_only(path, flags)
+    share(path)
+    return descriptor
 
 
 def owner_only(path: str, flags: int) -> int:

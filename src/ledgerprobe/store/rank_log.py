@@ -46,8 +46,11 @@ class Line(msgspec.Struct):
 @dataclass
 class RankLog(Totals):
     worker: Worker
-    rank: int  # the worker's, unless an earlier engine in the run has that number
+    rank: int  # the worker's, unless another engine runs beside it with that number
     directory: Path = field(default_factory=Path)
+    serial: int = 0  # no other worker of the run has it, and it never changes
+    life: int = 1  # of the run, in which it started
+    replaced_in_life: int | None = None
     model: Model = field(default_factory=Model)
     startup: Startup | None = None
     overhead: Overhead | None = None
@@ -68,6 +71,10 @@ class RankLog(Totals):
     damaged_records: int = 0
     closed: bool = False
     _size_lengths: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.closed or self.replaced_in_life is not None
 
     def take(self, line: Line) -> None:
         """Raises ValueError or KeyError for a record that contradicts the earlier ones."""

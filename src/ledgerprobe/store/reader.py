@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
 from fnmatch import fnmatch
 from os import fstat, listdir
 from pathlib import Path
@@ -15,6 +16,7 @@ from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.step import Step
 from ledgerprobe.store.directory import STREAM_PATTERN, check_run, steps_files, why_stopped
+from ledgerprobe.store.lives import Lives
 from ledgerprobe.store.rank_log import Line, RankLog
 
 __all__ = ["RankLog", "Run", "read_run"]
@@ -33,6 +35,9 @@ class _Stream:
         self._offsets: dict[Path, int] = {}
         self._steps_file = 0  # the number of the one being read
         self._yielded_ns = -1
+
+    def start(self) -> tuple[int, str]:
+        return self.log.worker.started_ns if self.log else 0, self.path.name
 
     def worker(self) -> Worker | None:
         """None unless it is the first record, and has not been asked for."""
@@ -120,10 +125,35 @@ class Run:
         for directory in self.directories:
             check_run(directory)
         self._streams: dict[Path, _Stream] = {}
+        self._chosen_life: int | None = None
+
+    @property
+    def logs(self) -> list[RankLog]:
+        """Of every rank in every life."""
+        return [stream.log for stream in self._streams.values() if stream.log]
+
+    @property
+    def lives(self) -> int:
+        """One more for each time that the engine started again."""
+        return max((log.life for log in self.logs), default=1)
+
+    @property
+    def life(self) -> int:
+        return self._chosen_life or self.lives
 
     @property
     def ranks(self) -> list[RankLog]:
-        return sorted((stream.log for stream in self._streams.values() if stream.log), key=lambda log: log.rank)
+        life = self.life
+        alive = (log for log in self.logs if log.life <= life < (log.replaced_in_life or life + 1))
+        return sorted(alive, key=lambda log: log.rank)
+
+    def in_life(self, life: int | None) -> "Run":
+        """The same run, with the ranks of that life. None keeps to the latest."""
+        if life is not None and not 1 <= life <= self.lives:
+            raise InputError(f"{self.directories[0]}: has no life {life}; its last is {self.lives}")
+        view = copy(self)
+        view._chosen_life = life
+        return view
 
     @property
     def unreadable_files(self) -> list[Path]:
@@ -133,8 +163,10 @@ class Run:
         """Read what has been written since the last call. Of steps that were rolled up, only samples come."""
         names = {directory: _names_in(directory) for directory in self.directories}
         self._open_new_streams(directory / name for directory in names for name in names[directory])
-        for stream in self._streams.values():
+        lives = Lives()  # anew, as an engine that seemed to have ended may have run a step since
+        for stream in sorted(self._streams.values(), key=_Stream.start):
             if log := stream.log:
+                lives.add(log)
                 was_closed = log.closed
                 yield from ((log, step) for step in stream.new_steps(log, names[stream.path.parent]))
                 if log.closed and not was_closed:  # its last steps may have been written while we read
@@ -147,13 +179,13 @@ class Run:
                 stream = self._streams.setdefault(path, _Stream(path))
                 if worker := stream.worker():
                     found.append((worker, stream))
-        taken = {log.rank for log in self.ranks}
+        taken = {log.serial for log in self.logs}
         for worker, stream in sorted(found, key=lambda pair: (pair[0].started_ns, pair[1].path.name)):
-            rank = worker.rank
-            while rank in taken:
-                rank += max(worker.world_size, 1)
-            taken.add(rank)
-            stream.log = RankLog(worker, rank, stream.path.parent)
+            serial = worker.rank
+            while serial in taken:
+                serial += max(worker.world_size, 1)
+            taken.add(serial)
+            stream.log = RankLog(worker, worker.rank, stream.path.parent, serial)
 
 
 def read_run(directories: Iterable[Path]) -> Run:

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from io import FileIO
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ledgerprobe.ledger.step import Outline, Step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, TimedStep
-from ledgerprobe.store.directory import owner_only, steps_path
+from ledgerprobe.store.directory import run_file, share, steps_path
 
 if TYPE_CHECKING:
     from ledgerprobe.ledger.totals import Totals
@@ -23,7 +23,13 @@ _FILES_KEPT = 2
 _SAMPLES_KEPT = 1000
 _FIRST_SAMPLE_INTERVAL_NS = 10 * 10**9
 
-_encode = json.JSONEncoder(separators=(",", ":"), default=vars, check_circular=False).encode
+
+def _plain(value: Any) -> object:
+    """A record's fields, or the numbers of a tensor or of NumPy."""
+    return value.tolist() if hasattr(value, "tolist") else vars(value)
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), default=_plain, check_circular=False).encode
 
 
 def lines(records: Iterable[object]) -> bytes:
@@ -55,7 +61,7 @@ class StepFiles:
         self._sample_due_ns: dict[str, int] = {}
         self._timed: deque[TimedStep] = deque()
         self._number = self._step_bytes = self._latest_ns = 0
-        self._file = FileIO(steps_path(stream, 0), "x", opener=owner_only)
+        self._file = FileIO(steps_path(stream, 0), "x", opener=run_file)
 
     @property
     def is_full(self) -> bool:
@@ -64,6 +70,8 @@ class StepFiles:
     def write(self, rows: list[Row], timed: list[TimedStep], others: Iterable[object]) -> None:
         if self.is_full:
             self._start_next_file()
+        for trace in filter(None, (step.trace for step in timed)):
+            share(self._stream.with_name(trace))
         texts = self._take(rows)
         data = f'{{"steps":[{",".join(texts)}]}}\n'.encode() if texts else b""
         data += lines([*({"timed_step": step} for step in timed), *others])
@@ -71,8 +79,8 @@ class StepFiles:
         self._step_bytes += len(data)
         self._timed += timed
         while len(self._timed) > TIMED_STEPS_KEPT:
-            if trace := self._timed.popleft().trace:
-                self._stream.with_name(trace).unlink(missing_ok=True)
+            if oldest := self._timed.popleft().trace:
+                self._stream.with_name(oldest).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._file.close()
@@ -107,7 +115,7 @@ class StepFiles:
             self._samples, self._interval_ns = by_phase[::2], 2 * self._interval_ns
 
     def _start_next_file(self) -> None:
-        following = FileIO(steps_path(self._stream, self._number + 1), "x", opener=owner_only)
+        following = FileIO(steps_path(self._stream, self._number + 1), "x", opener=run_file)
         self._file.close()
         self._file, self._number, self._step_bytes = following, self._number + 1, 0
         while self._unsummed:

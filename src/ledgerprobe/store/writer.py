@@ -15,7 +15,7 @@ from typing import Any
 
 from ledgerprobe.ledger.step import Step, split_step
 from ledgerprobe.ledger.timing import TimedStep
-from ledgerprobe.store.directory import join_run, owner_only, stop_marker
+from ledgerprobe.store.directory import join_run, run_file, stop_marker
 from ledgerprobe.store.step_files import Row, StepFiles, lines, write_all
 
 FLUSH_SECONDS = 0.75
@@ -29,7 +29,7 @@ def stream_path(run: Path, rank: int) -> Path:
 
 def append_records(stream: Path, records: Iterable[tuple[str, object]]) -> None:
     """For importers, which have no engine to keep waiting."""
-    with open(stream, "ab", opener=owner_only) as file:
+    with open(stream, "ab", opener=run_file) as file:
         file.write(b"\n" * bool(file.tell()))  # in case the last line was torn
         file.writelines(lines([{kind: record}]) for kind, record in records)
 
@@ -55,7 +55,7 @@ class StreamWriter:
         self.steps: deque[Any] = deque()
         self.complete_rows: Callable[[list[Any]], list[Row]] = list  # for those put straight into `steps`
         self.after_flush: Callable[[], None] = lambda: None
-        self._file = FileIO(self.path, "x", opener=owner_only)
+        self._file = FileIO(self.path, "x", opener=run_file)
         self._step_files = StepFiles(self.path)
         self._on_error = on_error
         self._gauges = gauges
