@@ -29,7 +29,7 @@ spec:
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: OTEL_EXPORTER_OTLP_ENDPOINT
               value: http://collector.observability:4318
-            # These two go on every metric point as well, so Prometheus need not promote them.
+            # Every metric gets these as ledgerprobe_pod and ledgerprobe_node, so Prometheus need not promote them.
             - name: OTEL_RESOURCE_ATTRIBUTES
               value: k8s.pod.name=$(POD),k8s.node.name=$(NODE)
             - name: VLLM_CACHE_ROOT

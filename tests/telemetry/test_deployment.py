@@ -83,7 +83,7 @@ def test_prometheus_finds_a_model_of_any_name_with_its_pod_and_each_start(tmp_pa
             expression = re.sub(r"\$__\w+", "1h", filled_in(expression, {"model": ODD_MODEL}))
             return prometheus.ask("query", query=re.sub(r"\$\w+", ".*", expression))["result"]
 
-        receivers.eventually(lambda: len(ask('ledgerprobe_steps_total{k8s_pod_name="p"} == 4')) == 2)
+        receivers.eventually(lambda: len(ask('ledgerprobe_steps_total{ledgerprobe_pod="p"} == 4')) == 2)
         assert re.fullmatch(r"[\w./-]+", ask("ledgerprobe_steps_total")[0]["metric"]["ledgerprobe_run"])
         found = {
             title: ask(target["expr"])

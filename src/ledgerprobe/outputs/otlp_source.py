@@ -39,7 +39,8 @@ class Source:
             names.RANK: self.log.rank,
             names.LIFE: self.log.life,
             names.CACHE_STATE: judge_cache(self.log.startup).state or "unknown",
-            **{name: _users_resource().get(name) for name in names.IN_A_CLUSTER},
+            names.POD: _users_resource().get("k8s.pod.name"),
+            names.NODE: _users_resource().get("k8s.node.name"),
         }
 
     @cached_property

@@ -19,7 +19,9 @@ MODEL = "gen_ai.request.model"
 RANK = "ledgerprobe.rank"
 LIFE = "ledgerprobe.life"
 CACHE_STATE = "ledgerprobe.compile_cache.state"
-IN_A_CLUSTER = ("k8s.namespace.name", "k8s.pod.name", "k8s.node.name")  # where the user's resource has them
+# From the user's resource. Under their own names, a backend that promotes them would get each label twice.
+POD = "ledgerprobe.pod"
+NODE = "ledgerprobe.node"
 
 # Attributes of points and spans
 PHASE = "ledgerprobe.phase"

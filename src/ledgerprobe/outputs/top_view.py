@@ -8,6 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from ledgerprobe.analysis.coverage import is_whole
 from ledgerprobe.analysis.phases import PhaseSums
 from ledgerprobe.analysis.recent import RecentRank, Rows
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
@@ -118,7 +119,8 @@ def _rates(rows: Rows, phase: Phase) -> str:
         "{} a token": (_over(whole.bytes, sums.tokens), "B"),
         "{} of step time": (_over(whole.bytes, (sums.wall_ns or 0) / 1e9), "B/s"),
     }
-    facts = [form.format(scaled(rate, unit)) for form, (rate, unit) in rates.items() if rate is not None]
+    mark = "" if is_whole(whole, BYTE_COLUMNS) else "+"
+    facts = [form.format(scaled(rate, unit) + mark) for form, (rate, unit) in rates.items() if rate is not None]
     if (in_graphs := _over(whole.get("graph_kernels"), whole.get("kernels"))) is not None:
         facts.append(f"{in_graphs:.0%} of launches in CUDA graphs")
     return ", ".join(facts)

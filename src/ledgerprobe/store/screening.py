@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import lru_cache
 
 from ledgerprobe.ledger.startup import Startup, changed_factors
 
@@ -58,12 +59,10 @@ def screened(settings: Mapping[str, str]) -> dict[str, str]:
     kept = {}
     hidden: dict[str, dict[str, str]] = defaultdict(dict)
     for name, value in settings.items():
-        found = _SETTING.match(name)
-        setting, is_declared = (found[0], bool(found["declared"])) if found else ("other", False)
-        if name.startswith("source.") or (setting == name and _is_harmless(name, value, is_declared)):
-            kept[name] = value
-        else:
+        if setting := _hidden_under(name, value):
             hidden[setting][name] = value
+        else:
+            kept[name] = value
     return kept | {name: _digest(parts) for name, parts in hidden.items()}
 
 
@@ -74,6 +73,15 @@ def screened_startup(startup: Startup) -> Startup:
         after = screened({change.name: change.after for change in changes if change.after is not None})
         cache = replace(cache, factors=screened(cache.factors), nearest_changes=changed_factors(before, after))
     return replace(startup, cache=cache, settings=screened(startup.settings))
+
+
+@lru_cache(maxsize=4096)  # a cache's entries, and a run's ranks, share nearly all of their thousand factors
+def _hidden_under(name: str, value: str) -> str | None:
+    """The setting whose digest takes this value in, or None if it may be kept."""
+    if not (found := _SETTING.match(name)):
+        return "other"
+    is_kept = name.startswith("source.") or (found[0] == name and _is_harmless(name, value, bool(found["declared"])))
+    return None if is_kept else found[0]
 
 
 def _is_harmless(name: str, value: str, is_declared: bool) -> bool:
