@@ -1,5 +1,6 @@
 """`ledgerprobe export`"""
 
+import os
 import signal
 import time
 from collections.abc import Callable, Sequence
@@ -66,14 +67,14 @@ def export(
         return Export(directory, collectors, settings, progress, tell, live=follow)
 
     if follow:
-        complete = [_conclude(export) for export in _follow(directories, start)]
+        outcomes = [_conclude(export) for export in _follow(directories, start)]
     else:
-        complete = [_conclude(_send(start(directory), patience)) for directory in directories]
+        outcomes = [_conclude(_send(start(directory), patience)) for directory in directories]
         if age_ns > _OLD_SECONDS * 1e9 and not as_now:
             ended = time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(time.time() - age_ns / 1e9))
             tell(f"the data is dated {ended}; --as-now sends a copy that ends now")
-    if not all(complete):
-        raise CheckFailed("not all was sent; the same command sends the rest")
+    if advice := dict.fromkeys(filter(None, outcomes)):
+        raise CheckFailed(f"not all was sent: {'; '.join(advice)}")
 
 
 def _age_ns(directories: Sequence[Path]) -> int:
@@ -86,8 +87,8 @@ def _age_ns(directories: Sequence[Path]) -> int:
     for directory in directories:
         if directory.is_file():
             raise InputError(f"{directory}: is a file; make a run of a recording with `ledgerprobe import` first")
-        logs = (rank.log for rank in rank_reports(read_run([directory])))
-        ends += (log.worker.started_ns + last_step_end_ns(log) for log in logs if has_a_clock(log))
+        rank_reports(run := read_run([directory]))
+        ends += (log.worker.started_ns + last_step_end_ns(log) for log in run.logs if has_a_clock(log))
     return time.time_ns() - max(ends) if ends else 0
 
 
@@ -97,12 +98,14 @@ def _send(export: "Export", patience: float) -> "Export":
 
 
 def _follow(directories: Sequence[Path], start: Callable[[Path], "Export"]) -> list["Export"]:
-    from ledgerprobe.store.directory import MANIFEST
+    from ledgerprobe.store.directory import MANIFEST, check_run
 
     exports: dict[Path, Export] = {}
     for directory in directories:
         if directory.is_file():
             raise InputError(f"{directory}: is a file, not a run directory")
+        if os.path.exists(directory) and not os.access(directory, os.X_OK):
+            check_run(directory)  # which says how to be let in
         if not (directory / MANIFEST).exists():
             tell(f"{directory}: waiting for an engine to start the run")
     stopping = False
@@ -117,12 +120,15 @@ def _follow(directories: Sequence[Path], start: Callable[[Path], "Export"]) -> l
     return list(exports.values())
 
 
-def _conclude(export: "Export") -> bool:
+def _conclude(export: "Export") -> str | None:
+    """Returns what to do about anything that is unsent."""
     unsent, sent = export.unsent(), export.sent()
     if sent or not unsent:
         tell(f"{export.directory}: {f'sent {sent}' if sent else 'nothing new to send; --again sends it all'}")
+    if sent:
+        tell("sent means taken by the collector; if a backend behind it drops data, only their logs say so")
     for line in unsent:
         tell(f"{export.directory}: {line}")
     if export.progress.problem:
         tell(export.progress.problem)
-    return not unsent
+    return (export.final_refusal() or "the same command sends the rest") if unsent else None

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -99,7 +100,8 @@ def _finish(export: "Export", with_url: bool) -> None:
     for line in (unsent := export.unsent()):
         tell(line)
     if unsent:
-        tell(f"to send the rest: ledgerprobe export {shlex.quote(str(export.directory))}{' --otlp URL' * with_url}")
+        command = f"ledgerprobe export {shlex.quote(str(export.directory))}{' --otlp URL' * with_url}"
+        tell(export.final_refusal() or f"to send the rest: {command}")
 
 
 def _summary(directory: Path, export: "Export | None", own_status: int | None) -> str:
@@ -112,7 +114,10 @@ def _summary(directory: Path, export: "Export | None", own_status: int | None) -
     if run is None:  # reading it now could take longer than an exit may
         return f"the steps are recorded; {to_see_them}"
     ranks = run.ranks
-    steps = max((sum(tally.count for tally in log.phases.values()) for log in ranks), default=0)
+    by_rank: Counter[int] = Counter()
+    for log in run.logs:
+        by_rank[log.rank] += sum(tally.count for tally in log.phases.values())
+    steps = max(by_rank.values(), default=0)
     if not ranks:
         return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as its warm-up"
     if not steps and ranks[0].plan:
@@ -123,5 +128,6 @@ def _summary(directory: Path, export: "Export | None", own_status: int | None) -
             return f"{no_step}; send it a request before stopping it"
         ending = f"was killed by signal {-own_status}" if own_status < 0 else f"ended with status {own_status}"
         return f"{no_step} before the command {ending}; if the engine failed, its own output above has the cause"
-    ranks_seen = plural(len(ranks), "emulated rank" if ranks[0].worker.emulated else "rank")
-    return f"recorded {plural(steps, 'step')} on {ranks_seen}; {to_see_them}"
+    ranks_seen = plural(len(by_rank), "emulated rank" if ranks[0].worker.emulated else "rank")
+    lives = f" in {run.lives} lives" * (run.lives > 1)
+    return f"recorded {plural(steps, 'step')} on {ranks_seen}{lives}; {to_see_them}"

@@ -17,7 +17,11 @@ RUN = "ledgerprobe.run"
 ENGINE = "ledgerprobe.engine"
 MODEL = "gen_ai.request.model"
 RANK = "ledgerprobe.rank"
+LIFE = "ledgerprobe.life"
 CACHE_STATE = "ledgerprobe.compile_cache.state"
+# From the user's resource. Under their own names, a backend that promotes them would get each label twice.
+POD = "ledgerprobe.pod"
+NODE = "ledgerprobe.node"
 
 # Attributes of points and spans
 PHASE = "ledgerprobe.phase"
