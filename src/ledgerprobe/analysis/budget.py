@@ -231,7 +231,7 @@ def _achieved(view: PhaseView, gpu: Gpu | None) -> Achieved | None:
         steps, time, entries = 1, step.wall_ns, view.rank.ledger.step_entries(step)
         tokens, requests = step.tokens, step.requests
         context = max((context.tokens for context in step.contexts), default=None)
-    if not time:
+    if not time or view.rank.log.worker.emulated:
         return None
     floor, moved = floors_ns(entries, gpu).get("bandwidth"), total(entries).bytes if knows_bytes(entries) else None
     return Achieved(

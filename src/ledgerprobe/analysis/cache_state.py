@@ -52,6 +52,20 @@ def explain_miss(cache: CacheEvidence | None) -> str | None:
     return f"against the nearest entry, {cache.nearest_key}: {name_causes(cache.nearest_changes)}"
 
 
+def capacity_change(before: Startup | None, after: Startup | None) -> str | None:
+    """Compiling can leave less memory for the KV cache, although the kernels are the same."""
+    sides = [(side.kv_cache_tokens or 0, judge_cache(side).state) for side in (before, after) if side]
+    if len(sides) < 2 or {state for _, state in sides} != {"cold", "warm"}:
+        return None
+    (fewer, state), (more, other_state) = sorted(sides)
+    if fewer in (0, more):
+        return None
+    return (
+        f"The {state} start's KV capacity is {1 - fewer / more:.1%} smaller than the {other_state} one's: "
+        f"{fewer:,} tokens against {more:,}."
+    )
+
+
 def name_causes(changes: list[FactorChange]) -> str:
     named = "; ".join(map(describe_change, changes[:_CAUSES_NAMED]))
     rest = len(changes) - _CAUSES_NAMED

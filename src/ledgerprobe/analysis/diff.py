@@ -17,8 +17,9 @@ from ledgerprobe.analysis.report import RankReport, rank_reports
 from ledgerprobe.analysis.rows import model_order
 from ledgerprobe.analysis.step_time import FEWEST_STEPS, TimeChange, compare_step_time
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, TERMS, Figures, group, in_term_order, total
+from ledgerprobe.ledger.model import NOT_EMULATED
 from ledgerprobe.ledger.program import COMBO
-from ledgerprobe.ledger.startup import FactorChange, changed_factors
+from ledgerprobe.ledger.startup import FactorChange, changed_factors, is_another_model
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import Run
 
@@ -144,6 +145,8 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
     else:
         steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
         time = compare_step_time(before.log, after.log, batch)
+    if _emulated_sides(before, after):
+        time = None  # the host's alone
     comparable = all(kernels) and _counted(before) == _counted(after)
     startups = [report.log.startup for report in (before, after)]
     settings = [settings for settings in map(settings_of, (before, after)) if settings]
@@ -160,7 +163,11 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
         if caches[0].key == caches[1].key:
             why_cold = "its key is the other run's, so the entry was absent: another cache directory, or a failed save"
         else:
-            why_cold = name_causes(key_changes) if key_changes else explain_miss(caches[1])
+            why_cold = (
+                name_causes(key_changes)
+                if key_changes and not is_another_model(key_changes)
+                else explain_miss(caches[1])
+            )
     return RankDiff(
         before,
         after,
@@ -173,6 +180,10 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
         key_changes=key_changes,
         why_cold=why_cold,
     )
+
+
+def _emulated_sides(before: RankReport, after: RankReport) -> list[str]:
+    return [side for side, report in (("A", before), ("B", after)) if report.log.worker.emulated]
 
 
 def _counted(report: RankReport) -> str:
@@ -226,6 +237,9 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
         yield f"kernel names: A counts {counted[0]} and B {counted[1]}"
     elif counted[0] != counted[1]:
         yield "kernels and launch counts: one run counts operators and the other device kernels"
+    if _emulated_sides(diff.before, diff.after):
+        yield "time: an emulated GPU takes none"
+        return
     if has_plan:
         yield "step time: a plan has none"
     elif diff.time is None:
@@ -235,6 +249,8 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
 
 
 def _warnings(diff: RankDiff) -> Iterator[str]:
+    if sides := _emulated_sides(diff.before, diff.after):
+        yield f"{' and '.join(sides)} ran on an emulated GPU, where these are not real: {NOT_EMULATED}"
     for step in diff.steps[:1]:
         old, new = comparable_flops(step)
         if old and new and abs(new / old - 1) > _FLOPS_TOLERANCE:

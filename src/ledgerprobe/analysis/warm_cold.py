@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from ledgerprobe.analysis.cache_state import capacity_change
 from ledgerprobe.analysis.diff import Diff, diff_runs
 from ledgerprobe.analysis.report import RankReport, rank_reports
 from ledgerprobe.store.reader import Run
@@ -66,10 +67,14 @@ def _verdict(starts: list[tuple[Start, list[RankReport]]], comparisons: list[Com
         for kind in ("cold", "warm")
     )
     times = f"Start-up took {cold:.1f} s cold and {warm:.1f} s warm."
+    changes = (capacity_change(r.before.log.startup, r.after.log.startup) for c in comparisons for r in c.diff.ranks)
+    capacity = next(filter(None, changes), None)
+    times = f"{capacity} {times}" if capacity else times
     for comparison in sorted(comparisons, key=lambda comparison: not comparison.is_control):
         if not comparison.same:
             names = f"{comparison.before.name} and {comparison.after.name}"
             if comparison.is_control:
                 return "unstable", f"The ledger varies from start to start whatever the cache: {names} differ. {times}"
             return "different", f"Cold and warm starts differ: see the diff of {names}. {times}"
-    return "same", f"No difference: cold and warm starts launch the same kernels and move the same bytes. {times}"
+    lead = "Cold" if capacity else "No difference: cold"
+    return "same", f"{lead} and warm starts launch the same kernels and move the same bytes. {times}"

@@ -12,6 +12,7 @@ from ledgerprobe.ledger.program import Extent, Launch, Operand
 
 _LONGEST_SORT_IN_ONE_BLOCK = 4096
 _TOP_K_IN_MANY_BLOCKS_FROM = 20_000
+_ALWAYS_ONE_SHOT_BYTES = 128 << 10
 
 
 class DeviceWork(NamedTuple):
@@ -54,6 +55,11 @@ def _align_experts(call: _Call) -> DeviceWork:
     return DeviceWork(1 if call.extents[0].elements < 1024 and 0 < call.experts <= 64 else 2)
 
 
+def _fused_all_reduce(call: _Call) -> DeviceWork:
+    """FlashInfer reduces a larger batch in two shots, which on NVSwitch leaves the norm to a second kernel."""
+    return DeviceWork(1, has_more=call.extents[0].elements * call.operands[0].item_bytes > _ALWAYS_ONE_SHOT_BYTES)
+
+
 def _sum(call: _Call) -> DeviceWork:
     return DeviceWork(1 + call.casts_whole_numbers)
 
@@ -91,6 +97,7 @@ _BY_OPERATOR: dict[str, Callable[[_Call], DeviceWork]] = {
     "_vllm_fa2_C::varlen_fwd": _flash_attention_2,
     "_moe_C::moe_align_block_size": _align_experts,
     "flashinfer::chunk_gated_delta_rule": _several,
+    "vllm::flashinfer_trtllm_fused_allreduce_norm": _fused_all_reduce,
     "aten::sum": _sum,
     "aten::sort": _sort,
     "aten::argsort": _sort,

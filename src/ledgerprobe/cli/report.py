@@ -60,5 +60,7 @@ def report(
         report_csv.write_csv(ledger, rows, per, utf8_output())
         for message in (*finding_lines(advise_on(ledger)), *ledger.warnings):
             tell(message)
+        if (worker := ledger.ranks[0].log.worker).emulated:
+            tell(f"this ran on an {worker.device_label}; not real: {worker.not_real}")
     else:
         report_table.print_report(ledger, rows, by, per or "step", text.console())

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from ledgerprobe.ledger.record import Record
 
 TensorKind = Literal["parameter", "buffer", "cache"]
+NOT_EMULATED = "values, device time, cuBLAS's and NCCL's own kernels, and autotuners' picks"
 
 
 class Worker(Record):
@@ -21,6 +22,14 @@ class Worker(Record):
     observe: str
     source: str | None = None  # the recording that it was imported from
     emulated: bool = False  # its device ran no kernel and took no time
+
+    @property
+    def device_label(self) -> str:
+        return f"emulated {self.device}" if self.emulated else self.device
+
+    @property
+    def not_real(self) -> str | None:
+        return NOT_EMULATED if self.emulated else None
 
 
 class NamedTensor(NamedTuple):

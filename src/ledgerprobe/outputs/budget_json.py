@@ -22,7 +22,7 @@ def budget_document(budget: Budget, by: str, advice: Advice | None) -> Json:
         run["device"] = budget.machine.gpu.name
     return {
         "schema": SCHEMA,
-        "run": run,
+        "run": run | {"emulated": bool(rank and rank.log.worker.emulated)},
         "budget": _summary(budget),
         "ranks": [rank_document(rank) if rank else {"rank": 0, "compile_cache": {"state": None}, "fingerprint": None}],
         "phases": [{"rank": number, "phase": phase, **asdict(sums)}],

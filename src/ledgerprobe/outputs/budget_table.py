@@ -24,6 +24,7 @@ def print_budget(budget: Budget, by: str, advice: Advice | None, output: Console
     if rank := budget.rank:
         engine = " ".join(filter(None, (rank.log.worker.engine, rank.log.worker.engine_version)))
         source = f"as {engine} runs it, rank {rank.log.rank}"
+        source += f", on an {rank.log.worker.device_label}" * rank.log.worker.emulated
     else:
         source = f"from its config, at fusion {budget.fusion}"
     say(output, f"{budget.model} {source}", "bold")

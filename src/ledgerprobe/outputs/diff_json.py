@@ -85,7 +85,10 @@ def _time(change: TimeChange) -> Json:
 def _side(report: RankReport) -> Json:
     worker, startup = report.log.worker, report.log.startup
     return {
-        **{name: getattr(worker, name) for name in ("engine", "engine_version", "model", "device")},
+        **{
+            name: getattr(worker, name)
+            for name in ("engine", "engine_version", "model", "device", "emulated", "not_real")
+        },
         "life": report.log.life,
         "cache_state": report.cache.state,
         "cache_key": startup and startup.cache and startup.cache.key,

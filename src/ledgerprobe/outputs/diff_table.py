@@ -5,6 +5,7 @@ from itertools import groupby
 
 from rich.console import Console
 
+from ledgerprobe.analysis.cache_state import capacity_change
 from ledgerprobe.analysis.coverage import cover_the_same, why_bytes_are_not_comparable
 from ledgerprobe.analysis.diff import Diff, Fusion, RankDiff, RowChange
 from ledgerprobe.analysis.like_for_like import SameStep, Shape
@@ -54,9 +55,16 @@ def print_experiment(experiment: Experiment, output: Console) -> None:
         say(output, f"{names}: {', '.join(['same ledger' if comparison.same else 'ledgers differ', *times])}")
     say(output)
     say(output, experiment.verdict, "bold")
+    if (worker := experiment.starts[0][1][0].log.worker).emulated:
+        say(output, f"On an {worker.device_label}. Not real: {worker.not_real}.", "dim")
 
 
 def headline(diff: Diff) -> str:
+    changes = (capacity_change(rank.before.log.startup, rank.after.log.startup) for rank in diff.ranks)
+    return " ".join(filter(None, (_ledger_verdict(diff), next(filter(None, changes), None))))
+
+
+def _ledger_verdict(diff: Diff) -> str:
     if diff.against_plan:
         departs = any(rank.rows for rank in diff.ranks)
         return "Launches or bytes depart from the plan." if departs else "No departure from the plan was found."
@@ -74,6 +82,7 @@ def _side(report: RankReport) -> dict[str, str]:
     return {
         "engine": " ".join(filter(None, (worker.engine, worker.engine_version))),
         "model": worker.model + f", life {report.log.life}" * (report.log.life > 1),
+        "device": worker.device_label,
         "fingerprint": report.fingerprint or text.UNKNOWN,
         "compile cache": report.cache.state or text.UNKNOWN,
         "start-up": duration(startup.wall_ns if startup else None),

@@ -38,6 +38,7 @@ class Source:
             names.MODEL: worker.model,
             names.RANK: self.log.rank,
             names.LIFE: self.log.life,
+            names.EMULATED: worker.emulated or None,
             names.CACHE_STATE: judge_cache(self.log.startup).state or "unknown",
             names.POD: _users_resource().get("k8s.pod.name"),
             names.NODE: _users_resource().get("k8s.node.name"),
@@ -52,6 +53,7 @@ class Source:
             names.HOST: None if worker.host == "unknown" else worker.host,
             names.ENGINE_VERSION: worker.engine_version,
             names.DEVICE: None if worker.device == "unknown" else worker.device,
+            names.NOT_REAL: worker.not_real,
         }
         return Resource(attributes=key_values({**ours, **_users_resource()}))
 

@@ -31,7 +31,7 @@ def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None
     return {
         "schema": SCHEMA,
         "per": per or "run",
-        "run": {name: getattr(first, name) for name in ("engine", "engine_version", "model", "device")},
+        "run": {name: getattr(first, name) for name in ("engine", "engine_version", "model", "device", "emulated")},
         "ranks": [rank_document(rank) for rank in report.ranks],
         "phases": [{"rank": rank, "phase": phase, **asdict(sums)} for (rank, phase), sums in report.phases.items()],
         "rows": documents,
@@ -78,6 +78,9 @@ def rank_document(rank: RankReport) -> Json:
     return {
         "rank": log.rank,
         **{name: getattr(log.worker, name) for name in ("engine", "engine_version", "model", "device", "host")},
+        "emulated": log.worker.emulated,
+        "not_real": log.worker.not_real,
+        "life": log.life,
         "source": log.worker.source,
         "layers": rank.traces.layers_found or len(rank.weights) or None,
         "attributed": rank.attributed

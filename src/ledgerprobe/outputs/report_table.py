@@ -90,11 +90,13 @@ def describe_rank(rank: RankReport) -> str:
     worker = rank.log.worker
     engine = " ".join(filter(None, (worker.engine, worker.engine_version)))
     model = worker.source if worker.source and worker.model == "unknown" else worker.model
-    known = (f"{model} on {engine}" if engine != "unknown" else model, worker.device, f"rank {rank.log.rank}")
+    known = (f"{model} on {engine}" if engine != "unknown" else model, worker.device_label, f"rank {rank.log.rank}")
     return ", ".join(part for part in known if part != "unknown")
 
 
 def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
+    if not_real := rank.log.worker.not_real:
+        yield "not real", not_real
     if startup := rank.log.startup:
         cache = startup.cache
         yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"

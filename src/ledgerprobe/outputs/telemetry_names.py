@@ -11,6 +11,7 @@ INSTANCE = "service.instance.id"
 HOST = "host.name"
 ENGINE_VERSION = "ledgerprobe.engine_version"
 DEVICE = "ledgerprobe.device"
+NOT_REAL = "ledgerprobe.not_real"
 
 # Who ran: on every metric point and root span, since backends differ in which resource attributes they keep.
 RUN = "ledgerprobe.run"
@@ -18,6 +19,7 @@ ENGINE = "ledgerprobe.engine"
 MODEL = "gen_ai.request.model"
 RANK = "ledgerprobe.rank"
 LIFE = "ledgerprobe.life"
+EMULATED = "ledgerprobe.emulated"
 CACHE_STATE = "ledgerprobe.compile_cache.state"
 # From the user's resource. Under their own names, a backend that promotes them would get each label twice.
 POD = "ledgerprobe.pod"

@@ -74,7 +74,7 @@ def frame(ranks: Sequence[RecentRank], choice: Choice, height: int | None = None
     unit = f"per step, over {plural(steps, 'step')} in {period}" if steps else "in all"
     room = None if height is None else max(height - summary.row_count - len(notes) - 11, 2)
     parts += [Text(), _line(f"rank {log.rank}, {phase}, {unit}", "bold"), _ledger(rows, phase, choice.by, room)]
-    return Group(*parts, _line(_rates(rows, phase)), _line(_LEGEND, "dim"), *notes)
+    return Group(*parts, _line(_rates(rows, phase, log.worker.emulated)), _line(_LEGEND, "dim"), *notes)
 
 
 def _line(content: str, style: str = "") -> Text:
@@ -113,11 +113,11 @@ def _whole(rows: Rows, phase: Phase) -> Figures:
     return _added([figures for (at, _), figures in rows.by_terms.items() if at == phase])
 
 
-def _rates(rows: Rows, phase: Phase) -> str:
+def _rates(rows: Rows, phase: Phase, is_emulated: bool) -> str:
     sums, whole = rows.phases[phase], _whole(rows, phase)
     rates = {
         "{} a token": (_over(whole.bytes, sums.tokens), "B"),
-        "{} of step time": (_over(whole.bytes, (sums.wall_ns or 0) / 1e9), "B/s"),
+        "{} of step time": (None if is_emulated else _over(whole.bytes, (sums.wall_ns or 0) / 1e9), "B/s"),
     }
     mark = "" if is_whole(whole, BYTE_COLUMNS) else "+"
     facts = [form.format(scaled(rate, unit) + mark) for form, (rate, unit) in rates.items() if rate is not None]

@@ -41,7 +41,7 @@ def autotuner_lookups(modules: Iterable[ModuleType]) -> tuple[int | None, int | 
 
 @cache
 def _kernels_in(path: str) -> list[Signature]:
-    return [parse_kernel(name, source) for name, source in _DEFINITION.findall(Path(path).read_text())]
+    return [parse_kernel(name, source) for name, source in _DEFINITION.findall(Path(path).read_text(encoding="utf-8"))]
 
 
 def parse_kernel(name: str, source: str) -> Signature:
