@@ -22,7 +22,7 @@ from vllm import LLM, SamplingParams
 
 compilation = {"mode": 3, "cudagraph_mode": "FULL", "splitting_ops": []}
 engine = LLM(".", load_format="dummy", skip_tokenizer_init=True, dtype="float16", max_model_len=1024, max_num_seqs=8,
-             compilation_config=compilation).llm_engine
+             max_num_batched_tokens=2048, compilation_config=compilation).llm_engine
 engine.add_request("0", {"prompt_token_ids": [7] * 512}, SamplingParams(max_tokens=8, temperature=0, ignore_eos=True))
 for _ in range(5):
     with open(f"device.{os.getpid()}", "a") as log:

@@ -138,6 +138,11 @@ CASES = {
     "eager": Case(LLAMA_8B, {"enforce_eager": True}),
     "breakable": Case(LLAMA_8B, env={"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}),
     "a100": Case(LLAMA_8B, gpus="A100"),
+    "l40s": Case(LLAMA_8B, gpus="L40S"),
+    "b200": Case(LLAMA_8B, {"attention_backend": "TRITON_ATTN", "max_cudagraph_capture_size": 16}, "B200"),
+    # FlashInfer builds these two with nvcc, in several minutes each.
+    "default-sampler": Case(LLAMA_8B, env={"VLLM_USE_FLASHINFER_SAMPLER": "1"}),
+    "default-all-reduce": Case(LLAMA_8B, {"tensor_parallel_size": 2}, "H100:2"),
     "lora": Case(LLAMA_8B, {"enable_lora": True, "max_lora_rank": LORA_RANK}),
     "drafts": Case(
         LLAMA_8B,

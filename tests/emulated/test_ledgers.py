@@ -6,10 +6,14 @@ from cases import CASES, DRAFT_TOKENS, LORA_RANK, for_cases
 from helpers import BYTE_COLUMNS, checked_json, diff, ledgerprobe, report, select, total
 
 DECODE, PREFILL = ("--batch", 1, "--context", 64), ("--batch", 1, "--context", 100, "--phase", "prefill")
-REFERENCE_OPTIONS = {"fp8": ("--weight-dtype", "fp8", "--kv-dtype", "fp8"), "tensor-parallel": ("--tp", 2)}
+REFERENCE_OPTIONS = {
+    "fp8": ("--weight-dtype", "fp8", "--kv-dtype", "fp8"),
+    **dict.fromkeys(("tensor-parallel", "default-all-reduce"), ("--tp", 2)),
+}
 # What vLLM stores in a layer that the config does not tell of, in bytes.
 STORED_BESIDES = {
     "fp8": {"attn_proj": 2 * 4, "mlp_proj": 2 * 4},  # a float32 scale for each product
+    "block-fp8": {"attn_proj": 4 * (48 + 32) * 32, "mlp_proj": 4 * (192 + 96) * 32},  # or for each 128 by 128
     "latent": {"routing": 64 * 2},  # the router's bias is in float32
     "hybrid": {"linear_attention": 48 * 2},  # and so are the decay rates
     # For each of 4 experts: float32 biases, and scales padded to the kernel's tiles.
@@ -27,10 +31,6 @@ def layer_of(directory, number, size=DECODE):
 
 def launches_in(directory, layer, phase="decode"):
     return report(directory / "run", "--by", "kernel", "--layer", layer, "--phase", phase, "--per", "step")["rows"]
-
-
-def known(rows, column):
-    return sum(row[column] or 0 for row in rows)
 
 
 @for_cases()
@@ -75,7 +75,8 @@ def test_each_layers_weights_and_flops_equal_the_references(directory, case, siz
             besides = pytest.approx(8 * besides, rel=1e-5)
         assert total(ours, "weight_bytes") - total(theirs, "weight_bytes") == besides
     if case != "drafts":  # whose head also scores the drafts
-        assert known(live, "flops") == total(reference, "flops")
+        adds_zeros = (case == "default-all-reduce") * 4096 * (100 if size is PREFILL else 1)  # as the first residual
+        assert total(live, "flops") == total(reference, "flops") + adds_zeros
 
 
 @for_cases("experts")
@@ -103,6 +104,13 @@ def test_quantisers_have_their_term_fused_or_not(directory):
         ["activation", "quant"],
     ]
     assert "no launch was seen: all-reduce\n" in ledgerprobe("report", directory / "run").stdout
+
+
+@for_cases("block-fp8")
+def test_a_quantiser_inside_a_product_is_seen_but_not_called_fused(directory):
+    document = report(directory / "run", "--phase", "decode")
+    assert {row["terms"][0] for row in select(document["rows"], "quant", layer=1)} == {"attn_proj", "mlp_proj"}
+    assert [each["verdict"] for each in document["verdicts"] if each["term"] == "quant"] == ["single_kernel"]
 
 
 @for_cases("gpt-oss")

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from ledgerprobe.attribution import rules
 from ledgerprobe.attribution.kernel_rules import function_name
 from ledgerprobe.attribution.operator_kernels import work_of
-from ledgerprobe.ledger.program import Launch, Node, Observation
+from ledgerprobe.ledger.program import COMBO, Launch, Node, Observation
 from ledgerprobe.store.reader import RankLog
 
 
@@ -49,4 +50,5 @@ def launch_name(launch: Launch, nodes: list[Node] | None, timed_kernels: tuple[s
     if launch.kind == "node":
         return function_name(launch.name)
     kernels = [node.name for node in nodes if node.kind == "kernel"] if nodes else timed_kernels
-    return f"{launch.name} > {', '.join(dict.fromkeys(map(function_name, kernels)))}" if kernels else launch.name
+    name = f"{launch.name} > {', '.join(dict.fromkeys(map(function_name, kernels)))}" if kernels else launch.name
+    return name + COMBO * rules.is_quantising_product(launch.name)

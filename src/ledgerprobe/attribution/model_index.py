@@ -67,6 +67,6 @@ class ModelIndex:
 
     def layer_parameters(self) -> Iterable[tuple[int, NamedTensor]]:
         for tensor in self._tensors.values():
-            layers = self.layers_of(tensor)
+            layers = set() if rules.is_attention_scale(tensor) else self.layers_of(tensor)
             if tensor.kind == "parameter" and len(layers) == 1 and (layer := layers.pop()) is not None:
                 yield layer, tensor

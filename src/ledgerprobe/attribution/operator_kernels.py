@@ -7,6 +7,7 @@ GPU's log. A product counts as one kernel, although cuBLAS may add a second to s
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from ledgerprobe.attribution import rules
 from ledgerprobe.ledger.model import Model
 from ledgerprobe.ledger.program import Extent, Launch, Operand
 
@@ -60,6 +61,11 @@ def _fused_all_reduce(call: _Call) -> DeviceWork:
     return DeviceWork(1, has_more=call.extents[0].elements * call.operands[0].item_bytes > _ALWAYS_ONE_SHOT_BYTES)
 
 
+def _deep_gemm(call: _Call) -> DeviceWork:
+    """It first lays the input's scales out again, unless their rows already make whole 16-byte units."""
+    return DeviceWork(1 + (call.extents[0].shape[0] % 4 > 0))
+
+
 def _sum(call: _Call) -> DeviceWork:
     return DeviceWork(1 + call.casts_whole_numbers)
 
@@ -98,6 +104,7 @@ _BY_OPERATOR: dict[str, Callable[[_Call], DeviceWork]] = {
     "_moe_C::moe_align_block_size": _align_experts,
     "flashinfer::chunk_gated_delta_rule": _several,
     "vllm::flashinfer_trtllm_fused_allreduce_norm": _fused_all_reduce,
+    "deep_gemm::fp8_gemm_nt": _deep_gemm,
     "aten::sum": _sum,
     "aten::sort": _sort,
     "aten::argsort": _sort,
@@ -115,6 +122,8 @@ def work_of(launch: Launch, extents: Sequence[Extent], model: Model) -> DeviceWo
         return DeviceWork(0, 1)
     if launch.name.startswith("flashinfer::") and launch.name.endswith("_moe"):
         return DeviceWork(2, has_more=True)  # two products, and whatever sorts and gathers for them
+    if rules.is_quantising_product(launch.name):
+        return DeviceWork(2)
     rule = _BY_OPERATOR.get(launch.name) if launch.operands else None
     experts = model.experts[0].experts if model.experts else 0
     return rule(_Call(launch.operands, extents, experts)) if rule else DeviceWork(1)

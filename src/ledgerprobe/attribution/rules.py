@@ -49,6 +49,8 @@ class _Rules(msgspec.Struct, forbid_unknown_fields=True):
     copies: str
     layout_copies: str
     additions: str
+    attention_scales: str
+    quantising_products: str
     softmaxes: str
     operators: list[_NameRule]
     tensors: list[_NameRule]
@@ -75,7 +77,16 @@ def operator_terms(name: str) -> frozenset[str]:
 
 @cache
 def tensor_terms(tensor: NamedTensor) -> frozenset[str]:
-    return _first(_RULES.tensors, f"{tensor.names[0]} {tensor.owner}")
+    return frozenset() if is_attention_scale(tensor) else _first(_RULES.tensors, f"{tensor.names[0]} {tensor.owner}")
+
+
+def is_attention_scale(tensor: NamedTensor) -> bool:
+    return _matches(_RULES.attention_scales, tensor.names[0])
+
+
+@cache
+def is_quantising_product(name: str) -> bool:
+    return _matches(_RULES.quantising_products, name)
 
 
 @cache
