@@ -30,10 +30,12 @@ def attributed(entries: Sequence[Entry]) -> Attributed | None:
     whole = sum(time(entry.figures) for entry in entries)
     if not whole:
         return None
-    unknown = group((e for e in entries if e.terms == ("other",) and time(e.figures)), lambda entry: entry.name)
+    others = (e for e in entries if e.terms == ("other",) and e.segment != "draft" and time(e.figures))
+    unknown = group(others, lambda entry: entry.name)
+    drafting = sum(time(entry.figures) for entry in entries if entry.segment == "draft")
     largest = sorted(unknown.items(), key=lambda item: -time(item[1]))[:_UNKNOWN_LISTED]
     return Attributed(
-        1 - sum(map(time, unknown.values())) / whole,
+        1 - (drafting + sum(map(time, unknown.values()))) / whole,
         sum(time(entry.figures) for entry in entries if "gemm" in entry.terms) / whole,
         [UnknownKernel(name, figures.values["kernels"], time(figures)) for name, figures in largest],
     )

@@ -33,6 +33,8 @@ def floors_ns(entries: Sequence[Entry], gpu: Gpu | None) -> dict[Limit, float]:
 
 
 def judge_bound(view: PhaseView) -> Bound:
+    if view.missing_share:
+        return Bound("unknown", None, "the recording lacks some of the kernels, so the GPU's idle time is unknown")
     floors = floors_ns(view.entries, view.gpu)
     if view.sums.busy_ns and view.sums.idle_ns is not None:
         return _measured(view, view.sums.busy_ns, view.sums.idle_ns, floors)

@@ -9,7 +9,8 @@ from ledgerprobe.analysis.bound import Bound, judge_bound
 from ledgerprobe.analysis.phase_view import PRODUCTS, PhaseView, activations_of, launches_of, names_of, time_of
 from ledgerprobe.analysis.remedies import remedy
 from ledgerprobe.analysis.report import Report
-from ledgerprobe.analysis.verdicts import TITLES, Verdict, does, judge_fusion
+from ledgerprobe.analysis.term_titles import UNCOMMON
+from ledgerprobe.analysis.verdicts import Verdict, does, judge_fusion
 from ledgerprobe.ledger.figures import Entry, in_term_order, total
 
 _SMALLEST_SHARE = 0.01
@@ -186,14 +187,15 @@ class _Search:
             is_apart = verdict.verdict == "unfused" or term in ("residual", "softmax")
             if not (is_apart and verdict.launches_above_floor and everything and self._free(everything) == everything):
                 continue
-            name = TITLES[term][0].upper() + TITLES[term][1:]
+            name = verdict.title[0].upper() + verdict.title[1:]
             title, why = {
                 "residual": (f"{name}s are not fused with the norm", "The norm after each could add as it reads."),
                 "softmax": (f"{name} is not fused with attention", "Its scores pass through memory."),
                 "sampler": ("The sampler takes many launches", "They include the engine's bookkeeping after sampling."),
             }.get(term, (f"{name} is unfused", "Its intermediate results pass through memory."))
             saving = Saving(verdict.time_above_floor_ns, verdict.bytes_above_floor, verdict.launches_above_floor)
-            yield self._finding("unfused", title, why, everything, saving, term)
+            cause = "uncommon_function" if verdict.title in UNCOMMON else term
+            yield self._finding("unfused", title, why, everything, saving, cause)
 
     def _chains(self) -> Iterator[Finding]:
         chains = [chain for block in self._view.blocks if (chain := self._before_attention(block))]

@@ -100,5 +100,5 @@ def _why_no_graphs(device: str, settings: dict[str, str]) -> str:
 def _recorded_eager_steps(rank: RankReport, phase: Phase) -> Iterator[tuple[str, int]]:
     activities = rank.log.activities
     for step in rank.log.traced_steps:
-        if step.batch.phase == phase and not any(activities[index].in_graph for index in set(step.activities)):
+        if step.batch.phase == phase and not any(activities[index].is_replay for index in set(step.activities)):
             yield "a recording does not say why", 1

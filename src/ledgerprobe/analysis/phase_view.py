@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
+from ledgerprobe.analysis.phases import NEGLIGIBLE_LOSS
 from ledgerprobe.analysis.planned_steps import settings_of
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.attribution.gpus import find_gpu
@@ -52,11 +53,13 @@ class PhaseView:
         self.bytes = self.whole.bytes if knows_bytes(self.entries) else None
         self.gpu = find_gpu(rank.log.worker.device)
         self.settings = settings_of(rank)
+        self.missing_share = rank.traces.missing_share(phase)
         self.has_layers = any(entry.layer is not None for entry in self.entries)
 
     @cached_property
     def kernel_ns(self) -> int:
-        return time_of(self.entries)
+        """0 where that is unknown, so that nothing is given as a share of only some kernels."""
+        return 0 if self.missing_share > NEGLIGIBLE_LOSS else time_of(self.entries)
 
     @cached_property
     def _sampled(self) -> StepTimes | None:
@@ -72,7 +75,7 @@ class PhaseView:
         """The steps' time on the device, idle time included; 0 where that was not measured."""
         if self._sampled:
             return self.steps * self._sampled.device_ns / self._sampled.steps + (self.idle_between_steps_ns or 0)
-        return (self.sums.busy_ns or 0) + (self.sums.idle_ns or 0)
+        return (self.sums.busy_ns and self.sums.wall_ns) or 0
 
     @property
     def step_ns(self) -> float:

@@ -7,6 +7,8 @@ from ledgerprobe.attribution.trace_ledger import TraceLedger
 from ledgerprobe.ledger.step import NO_WINDOW, PHASES, Phase
 from ledgerprobe.store.reader import RankLog
 
+NEGLIGIBLE_LOSS = 0.01  # of a phase's launches; with more of them missing, its times are unknown
+
 
 @dataclass(frozen=True)
 class PhaseSums:
@@ -39,6 +41,9 @@ def phase_sums(log: RankLog, traces: TraceLedger) -> dict[Phase, PhaseSums]:
         count = len(steps) if all(step.form == "step" for step in steps) else None
         wall, busy = _sum(step.wall_ns for step in timed), _sum(step.busy_ns for step in timed)
         busy = None if log.worker.device == "cpu" else busy
+        stalled, missing = _sum(step.stall_ns for step in timed), traces.missing_share(phase)
+        if missing > NEGLIGIBLE_LOSS:
+            wall = busy = stalled = None
         sums[phase] = PhaseSums(
             steps=count,
             observed_steps=count,
@@ -48,8 +53,8 @@ def phase_sums(log: RankLog, traces: TraceLedger) -> dict[Phase, PhaseSums]:
             context_tokens=_sum(batch.context_tokens for batch in batches),
             wall_ns=wall,
             busy_ns=busy,
-            idle_ns=None if wall is None or busy is None else wall - busy,
-            stall_ns=_sum(step.stall_ns for step in timed),
+            idle_ns=None if wall is None or busy is None or missing else wall - busy,  # a lost kernel looks like a gap
+            stall_ns=stalled,
         )
     if traces.plan and not log.traced_steps:
         (phase, *sizes, _), count = traces.plan.batch, traces.plan.steps

@@ -28,6 +28,7 @@ _REMEDIES: dict[str, dict[str, list[_Remedy]]] = {
         "host": [_Remedy("--async-scheduling", ("async_scheduling", "True"))],
         "norm": [_COMPILE, _Remedy("-cc.custom_ops+=+rms_norm")],
         "residual": [_COMPILE],
+        "uncommon_function": [_COMPILE],
         "activation": [_COMPILE, _Remedy("-cc.custom_ops+=+silu_and_mul")],
         "rope": [_COMPILE, _Remedy("-cc.custom_ops+=+rotary_embedding")],
         "qk_norm": [_COMPILE, _pass("enable_qk_norm_rope_fusion")],
@@ -56,7 +57,10 @@ _REMEDIES: dict[str, dict[str, list[_Remedy]]] = {
     },
     "pytorch": {
         "no_graphs": [_Remedy('torch.compile(model, mode="reduce-overhead")')],
-        **{cause: [_Remedy("torch.compile(model)")] for cause in ("norm", "residual", "activation", "rope", "qk_norm")},
+        **{
+            cause: [_Remedy("torch.compile(model)")]
+            for cause in ("norm", "residual", "activation", "uncommon_function", "rope", "qk_norm")
+        },
         "softmax": [_Remedy("torch.nn.functional.scaled_dot_product_attention")],
     },
 }

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.phase_view import PhaseView, activations_of, launches_of, names_of, time_of
+from ledgerprobe.analysis.term_titles import FUNCTIONS, function_title
 from ledgerprobe.attribution.flops import PER_ELEMENT
 from ledgerprobe.ledger.figures import Entry, in_term_order
 from ledgerprobe.ledger.program import COMBO
@@ -35,6 +36,7 @@ class Verdict(NamedTuple):
     """Counts are sums over the phase. None is unknown."""
 
     term: str
+    title: str
     verdict: Literal["unfused", "single_kernel", "fused_with", "unknown"]
     fused_with: tuple[str, ...]
     kernels: Counter[str]
@@ -71,7 +73,7 @@ def _softmax(view: PhaseView) -> Verdict:
     if own.launches or not whole:
         return own
     launches, time = launches_of(whole), 0 if view.kernel_ns else None
-    return Verdict("softmax", "fused_with", ("attention",), names_of(whole), launches, launches, 0, 0, time)
+    return Verdict("softmax", own.title, "fused_with", ("attention",), names_of(whole), launches, launches, 0, 0, time)
 
 
 def _verdict(view: PhaseView, term: str) -> Verdict:
@@ -79,7 +81,9 @@ def _verdict(view: PhaseView, term: str) -> Verdict:
     entries = [entry for block in blocks for entry in block]
     launches, fused = launches_of(entries), launches_of(filter(_is_fused, entries))
     partners = in_term_order(other for entry in filter(_is_fused, entries) for other in entry.terms)
-    seen = Verdict(term, "unknown", tuple(p for p in partners if p != term), names_of(entries), launches, fused)
+    others, names = tuple(partner for partner in partners if partner != term), names_of(entries)
+    title = function_title(term, names, view) if term in FUNCTIONS else TITLES[term]
+    seen = Verdict(term, title, "unknown", others, names, launches, fused)
     jobs = _jobs(view, term, blocks)
     if not launches or jobs is None:
         return seen
@@ -115,7 +119,17 @@ def _jobs(view: PhaseView, term: str, blocks: list[list[Entry]]) -> int | None:
             if not _matches(_GENERAL_PURPOSE, entry.name) or _matches(_ONCE_A_JOB.get(term, ""), entry.name)
         )
         jobs += max(0 if term in _ONE_JOB_A_PASS else launches_of(markers), launches_of(block[:1]))
-    return jobs
+    return jobs + (sum(map(_second_pass, view.blocks)) if term == "rope" else 0)
+
+
+def _second_pass(block: list[Entry]) -> int:
+    """Where two half-batches overlap, a layer rotates again after it has attended and projected."""
+    order = ["rope", "attention", "attn_proj", "rope"]
+    for entry in block:
+        order = order[1:] if order[0] in entry.terms else order
+        if not order:
+            return launches_of([entry])
+    return 0
 
 
 def _bytes_above_floor(view: PhaseView, term: str, blocks: list[list[Entry]]) -> int | None:

@@ -30,9 +30,16 @@ class DramJoin:
         """The median of the launches with this function and grid, and its basis."""
         if not self._samples or activity.kind != "kernel":
             return None
-        samples = self._samples.get(_identity(activity.name), ())
-        sizes = [s.dram_bytes for s in samples if None in (s.grid, activity.grid) or s.grid == activity.grid]
+        sizes = [sample.dram_bytes for sample in self._samples_of(activity)]
         if not sizes:
             return None
         same_launch = activity.grid is not None and max(sizes) <= _AGREEMENT * min(sizes)
         return round(statistics.median(sizes)), "measured" if same_launch else "estimated"
+
+    def count_unjoined(self, activities: Iterable[Activity]) -> int:
+        joined = {sample for each in activities if each.kind == "kernel" for sample in self._samples_of(each)}
+        return sum(sample not in joined for samples in self._samples.values() for sample in samples)
+
+    def _samples_of(self, activity: Activity) -> list[DramSample]:
+        samples = self._samples.get(_identity(activity.name), ())
+        return [s for s in samples if None in (s.grid, activity.grid) or s.grid == activity.grid]

@@ -1,6 +1,7 @@
 """Loads kernels.toml and a user's additions, and answers from them."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from importlib.resources import files
 from typing import Literal, NamedTuple
@@ -62,19 +63,31 @@ class KernelRules:
                     raise ValueError(f"{min(unknown)!r} is not a term; the terms are {', '.join(TERMS)}")
         except (msgspec.DecodeError, re.error, RecursionError) as error:
             raise ValueError(str(error)) from error
-        self._rules = [*users, *_RULES.kernels]
+        self._users = users
+        self._unused = list(users)
         self._known: dict[str, Family] = {}
 
     def family(self, name: str) -> Family:
         if name not in self._known:
             function, whole = function_name(name), name[:_LONGEST_NAME_SEARCHED]
+            own = function.rpartition("::")[2]
+            searched = [(rule, function) for rule in self._users]
+            searched += [(rule, function if "::" in rule.name else own) for rule in _RULES.kernels]
             matching = (
-                Family(rule.terms, rule.shape)
-                for rule in self._rules
-                if re.search(rule.name, function, re.IGNORECASE) and re.search(rule.template, whole, re.IGNORECASE)
+                rule
+                for rule, text in searched
+                if re.search(rule.name, text, re.IGNORECASE) and re.search(rule.template, whole, re.IGNORECASE)
             )
-            self._known[name] = next(matching, Family())
+            first = next(matching, None)
+            self._unused = [rule for rule in self._unused if rule is not first]
+            self._known[name] = Family(first.terms, first.shape) if first else Family()
         return self._known[name]
+
+    def unused_patterns(self, names: Iterable[str]) -> list[str]:
+        """Of the user's rules that decide none of these names, nor any that was asked about before."""
+        for name in names if self._unused else ():
+            self.family(name)
+        return [rule.name for rule in self._unused]
 
 
 def function_name(name: str) -> str:

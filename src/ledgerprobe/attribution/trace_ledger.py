@@ -7,15 +7,18 @@ from functools import cached_property
 from ledgerprobe.attribution.architecture import Architecture, read_architecture
 from ledgerprobe.attribution.dram import DramJoin
 from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.attribution.layer_names import NVTX_PREFIX
+from ledgerprobe.attribution.layout_notes import describe_layouts, hold_against_config
 from ledgerprobe.attribution.marked_layers import place_by_marks
 from ledgerprobe.attribution.nvtx_layers import place_by_layer_names
 from ledgerprobe.attribution.placement import Place
 from ledgerprobe.attribution.plan_ledger import PlanLedger
-from ledgerprobe.attribution.reference import Reference, windowed
-from ledgerprobe.attribution.sequence import place_by_name, place_in_order, segment_of
+from ledgerprobe.attribution.reference import Pieces, Reference, windowed
+from ledgerprobe.attribution.sequence import StepLayout, place_by_name, place_in_order, segment_of
 from ledgerprobe.attribution.shapes import cache_bytes_per_token, call_cost
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
+from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
 from ledgerprobe.store.reader import RankLog
 
@@ -28,7 +31,7 @@ class TraceLedger:
     def __init__(self, log: RankLog) -> None:
         self.log = log
         self._dram = DramJoin(log.dram_samples)
-        self._places: dict[object, list[Place]] = {}
+        self._layouts: dict[object, StepLayout] = {}
         try:
             self._rules = KernelRules(log.assumptions.kernel_rules)
             self.model: Architecture | None = None
@@ -61,6 +64,28 @@ class TraceLedger:
         if self.model and not self._model_fits:
             layers, found = len(self._stage), self.layers_found or "none"
             yield f"the config has {layers} layers and the steps have {found}, so it was not used"
+        # A step that lost kernels has a warning of its own.
+        whole = (step for step in self.log.traced_steps if step.form == "step" and not self._lost(step))
+        yield from describe_layouts(list(map(self._layout, whole)))
+
+    def missing_share(self, phase: Phase) -> float:
+        """Of the phase's launches, those whose kernels the recording lacks. A replay may have held any number: 1."""
+        steps = [step for step in self.log.traced_steps if step.batch.phase == phase]
+        lost = [activity for step in steps for activity in self._lost(step)]
+        if any(activity.is_replay for activity in lost):
+            return 1
+        return len(lost) / sum(len(step.activities) for step in steps) if lost else 0
+
+    def _lost(self, step: TracedStep) -> list[Activity]:
+        """A summary lists every launch call, and so shows a loss only by having replays where no kernel is of one."""
+        if step.form != "summary":
+            return [self.log.activities[index] for index in filter(self._calls.__contains__, step.activities)]
+        seen = {activity.in_graph for activity in self.log.activities.values() if activity.kind == "kernel"}
+        return [call for call in self.activities(step) if call.is_replay and seen == {False}]
+
+    @cached_property
+    def _calls(self) -> set[int]:
+        return {index for index, activity in self.log.activities.items() if activity.lacks_kernels}
 
     @property
     def _stage(self) -> range:
@@ -76,18 +101,28 @@ class TraceLedger:
         return [self.log.activities[index] for index in step.activities]
 
     def places(self, step: TracedStep) -> list[Place]:
+        return self._layout(step).places
+
+    def _layout(self, step: TracedStep) -> StepLayout:
         identity = (step.form, step.activities)
-        if identity not in self._places:
-            activities, whole = self.activities(step), step.form == "step"
-            if step.form == "summary":
-                places = place_by_name(activities, self._rules)
-            else:
-                places = place_in_order(activities, self._rules, whole)
-            if whole:
-                places = place_by_layer_names(activities, places, self._rules, self._stage.start)
-                places = place_by_marks(activities, places)
-            self._places[identity] = places
-        return self._places[identity]
+        if identity not in self._layouts:
+            self._layouts[identity] = self._lay_out(step)
+        return self._layouts[identity]
+
+    def _lay_out(self, step: TracedStep) -> StepLayout:
+        activities = self.activities(step)
+        if step.form == "summary":
+            return place_by_name(activities, self._rules)
+        whole = step.form == "step" and not any(call.is_replay for call in self._lost(step))
+        layout = place_in_order(activities, self._rules, whole)
+        if whole:
+            places = place_by_layer_names(activities, layout.places, self._rules, self._stage.start)
+            layout.places = place_by_marks(activities, places)
+            if any(name.startswith(NVTX_PREFIX) for activity in activities for name in activity.operators):
+                layout.misfits.clear()  # TensorRT names each launch's role
+            elif self.model:
+                hold_against_config(layout, self.model, self._stage)
+        return layout
 
     @cached_property
     def layers_found(self) -> int | None:
@@ -111,7 +146,8 @@ class TraceLedger:
 
     def _entries_of(self, steps: list[TracedStep]) -> Iterator[Entry]:
         example = steps[0]
-        activities, places = self.activities(example), self.places(example)
+        activities, layout = self.activities(example), self._layout(example)
+        places = layout.places
         times = _summed(step.times_ns for step in steps)
         measured_dram = _summed(step.dram_bytes or [None] * len(activities) for step in steps)
         costs = self._costs(example, activities, places, times)
@@ -120,13 +156,15 @@ class TraceLedger:
             count = len(steps) * (example.counts[index] if example.counts else 1)
             figures = costs[index].times(count)
             _add_counts(figures, activity, count, times[index])
+            if activity.lacks_kernels and example.form != "summary":
+                figures.partial |= {"kernels", "device_ns", *["graph_kernels"] * activity.is_replay}
             if self.log.worker.device == "cpu":
                 figures.basis["kernels"] = "operators"
             if (dram := measured_dram[index]) is not None:
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = dram, "measured"
             elif joined := self._dram.bytes_of(activity):
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = joined[0] * count, joined[1]
-            segment = segment_of(terms)
+            segment = "draft" if index in layout.draft else segment_of(terms)
             yield Entry(
                 self.log.rank, example.batch.phase, segment, layer, terms, activity.name, positions[layer], figures
             )
@@ -141,7 +179,9 @@ class TraceLedger:
         model = self.model if step.form == "step" and self._model_fits else None
         self._add_cache_reads(costs, activities, places, times, batch, model)
         if model:
-            _fill_from_config(costs, activities, places, times, Reference(model, batch), len(model.layers))
+            twice = {places[index].layer for index in self._layout(step).run_twice}
+            pieces = {layer: _pieces(model, batch, layer, layer in twice) for layer in (None, *self._stage)}
+            _fill_from_config(costs, activities, places, times, pieces)
         for cost, place, activity in zip(costs, places, activities, strict=True):
             if _OVERHEADS.issuperset(place.terms) or activity.kind != "kernel":
                 cost.values["flops"] = 0
@@ -223,20 +263,27 @@ def _by_layer_and_term(activities: list[Activity], places: list[Place]) -> dict[
     return members
 
 
+def _pieces(model: Architecture, batch: Batch, layer: int | None, runs_twice: bool) -> Pieces:
+    if layer is None:
+        return Reference(model, batch).outside_layers()
+    if not runs_twice:
+        return Reference(model, batch).layer(layer)
+    halves = (Batch(batch.phase, *(size and (size + odd) // 2 for size in batch[1:])) for odd in (1, 0))
+    first, second = (Reference(model, half).layer(layer) for half in halves)
+    return {term: first[term] + second[term] for term in first}
+
+
 def _fill_from_config(
     costs: list[Figures],
     activities: list[Activity],
     places: list[Place],
     times: list[int | None],
-    reference: Reference,
-    layers: int,
+    by_layer: dict[int | None, Pieces],
 ) -> None:
     """Fill each column of a layer's term for which no kernel of that term has a figure."""
     additions = [Figures() for _ in costs]
     for layer, members in _by_layer_and_term(activities, places).items():
-        if layer is not None and layer >= layers:
-            continue
-        pieces = reference.outside_layers() if layer is None else reference.layer(layer)
+        pieces = by_layer.get(layer, {})
         for term in members.keys() & pieces.keys():
             indices, parts = members[term], pieces[term]
             if not parts:

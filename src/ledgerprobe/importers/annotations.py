@@ -19,6 +19,8 @@ class Mark(NamedTuple):
     start_ns: int
     batch: Batch
     engine: str | None
+    verifies: bool = False  # a drafter's tokens
+    unknown: str | None = None  # its name, if that shows only that a step begins
 
 
 def _from_sums(*numbers: int) -> Batch:
@@ -54,6 +56,10 @@ _KINDS: list[tuple[str, Callable[..., Batch], str | None]] = [
     (rf"execute_new_{_N}_cached_{_N}", lambda new, cached: _from_counts(new, None, cached), "vllm"),
     (rf"step\[DECODE bs={_N}", lambda requests: _from_counts(0, 0, requests), "sglang"),
     (rf"step\[EXTEND bs={_N} toks={_N}", lambda requests, tokens: _from_counts(requests, tokens, 0), "sglang"),
+    (rf"step\[MIXED bs={_N} toks={_N}", lambda requests, tokens: Batch("mixed", tokens, None, requests), "sglang"),
+    (rf"step\[MIXED bs={_N}", lambda requests: Batch("mixed", requests=requests), "sglang"),
+    (rf"step\[EXTEND bs={_N}", lambda requests: _from_counts(requests, None, 0), "sglang"),
+    (rf"step\[(?:TARGET_VERIFY|DRAFT_EXTEND\w*) bs={_N}", lambda requests: Batch(requests=requests), "sglang"),
     (rf"\[Executor\] _forward_step \d+: {_N} ctx reqs, {_N} ctx tokens, {_N} gen", _from_counts, "trtllm"),
     (
         rf"\[Executor\] _forward_step \d+: {_N} ctx reqs, {_N} gen",
@@ -63,27 +69,38 @@ _KINDS: list[tuple[str, Callable[..., Batch], str | None]] = [
     (re.escape(TENSORRT_STEP), Batch, "tensorrt"),
 ]
 _PATTERNS = [(re.compile(pattern), read, engine) for pattern, read, engine in _KINDS]
+# Engines add kinds of step, and change what a mark says.
+_ANY_MARK = re.compile(r"step\[|execute_\D*\d|\[Executor\] _forward_step|ledgerprobe step ")
 
 
 def step_marks(annotations: Iterable[Range]) -> list[Mark]:
-    found: list[tuple[int, Range, Mark]] = []
-    for annotation in annotations:
-        for rank, (pattern, read, engine) in enumerate(_PATTERNS):
-            if match := pattern.match(annotation.name):
-                found.append((rank, annotation, Mark(annotation.start_ns, read(*map(int, match.groups())), engine)))
-                break
-
-    marks: list[tuple[int, Mark]] = []
+    """Marks of several kinds that overlap are one step's. Two of one kind never are, whatever their lengths say."""
+    marks: list[Mark] = []
+    kinds: set[int] = set()
     end_ns = 0
-    for rank, annotation, mark in sorted(found, key=lambda item: item[1].start_ns):
-        if marks and annotation.start_ns < end_ns:
-            best, kept = marks[-1]
-            merged = Mark(kept.start_ns, mark.batch if rank < best else kept.batch, kept.engine or mark.engine)
-            marks[-1] = (min(rank, best), merged)
+    for annotation in sorted(annotations, key=lambda annotation: annotation.start_ns):
+        if (found := _read(annotation)) is None:
+            continue
+        kind, mark = found
+        if marks and annotation.start_ns < end_ns and kind not in kinds:
+            kept, best = marks[-1], mark if kind < min(kinds) else marks[-1]
+            marks[-1] = best._replace(start_ns=kept.start_ns, engine=kept.engine or mark.engine)
+            kinds.add(kind)
+            end_ns = min(end_ns, annotation.start_ns + annotation.duration_ns)
         else:
-            marks.append((rank, mark))
-            end_ns = annotation.start_ns + annotation.duration_ns
-    return [mark for _, mark in marks]
+            marks.append(mark)
+            kinds, end_ns = {kind}, annotation.start_ns + annotation.duration_ns
+    return marks
+
+
+def _read(annotation: Range) -> tuple[int, Mark] | None:
+    for kind, (pattern, read, engine) in enumerate(_PATTERNS):
+        if match := pattern.match(annotation.name):
+            batch = read(*map(int, match.groups()))
+            return kind, Mark(annotation.start_ns, batch, engine, verifies="TARGET_VERIFY" in match[0])
+    if _ANY_MARK.match(annotation.name):
+        return len(_PATTERNS), Mark(annotation.start_ns, Batch(), None, unknown=annotation.name)
+    return None
 
 
 def capture_size(annotations: list[Range], at_ns: int) -> int | None:

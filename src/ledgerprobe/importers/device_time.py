@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ledgerprobe.attribution.kernel_rules import function_name
 from ledgerprobe.importers.timeline import Call, DeviceEvent
 
 _SHORTEST_STALL_NS = 1_000_000
+_LONGEST_OVERLAP_NS = 100_000  # neighbours on one stream do overlap, by microseconds
 
 
 @dataclass
@@ -16,8 +18,35 @@ class StepTime:
     stalls: list[tuple[int, int]] = field(default_factory=list)  # start and length
 
 
+def cut_overlong(events: list[DeviceEvent]) -> list[DeviceEvent]:
+    """A stream runs in order, so what long outlasts the next on its stream is ended there. Returns those, uncut."""
+    overlong = []
+    latest: dict[object, int] = {}
+    for at, (start_ns, duration_ns, _, activity, stream) in enumerate(events):
+        if stream is None or activity.kind == "call":
+            continue
+        before_at = latest.get(stream, at)
+        before, latest[stream] = events[before_at], at
+        if before.start_ns + before.duration_ns > start_ns + duration_ns + _LONGEST_OVERLAP_NS:
+            overlong.append(before)
+            events[before_at] = before._replace(duration_ns=start_ns - before.start_ns)
+    return overlong
+
+
+def describe_overlong(events: Sequence[DeviceEvent]) -> str | None:
+    if not events:
+        return None
+    longest = max(events, key=lambda event: event.duration_ns)
+    some = f"{len(events)} kernels outlast later ones on their" if events[1:] else "a kernel outlasts later ones on its"
+    return (
+        f"{some} stream, which is impossible, so only the time until the next began is counted; the longest claimed "
+        f"{longest.duration_ns / 1e6:,.1f} ms: {function_name(longest.activity.name)[:80]}"
+    )
+
+
 def time_steps(steps: Sequence[Sequence[DeviceEvent]]) -> list[StepTime]:
     """A gap belongs to the step that ran last. One longer than all that step's work is a stall, and is set apart."""
+    steps = [[event for event in events if event.activity.kind != "call"] for events in steps]
     times = [StepTime(min((event.start_ns for event in events), default=0)) for events in steps]
     spans = sorted((e.start_ns, e.start_ns + e.duration_ns, at) for at, events in enumerate(steps) for e in events)
     gaps: list[tuple[int, int, int]] = []
@@ -38,8 +67,7 @@ def time_steps(steps: Sequence[Sequence[DeviceEvent]]) -> list[StepTime]:
     return times
 
 
-def describe_stalls(times: Sequence[StepTime], calls: Sequence[Call]) -> str | None:
-    stalls = [stall for time in times for stall in time.stalls]
+def describe_stalls(stalls: Sequence[tuple[int, int]], calls: Sequence[Call]) -> str | None:
     if not stalls:
         return None
     start, length = max(stalls, key=lambda stall: stall[1])

@@ -1,20 +1,25 @@
 """Tells each file's format by its content, and reads it."""
 
-from collections.abc import Callable, Container, Iterable
+import re
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ledgerprobe.errors import InputError
 from ledgerprobe.importers import ncu, nsys_csv
 from ledgerprobe.importers.host_operators import with_operators_as_kernels
 from ledgerprobe.importers.kineto import read_kineto
+from ledgerprobe.importers.nsight_tools import export_counters
 from ledgerprobe.importers.nsys_sqlite import SQLITE, read_nsys_report, read_nsys_sqlite
-from ledgerprobe.importers.source import Source
-from ledgerprobe.importers.tables import Table
+from ledgerprobe.importers.source import Source, with_numbers_in_order
+from ledgerprobe.importers.tables import TableFile
 from ledgerprobe.importers.timeline import Recording
 
 _NSYS_REPORT = b"NVIDIA Tegra Profiler Report"
-_KNOWN = "a PyTorch profiler trace, a Nsight Systems export or CSV report, a Nsight Compute CSV, or a TensorRT plan"
+_NCU_REPORT = b"NVR\0"
+_KNOWN = "a PyTorch profiler trace, a report of Nsight Systems or Nsight Compute, or a TensorRT plan"
 
 
 @dataclass
@@ -23,21 +28,36 @@ class Inputs:
 
     take: Callable[[Recording], None]
     counts_operators: bool = False
-    counters: list[tuple[Table, list[ncu.Measurement]]] = field(default_factory=list)
+    counters: list[ncu.Counters] = field(default_factory=list)
     skipped: list[InputError] = field(default_factory=list)
+    _reports: list[nsys_csv.Report] = field(default_factory=list)
+    _exports: dict[Path, Path] = field(default_factory=dict)  # Nsight Systems recordings, by their name less its suffix
 
     def read(self, paths: Iterable[Path], needs_kernels: bool = True, taken: Container[Path] = ()) -> None:
         """A file that was named must be usable. One that was found in a directory is skipped if it is not."""
-        reports: list[Table] = []
         named = list(paths)
-        for path in (file for file in files_in(named) if file not in taken):
+
+        @contextmanager
+        def reading(path: Path) -> Iterator[None]:
             try:
-                self._hand_on(self._read_file(Source(path), reports), needs_kernels)
+                yield
             except InputError as error:
                 if path in named:
                     raise
                 self.skipped.append(error)
-        self._hand_on(nsys_csv.read_nsys_reports(reports, self.skipped.append), needs_kernels)
+
+        files = [file for file in files_in(named) if file not in taken]
+        for path in files:
+            if path.suffix == ".nsys-rep" and (export := path.with_suffix(".sqlite")) in files:
+                self.skipped.append(InputError(f"{path}: its export {export.name} is read in its place"))
+                continue
+            with reading(path):
+                self._hand_on(self._read_file(Source(path)), needs_kernels)
+        for recording in nsys_csv.join_reports(self._reports, self._exports, self.skipped.append):
+            with reading(recording.source):
+                self._hand_on([recording], needs_kernels)
+        inner = (entry for path in named if path.is_dir() for entry in _entries_of(path) if not entry.is_file())
+        self.skipped += [InputError(f"{entry}: is not a file; name a directory to import it") for entry in inner]
 
     def _hand_on(self, recordings: list[Recording], needs_kernels: bool) -> None:
         for recording in map(with_operators_as_kernels, recordings) if self.counts_operators else recordings:
@@ -45,48 +65,56 @@ class Inputs:
                 raise InputError(f"{recording.source}: holds no GPU kernels{_why_none(recording)}")
             self.take(recording)
 
-    def _read_file(self, source: Source, reports: list[Table]) -> list[Recording]:
-        head = source.head()
+    def _read_file(self, source: Source) -> list[Recording]:
+        head, path = source.head(), source.path
         if not head:
-            raise InputError(f"{source.path}: is empty{', or cut off at its start' * source.cut_off}")
-        if head.startswith(SQLITE):
-            return read_nsys_sqlite(source)
-        if head.startswith(_NSYS_REPORT) or (source.path.suffix == ".nsys-rep" and b"\0" in head):
-            return read_nsys_report(source.path)
+            raise InputError(f"{path}: is empty{', or cut off at its start' * source.cut_off}")
+        if head.startswith((SQLITE, _NSYS_REPORT)) or (path.suffix == ".nsys-rep" and b"\0" in head):
+            recordings = read_nsys_sqlite(source) if head.startswith(SQLITE) else read_nsys_report(path)
+            self._exports[path.with_name(re.sub(r"\.(sqlite|nsys-rep)(\.gz)?$", "", path.name))] = path
+            return recordings
+        if head.startswith(_NCU_REPORT) or (path.suffix in (".ncu-rep", ".ncu-repz") and b"\0" in head):
+            with TemporaryDirectory() as scratch:
+                self._read_tables(Source(export_counters(path, Path(scratch, path.name))), path)
+            return []
         text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
         if text.startswith(b"{") or (text.startswith(b"[") and text[1:].lstrip()[:1] in (b"{", b"[", b"]")):
             return read_kineto(source)
-        table = Table(source, lambda header: ncu.is_ncu_header(header) or nsys_csv.report_kind(header) is not None)
-        if not table.header:
-            nearly = Table(source, lambda header: nsys_csv.missing_column(header) is not None).header
-            if column := nsys_csv.missing_column(nearly):
-                raise InputError(f"{source.path}: is like an nsys report, but lacks the column {column!r}")
-            raise InputError(f"{source.path}: is not {_KNOWN}")
-        if not ncu.is_ncu_header(table.header):
-            reports.append(table)
-        elif measurements := ncu.read_measurements(table):
-            self.counters.append((table, measurements))
-        else:
-            raise InputError(f"{source.path}: holds no GPU kernels")
+        self._read_tables(source, path)
         return []
+
+    def _read_tables(self, source: Source, path: Path) -> None:
+        file = TableFile(source, lambda header: ncu.is_ncu_header(header) or bool(nsys_csv.report_kind(header)))
+        if not file.next_header:
+            nearly = TableFile(source, lambda header: nsys_csv.missing_column(header) is not None).next_header
+            if column := nsys_csv.missing_column(nearly):
+                raise InputError(f"{path}: is like an nsys report, but lacks the column {column!r}")
+            raise InputError(f"{path}: is not {_KNOWN}")
+        for table in file:
+            if ncu.is_ncu_header(table.header):
+                self.counters.append(ncu.read_counters(table, path))
+            else:
+                self._reports.append(nsys_csv.read_report(table))
 
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
-    return list(dict.fromkeys(file for path in paths for file in _files_in(path)))
+    found = (filter(Path.is_file, _entries_of(path)) if path.is_dir() else [path] for path in paths)
+    return list(dict.fromkeys(file for files in found for file in files))
 
 
-def _files_in(path: Path) -> list[Path]:
-    if not path.is_dir():
-        return [path]
+def _entries_of(directory: Path) -> list[Path]:
     try:
-        return sorted(file for file in path.iterdir() if file.is_file() and not file.name.startswith("."))
+        entries = [entry for entry in directory.iterdir() if not entry.name.startswith(".")]
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
+        raise InputError(f"{directory}: {error.strerror}") from error
+    return sorted(entries, key=lambda entry: with_numbers_in_order(entry.name))
 
 
 def _why_none(recording: Recording) -> str:
     if any("cut off" in warning for warning in recording.warnings):
         return " before the point where it is cut off or damaged"
+    if skipped := next((warning for warning in recording.warnings if "skipped" in warning), None):
+        return f"; {skipped}"
     if recording.timeline and any(call.launches for call in recording.timeline.calls):
         return ", only launch calls; was it recorded with hardware counters, or during a graph capture?"
     return "; was it recorded without GPU activity, or in a frontend process?"

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
-from ledgerprobe.importers.timeline import Call, DeviceEvent, Range, Recording
+from ledgerprobe.importers.timeline import Call, DeviceEvent, Range, Recording, by_start
 from ledgerprobe.ledger.trace import Activity
 
 _LAUNCH = re.compile(r"(aten|c10d|_\w+)::")  # other namespaces hold wrappers
@@ -22,9 +22,9 @@ def with_operators_as_kernels(recording: Recording) -> Recording:
     launches = list(enumerate(_launches(recording.timeline.operators)))
     timeline = replace(
         recording.timeline,
-        events=[
+        events=by_start(
             DeviceEvent(at.start_ns, at.duration_ns, number, Activity(at.name, "kernel")) for number, at in launches
-        ],
+        ),
         calls=[Call(at.start_ns, 0, number, at.thread, "Launch") for number, at in launches],
     )
     warning = "there is no GPU, so launches are operators; PyTorch's profiler does not see compiled CPU kernels"

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 from ledgerprobe.attribution.dram import DramJoin
@@ -10,16 +11,16 @@ from ledgerprobe.attribution.kernel_rules import KernelRules
 from ledgerprobe.errors import InputError
 from ledgerprobe.importers import ncu
 from ledgerprobe.importers.capture import Captures
-from ledgerprobe.importers.device_time import describe_stalls, time_steps
 from ledgerprobe.importers.formats import Inputs, files_in
 from ledgerprobe.importers.plans import Plans, RankPlan
-from ledgerprobe.importers.steps import cut_into_steps
+from ledgerprobe.importers.rank_stream import Extent, RankStream
+from ledgerprobe.importers.steps import Steps
 from ledgerprobe.importers.timeline import Recording, Timeline
 from ledgerprobe.ledger.model import Worker
-from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
+from ledgerprobe.ledger.trace import Assumptions, DramSample
 from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, create_run
 from ledgerprobe.store.reader import read_run
-from ledgerprobe.store.writer import append_records, stream_path
+from ledgerprobe.store.writer import append_records
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Options:
 
 
 def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> list[str]:
-    """Returns notes on the files that were skipped. A failed import leaves no run behind."""
+    """Returns notes, such as on the files that were skipped. A failed import leaves no run behind."""
     existed = run.exists()
     create_run(run)
     try:
@@ -54,7 +55,8 @@ class _Import:
         self._options = options
         self._rules = KernelRules(options.assumptions.kernel_rules)
         self._captures = _read_captures(options.captures)
-        self._written = 0
+        self._streams: dict[int, RankStream] = {}
+        self._notes: list[str] = []
         self._plans: dict[int, RankPlan] = {}
 
     def read(self, paths: Sequence[Path]) -> list[str]:
@@ -70,23 +72,34 @@ class _Import:
                 shutil.copy(file, self._run)
         inputs = Inputs(self._write, self._options.counts_operators)
         inputs.read(others, taken=taken)
-        if not self._written:
+        if not self._streams:
             for rank, planned in self._plans.items():
-                self._append(rank, [("worker", planned.worker), *_plan_records(planned)], planned.warnings)
-        if inputs.counters and (self._written or earlier_runs):
-            self._join_counters(inputs)
+                self._streams[rank] = RankStream(self._run, planned.worker, _plan_records(planned))
+                self._streams[rank].warn(planned.warnings)
+        if inputs.counters and (self._streams or earlier_runs):
+            self._join_counters(inputs.counters)
         elif inputs.counters:
-            recordings = [ncu.as_recording(*counters) for counters in inputs.counters]
-            summaries = [summary for recording in recordings for summary in recording.summaries]
-            warnings = [f"{r.source.name}: {warning}" for r in recordings for warning in r.warnings]
-            self._write(replace(recordings[0], summaries=summaries, warnings=warnings))
-        elif not self._written:
+            self._write(ncu.as_recording(inputs.counters))
+        elif not self._streams:
             if len(inputs.skipped) == 1:
                 raise inputs.skipped[0]
-            raise InputError(
-                f"{paths[0]}: {'is already a run' if earlier_runs else 'holds no recording of GPU kernels'}"
-            )
-        return [*plans.notes, *(f"skipped {error}" for error in inputs.skipped)]
+            cause = "is already a run" if earlier_runs else "holds no recording of GPU kernels"
+            raise InputError(f"{paths[0]}: {cause}")
+        self._warn_of_unused_rules()
+        return [*plans.notes, *self._notes, *(f"skipped {error}" for error in inputs.skipped)]
+
+    def _warn_of_unused_rules(self) -> None:
+        listed = (layer for planned in self._plans.values() if planned.plan for layer in planned.plan.layers)
+        names = [name for layer in listed for name in (layer.name, layer.tactic) if name]
+        names += [name for stream in self._streams.values() for name in stream.kernel_names]
+        warnings = [
+            f"your rule {pattern!r} matches no kernel, or none that an earlier rule leaves; `name` is searched in the "
+            "function's name, and `template` in what follows it"
+            for pattern in self._rules.unused_patterns(names)
+        ]
+        self._notes += warnings
+        for stream in list(self._streams.values())[:1]:
+            stream.warn(warnings)
 
     def _check_options(self) -> None:
         if self._plans:
@@ -97,27 +110,42 @@ class _Import:
         if given.phase or self._options.profile is not None:
             raise InputError("--phase and --profile are for a TensorRT plan, and none was given")
 
-    def _join_counters(self, inputs: Inputs) -> None:
+    def _join_counters(self, files: list[ncu.Counters]) -> None:
         samples = [
             DramSample(activity.name, activity.grid, dram_bytes)
-            for _, measurements in inputs.counters
-            for activity, _, dram_bytes, _ in measurements
+            for file in files
+            for activity, _, dram_bytes, _ in file.measurements
             if dram_bytes is not None
         ]
-        name, join = inputs.counters[0][0].source.path, DramJoin(samples)
+        name, join = files[0].path, DramJoin(samples)
         if not samples:
             raise InputError(f"{name}: {ncu.NO_DRAM_BYTES}")
-        if not any(join.bytes_of(a) for log in read_run([self._run]).ranks for a in log.activities.values()):
+        activities = [activity for log in read_run([self._run]).ranks for activity in log.activities.values()]
+        if (unjoined := join.count_unjoined(activities)) == len(samples):
             raise InputError(f"{name}: none of its kernels is in the other recording, with the same grid")
+        self._notes += [warning for file in files for warning in file.warnings]
+        if unjoined:
+            self._notes.append(f"{unjoined:,} of Nsight Compute's {len(samples):,} launches match no kernel and grid")
         for stream in self._run.glob(STREAM_PATTERN):
             append_records(stream, [("dram", samples)])
 
     def _write(self, recording: Recording) -> None:
-        options, steps, engine = self._options, list(recording.summaries), None
-        warnings = list(recording.warnings)
-        if recording.timeline:
-            engine = self._add_timeline(recording.timeline, steps, warnings)
-        rank = self._written if recording.rank is None else recording.rank
+        steps = Steps(recording.timeline or Timeline(), self._rules, self._captures)
+        extent = Extent.of(recording, steps.marks)
+        stream = next((each for each in self._streams.values() if each.is_continued_by(extent)), None)
+        if stream:
+            self._notes.append(f"{recording.source}: continues rank {stream.worker.rank}, being of the same process")
+        source = f"{recording.source.name}: " * bool(stream)
+        stream = stream or self._new_stream(recording, steps.engine)
+        stream.add(recording, chain(recording.summaries, steps), extent)
+        stream.warn(source + warning for warning in (*recording.warnings, *steps.warnings()))
+
+    def _new_stream(self, recording: Recording, engine: str | None) -> RankStream:
+        options, rank = self._options, recording.rank or 0
+        while rank in self._streams:
+            rank += max(recording.world_size or 1, 1)
+        if recording.rank not in (None, rank):
+            recording.warnings.append(f"{recording.source.name} is of rank {recording.rank}, as another file is")
         worker = Worker(
             engine=engine or "unknown",
             engine_version=None,
@@ -137,42 +165,8 @@ class _Import:
             described = _plan_records(planned)
         elif self._plans:
             raise InputError(f"{recording.source}: holds rank {rank}, and the plan's last is {max(self._plans)}")
-        ids: dict[Activity, int] = {}
-        numbered = [
-            replace(step, activities=tuple(ids.setdefault(activity, len(ids)) for activity in activities))
-            for step, activities in steps
-        ]
-        # A separate list of all launch calls leaves none for the kernels to count.
-        items = [
-            a._replace(host_launches=a.host_launches or 0) if recording.counts_all_launch_calls else a for a in ids
-        ]
-        records = [("worker", worker), *described, ("activities", Activities(0, tuple(items)))]
-        self._append(rank, [*records, *(("traced_step", step) for step in numbered)], warnings)
-
-    def _append(self, rank: int, records: list[tuple[str, object]], warnings: list[str]) -> None:
-        ending = [*(("warning", warning) for warning in warnings), ("closed", True)]
-        append_records(stream_path(self._run, rank), [*records, *ending])
-        self._written += 1
-
-    def _add_timeline(
-        self, timeline: Timeline, steps: list[tuple[TracedStep, list[Activity]]], warnings: list[str]
-    ) -> str | None:
-        cut = cut_into_steps(timeline, self._rules, self._captures)
-        times = time_steps([[item.event for item in draft.items if item.event] for draft in cut.drafts])
-        for draft, time in zip(cut.drafts, times, strict=True):
-            step = TracedStep(
-                draft.form,
-                draft.batch,
-                activities=(),
-                times_ns=tuple(item.event.duration_ns if item.event else 0 for item in draft.items),
-                start_ns=time.start_ns,
-                wall_ns=time.wall_ns,
-                busy_ns=time.busy_ns,
-                stall_ns=sum(length for _, length in time.stalls),
-            )
-            steps.append((step, [item.activity for item in draft.items]))
-        warnings += filter(None, (*cut.warnings, describe_stalls(times, timeline.calls)))
-        return cut.engine
+        self._streams[rank] = RankStream(self._run, worker, described)
+        return self._streams[rank]
 
 
 def _plan_records(planned: RankPlan) -> list[tuple[str, object]]:

@@ -1,7 +1,6 @@
 """Reads a PyTorch profiler trace."""
 
 import math
-import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,8 +9,20 @@ from typing import Any
 
 import msgspec
 
-from ledgerprobe.importers.source import Source
-from ledgerprobe.importers.timeline import Call, DeviceEvent, Range, Recording, Timeline, moved_bytes
+from ledgerprobe.importers.source import Source, rank_in_name
+from ledgerprobe.importers.timeline import (
+    LOST_KERNEL,
+    Call,
+    DeviceEvent,
+    Range,
+    Recording,
+    Timeline,
+    by_start,
+    copies_left_out,
+    is_possible,
+    moved_bytes,
+    skipped_events,
+)
 from ledgerprobe.importers.trace_json import Event, TraceJson
 from ledgerprobe.ledger.trace import Activity, Argument
 
@@ -23,12 +34,13 @@ _DTYPES = {
     "long int": ("int64", 8), "long": ("int64", 8), "int": ("int32", 4), "short int": ("int16", 2), "bool": ("bool", 1),
     "unsigned char": ("uint8", 1), "signed char": ("int8", 1), "unsigned int": ("uint32", 4),
 }  # fmt: skip
-_RANK_IN_NAME = re.compile(r"rank[-_]?(\d+)|TP-(\d+)")
+_CLOCK_SKEW_NS = 500_000_000  # far more than the device's clock and the host's differ by
 
 
 class _Arguments(msgspec.Struct, gc=False):
     correlation: int | None = None
     device: int | None = None
+    stream: int | str | None = None
     grid: tuple[int, ...] | None = None
     block: tuple[int, ...] | None = None
     bytes: int | None = None
@@ -47,42 +59,60 @@ _decode_shapes = msgspec.json.Decoder(_Shapes).decode
 
 def read_kineto(source: Source) -> list[Recording]:
     """One recording for each device that ran a kernel, or one with none."""
-    trace, host, skipped = TraceJson(source), Timeline(), 0
+    trace, host = TraceJson(source), Timeline()
     devices: dict[int, list[DeviceEvent]] = defaultdict(list)
     activities: dict[Activity, Activity] = {}
+    process = None
     for events in trace.events():
         for event in events:
             try:
                 if event.cat in _WANTED and event.ph == "X":
                     _take(event, host, devices, activities)
+                    process = event.pid if event.cat in _CALLS else process
             except (TypeError, ValueError, OverflowError):
-                skipped += 1
+                trace.note_broken(msgspec.json.encode(event).decode(errors="replace"))
+    _skip_those_before_their_launch(devices, host, trace)
 
-    warnings = [f"{skipped} malformed events were skipped"] if skipped else []
+    working = [d for d in sorted(devices) if any(event.activity.kind == "kernel" for event in devices[d])]
+    warnings = [skipped_events(trace.broken_events)] * bool(trace.broken_events)
     if trace.cut_off or source.cut_off:
         warnings.append("the file is cut off or damaged, and this is what came before that")
-    working = [d for d in sorted(devices) if any(event.activity.kind == "kernel" for event in devices[d])]
-    rank, world_size = (_field(trace.header.get("distributed_info"), name, int) for name in ("rank", "world_size"))
-    if rank is None and (named := _RANK_IN_NAME.search(source.path.name)):
-        rank = int(named[1] or named[2])
-    properties = trace.header.get("device_properties")
+    if copies := sum(len(events) for device, events in devices.items() if device not in working):
+        warnings.append(copies_left_out(copies))
+    rank, world_size = (_field(trace.header.get("distributedInfo"), name, int) for name in ("rank", "world_size"))
+    rank = rank_in_name(source.path) if rank is None else rank
+    properties = trace.header.get("deviceProperties")
     recordings = []
     for number, device in enumerate(working or [0]):
         elsewhere = {event.correlation for other in working if other != device for event in devices[other]}
         calls = [call for call in host.calls if call.correlation not in elsewhere] if elsewhere else host.calls
+        lost = (DeviceEvent(0, 0, each, LOST_KERNEL) for each in trace.lost_kernels if each not in elsewhere)
         recordings.append(
             Recording(
                 source.path,
-                Timeline(devices[device], calls, host.operators, host.annotations),
+                Timeline(by_start([*devices[device], *lost]), calls, host.operators, host.annotations),
                 # A kernel's device number is not an index into the properties, and a host's GPUs are alike.
                 device=_field(properties[0], "name", str) if properties and isinstance(properties, list) else None,
                 rank=number if len(working) > 1 else rank,
                 world_size=world_size,
-                started_ns=_field(trace.header, "base_time_nanoseconds", int) or 0,
+                started_ns=_field(trace.header, "baseTimeNanoseconds", int) or 0,
+                process=None if process is None else (trace.header.get("host_name"), process, device),
                 warnings=list(warnings),
             )
         )
     return recordings
+
+
+def _skip_those_before_their_launch(devices: dict[int, list[DeviceEvent]], host: Timeline, trace: TraceJson) -> None:
+    earliest = {call.correlation: call.start_ns - _CLOCK_SKEW_NS for call in reversed(host.calls) if call.correlation}
+    for device, events in devices.items():
+        devices[device] = []
+        for event in events:
+            if event.start_ns >= earliest.get(event.correlation or 0, event.start_ns):
+                devices[device].append(event)
+            else:
+                trace.broken_events += 1
+                trace.lost_kernels += [event.correlation or 0] * (event.activity.kind == "kernel")
 
 
 def _field(mapping: Any, name: str, kind: type) -> Any:
@@ -94,8 +124,8 @@ def _take(
     event: Event, host: Timeline, devices: dict[int, list[DeviceEvent]], activities: dict[Activity, Activity]
 ) -> None:
     start, duration, name = round(float(event.ts) * 1000), round(float(event.dur) * 1000), sys.intern(event.name)
-    if duration < 0:
-        raise ValueError("negative duration")
+    if not is_possible(start, duration):
+        raise ValueError("impossible times")
     thread = hash((event.pid, event.tid))
     if event.cat == "cpu_op":
         if not name.startswith("Torch-Compiled Region"):
@@ -111,9 +141,8 @@ def _take(
         details, kind = _decode_arguments(event.args), _DEVICE_KINDS[event.cat]
         size = None if kind == "kernel" else moved_bytes(name, details.bytes)
         activity = Activity(name, kind, grid=details.grid, block=details.block, moved_bytes=size)
-        devices[details.device or 0].append(
-            DeviceEvent(start, duration, details.correlation, activities.setdefault(activity, activity))
-        )
+        activity, stream = activities.setdefault(activity, activity), (details.stream, thread)
+        devices[details.device or 0].append(DeviceEvent(start, duration, details.correlation, activity, hash(stream)))
 
 
 @lru_cache(maxsize=4096)

@@ -1,27 +1,56 @@
 """Reads the CSV reports of `nsys stats`."""
 
 import re
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from ledgerprobe.errors import InputError
+from ledgerprobe.importers.event_spool import EventSpool, SpooledDevice, SpooledEvent
+from ledgerprobe.importers.source import rank_in_name, with_numbers_in_order
 from ledgerprobe.importers.steps import graph_kernels_missing
-from ledgerprobe.importers.tables import Table, dimensions, split_heading
-from ledgerprobe.importers.timeline import Call, DeviceEvent, Recording, Timeline, moved_bytes
+from ledgerprobe.importers.tables import Row, Table, dimensions, is_total, split_heading
+from ledgerprobe.importers.timeline import (
+    LOST_KERNEL,
+    Call,
+    Recording,
+    Timeline,
+    copies_left_out,
+    is_possible,
+    moved_bytes,
+)
 from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
 
-# Of one recording's reports, the most detailed is used.
-_REPORTS = {
-    "gpu_trace": {"start", "duration", "name"},
-    "kern_sum": {"totaltime", "instances", "name"},
-    "kern_exec_sum": {"count", "kavg", "kernelname"},
-    "api_sum": {"totaltime", "numcalls", "name"},
-    "nvtx_sum": {"totaltime", "instances", "range"},
+# Of one recording's reports of kernels, the most detailed is used.
+_OF_KERNELS = {
+    "cuda_gpu_trace": {"start", "duration", "name"},
+    "cuda_gpu_kern_sum": {"totaltime", "instances", "name"},
+    "cuda_kern_exec_sum": {"count", "kavg", "kernelname"},
 }
-_REPORT_IN_NAME = re.compile(r"[._-]?(cuda|nvtx)_\w+|\.csv|\.gz")
+_REPORTS = {
+    "host trace": {"start", "duration", "name", "tid"},  # of API calls or NVTX ranges
+    **_OF_KERNELS,
+    "cuda_api_sum": {"totaltime", "numcalls", "name"},
+    "nvtx_sum": {"totaltime", "instances", "range"},
+    "memory": {"count", "operation"},
+}
+_REPORT_IN_NAME = re.compile(
+    r"[._-]?(?:(?:cuda|nvtx)_[a-z_]*?(?:sum|trace)|gpukernsum|gputrace|cudaapisum)(?:_base|_mangled)?|\.csv|\.gz"
+)
+_DESCRIBING = ("name", "device", "bytes", *(kind + axis for kind in ("grd", "blk") for axis in "xyz"))
+
+
+@dataclass
+class Report:
+    path: Path
+    kind: str
+    recordings: list[Recording] = field(default_factory=list)
+    has_replays: bool | None = None  # known of a trace
+    launch_calls: Counter[str] = field(default_factory=Counter)
+    warnings: list[str] = field(default_factory=list)
 
 
 def report_kind(header: list[str]) -> str | None:
@@ -32,107 +61,168 @@ def report_kind(header: list[str]) -> str | None:
 def missing_column(header: list[str]) -> str | None:
     """For a header that is a report's but for one column."""
     names = {split_heading(heading)[0] for heading in header}
-    return next((min(needed - names) for needed in _REPORTS.values() if len(needed - names) == 1), None)
+    lacking = (needed - names for kind, needed in _REPORTS.items() if kind.startswith("cuda"))
+    return next((min(columns) for columns in lacking if len(columns) == 1), None)
 
 
-@dataclass
-class _Row:
-    table: Table
-    columns: dict[str, tuple[int, str]]
-    cells: list[str]
-
-    def text(self, name: str) -> str:
-        return self.cells[self.columns[name][0]].strip() if name in self.columns else ""
-
-    def number(self, name: str) -> int | None:
-        return self.table.whole(self.text(name), self.columns[name][1]) if name in self.columns else None
-
-
-def _rows(table: Table) -> list[_Row]:
-    columns = {name: (index, unit) for index, (name, unit) in enumerate(map(split_heading, table.header))}
-    rows = [_Row(table, columns, cells) for cells in table.whole_rows(len(table.header))]
-    if rows and not any(row.text("name") or row.text("kernelname") for row in rows):
-        raise InputError(f"{table.source.path}: its column of names is empty")
-    return rows
+def read_report(table: Table) -> Report:
+    report, columns = Report(table.path, report_kind(table.header) or "unknown"), _Columns(table)
+    if report.kind == "cuda_gpu_trace":
+        _read_trace(columns, report)
+    elif report.kind in _OF_KERNELS:
+        report.recordings.append(_from_sums(columns, exact=report.kind == "cuda_gpu_kern_sum"))
+    elif report.kind == "cuda_api_sum":
+        calls = [(name, count) for name, count, _ in columns.counted_rows("name", "numcalls")]
+        if not any(name.startswith(("cu", "hip")) for name, _ in calls):  # the system's calls have the same columns
+            report.kind = "osrt_sum"
+        for name, count in calls:
+            report.launch_calls += {name: count * Call(0, 0, None, None, name).launches}
+    report.warnings += table.warnings()
+    return report
 
 
-def read_nsys_reports(tables: list[Table], skip: Callable[[InputError], None]) -> list[Recording]:
-    """Reports whose file names differ only in the report's name are of one recording."""
-    groups: dict[Path, dict[str | None, Table]] = defaultdict(dict)
-    for table in tables:
-        path = table.source.path
-        groups[path.parent / _REPORT_IN_NAME.sub("", path.name)].setdefault(report_kind(table.header), table)
-    recordings: list[Recording] = []
-    for reports in groups.values():
-        kind = next(kind for kind in _REPORTS if kind in reports)
-        table = reports[kind]
-        if kind in ("api_sum", "nvtx_sum"):
-            cause = "holds no kernels; import it with its cuda_gpu_kern_sum or cuda_gpu_trace report"
-            skip(InputError(f"{table.source.path}: {cause}"))
-            continue
-        own = _from_trace(table) if kind == "gpu_trace" else [_from_sums(table, exact=kind == "kern_sum")]
-        if "api_sum" in reports and own:
-            _add_launch_calls(own[0], reports["api_sum"])
-        for recording in own:
-            if table.cut_off:
-                recording.warnings.append("the file is cut off, and this is what came before that")
-            if "api_sum" not in reports and not (recording.timeline and _has_replays(recording.timeline)):
-                recording.warnings.append("graph kernels may be missing; add the cuda_api_sum report to tell")
-        recordings += own
-    return recordings
+def join_reports(
+    reports: list[Report], exports: Mapping[Path, Path], skip: Callable[[InputError], None]
+) -> Iterator[Recording]:
+    """Reports whose file names differ only in the report's name are of one recording. A kind's second is another's."""
+    groups: dict[tuple[Path, int], dict[str, Report]] = defaultdict(dict)
+    turns: Counter[tuple[Path, str]] = Counter()
+    for report in reports:
+        name = report.path.parent / _REPORT_IN_NAME.sub("", report.path.name)
+        groups[name, turns[name, report.kind]][report.kind] = report
+        turns[name, report.kind] += 1
+    for (name, turn), own in groups.items():
+        main = None if name in exports else next((own[kind] for kind in _OF_KERNELS if kind in own), None)
+        calls = own.get("cuda_api_sum") if main else None
+        for unused in (report for report in own.values() if report is not main and report is not calls):
+            skip(InputError(f"{unused.path}: its {unused.kind} report {_why_unused(unused, main, exports.get(name))}"))
+        if main:
+            main.warnings += [f"{main.path.name} repeats a {main.kind} report, taken as another rank's"] * bool(turn)
+            yield from _with_launch_calls(main, calls)
+
+
+def _why_unused(report: Report, main: Report | None, export: Path | None) -> str:
+    if export:
+        return f"is of {export.name}, which is read in its place"
+    if main and report.kind in _OF_KERNELS:
+        return f"says less than the {main.kind} report, which is read in its place"
+    return "holds no kernels" + "; import it with its cuda_gpu_kern_sum or cuda_gpu_trace report" * (main is None)
+
+
+def _with_launch_calls(main: Report, calls: Report | None) -> list[Recording]:
+    first, *others = main.recordings
+    if calls:
+        launches = calls.launch_calls
+        replays = sum(count for name, count in launches.items() if "GraphLaunch" in name)
+        # Replayed kernels would make more kernels than launch calls.
+        kernels = sum(sum(step.counts or ()) for step, _ in first.summaries)
+        if replays and not (main.has_replays or kernels > launches.total() - replays):
+            main.warnings.append(graph_kernels_missing(replays))
+        step = TracedStep("summary", Batch(), (), (0,) * len(launches), tuple(launches.values()))
+        first.summaries.append((step, [Activity(name, "call", host_launches=1) for name in launches]))
+        first.counts_all_launch_calls = True
+        first.warnings += calls.warnings + ["its host launches are those of all the devices"] * bool(others)
+    elif not main.has_replays:
+        main.warnings.append("graph kernels may be missing; add the cuda_api_sum report to tell")
+    for number, recording in enumerate(main.recordings):
+        recording.rank = number if others else rank_in_name(main.path)
+        recording.warnings = list(dict.fromkeys(main.warnings + recording.warnings))
+    return main.recordings
+
+
+class _Columns:
+    """A table's columns, by their plain names."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        headings = list(map(split_heading, table.header))
+        self.index = {name: index for index, (name, _) in enumerate(headings) if name}
+        self.unit = dict(headings)
+
+    def text(self, cells: list[str], name: str) -> str:
+        return cells[self.index[name]].strip() if name in self.index else ""
+
+    def number(self, cells: list[str], name: str) -> int | None:
+        return self.table.whole(cells[self.index[name]], self.unit[name]) if name in self.index else None
+
+    def named_rows(self, column: str) -> Iterator[Row]:
+        at, named, nameless = self.index[column], False, False
+        for line, cells in self.table.whole_rows(max(self.index.values()) + 1):
+            name = cells[at].strip()
+            if len(name) > len("grand total") or (name.strip("-= ") and not is_total(cells)):
+                named = True
+                yield line, cells
+            elif re.search(r"\d", "".join(cells)) and not is_total(cells):
+                nameless = True
+                self.table.skip(line, "no name")
+        if nameless and not named:
+            raise InputError(f"{self.table.path}: its column of names is empty")
+
+    def counted_rows(self, names: str, counts: str) -> Iterator[tuple[str, int, Row]]:
+        for line, cells in self.named_rows(names):
+            if (count := self.number(cells, counts)) is None or count < 0:
+                self.skip(line, cells, counts, names)
+            elif count:
+                yield self.text(cells, names), count, (line, cells)
+
+    def skip(self, line: int, cells: list[str], column: str, names: str = "name") -> None:
+        cell, heading = self.text(cells, column), self.table.header[self.index[column]].strip()
+        value = f"{cell[:20]!r} for its" if cell else "a blank"
+        self.table.skip(line, f"{value} {heading} ({self.text(cells, names)[:40]})")
 
 
 def _kind(name: str) -> Any:
     return next((kind for kind in ("memcpy", "memset") if name.lower().startswith(f"[cuda {kind}")), "kernel")
 
 
-def _from_trace(table: Table) -> list[Recording]:
-    devices: dict[str, list[DeviceEvent]] = defaultdict(list)
-    for row in _rows(table):
-        name, start, duration = row.text("name"), row.number("start"), row.number("duration")
-        if start is None or duration is None:
-            continue
-        grid, block = (dimensions(" ".join(row.text(kind + axis) for axis in "xyz")) for kind in ("grd", "blk"))
+def _read_trace(columns: _Columns, report: Report) -> None:
+    activities, devices, working = [LOST_KERNEL], dict[str, int](), set[int]()
+
+    def describe(cells: list[str]) -> tuple[int, int]:
+        name, device = columns.text(cells, "name"), devices.setdefault(columns.text(cells, "device"), len(devices))
+        grid, block = (dimensions(" ".join(columns.text(cells, k + axis) for axis in "xyz")) for k in ("grd", "blk"))
         # Sizes are rounded to a kilobyte, so a small copy reads as none.
-        activity = Activity(
-            name, _kind(name), grid=grid, block=block, moved_bytes=moved_bytes(name, row.number("bytes"))
-        )
-        devices[row.text("device")].append(DeviceEvent(start, duration, row.number("corrid"), activity))
-    return [
-        Recording(table.source.path, Timeline(events), device=device.rpartition(" (")[0] or device or None, rank=rank)
-        for rank, (device, events) in enumerate(sorted(devices.items()) or [("", [])])
-    ]
+        size = moved_bytes(name, columns.number(cells, "bytes"))
+        activities.append(Activity(name, _kind(name), grid=grid, block=block, moved_bytes=size))
+        working.update([device] * (_kind(name) == "kernel"))
+        return device, len(activities) - 1
+
+    def events() -> Iterator[SpooledEvent]:
+        described: dict[object, tuple[int, int]] = {}
+        describing = itemgetter(*(columns.index[name] for name in _DESCRIBING if name in columns.index))
+        number = columns.number
+        for line, cells in columns.named_rows("name"):
+            key = describing(cells)
+            device, activity = described.get(key) or described.setdefault(key, describe(cells))
+            start, duration = number(cells, "start"), number(cells, "duration")
+            if start is not None and duration is not None and is_possible(start, duration):
+                yield device, start, duration, number(cells, "corrid"), activity, number(cells, "strm")
+                continue
+            columns.skip(line, cells, "start" if start is None else "duration")
+            if activities[activity].kind == "kernel":
+                yield device, start or 0, 0, number(cells, "corrid"), 0, None
+
+    spool = EventSpool(events(), activities)
+    for name in sorted(devices, key=lambda name: with_numbers_in_order(name.rpartition(" (")[2])):
+        if devices[name] in working:
+            timeline = Timeline(SpooledDevice(spool, devices[name]))
+            report.recordings.append(Recording(report.path, timeline, device=name.rpartition(" (")[0] or name or None))
+        else:
+            report.warnings.append(copies_left_out(spool.count(devices[name])))
+    report.recordings = report.recordings or [Recording(report.path)]
+    report.has_replays = any(map(spool.has_replays, working))
 
 
-def _from_sums(table: Table, exact: bool) -> Recording:
-    activities, counts, times = [], [], []
-    for row in _rows(table):
-        name, count = row.text("name" if exact else "kernelname"), row.number("instances" if exact else "count")
-        if count:
-            mean = None if exact else table.quantity(row.text("kavg"), row.columns["kavg"][1])
-            activities.append(Activity(name, _kind(name)))
-            counts.append(count)
-            times.append(row.number("totaltime") if exact else None if mean is None else round(mean * count))
+def _from_sums(columns: _Columns, exact: bool) -> Recording:
+    activities, counts, times, untimed = [], [], [], []
+    names, counted, timed = ("name", "instances", "totaltime") if exact else ("kernelname", "count", "kavg")
+    for name, count, (line, cells) in columns.counted_rows(names, counted):
+        time = columns.table.quantity(columns.text(cells, timed), columns.unit[timed])
+        total_ns = round(time * (1 if exact else count)) if time is not None and 0 <= time < 2**62 else None
+        untimed += [line] * (total_ns is None)
+        activities.append(Activity(name, _kind(name)))
+        counts.append(count)
+        times.append(total_ns)
     step = TracedStep("summary", Batch(), (), tuple(times), tuple(counts))
-    return Recording(table.source.path, summaries=[(step, activities)])
-
-
-def _has_replays(timeline: Timeline) -> bool:
-    correlations = [event.correlation for event in timeline.events if event.correlation is not None]
-    return len(set(correlations)) < len(correlations)
-
-
-def _add_launch_calls(recording: Recording, table: Table) -> None:
-    calls = {row.text("name"): row.number("numcalls") or 0 for row in _rows(table)}
-    calls = {name: count for name, count in calls.items() if Call(0, 0, None, None, name).launches and count}
-    replays = sum(count for name, count in calls.items() if "GraphLaunch" in name)
-    if recording.timeline:
-        missing = not _has_replays(recording.timeline)
-    else:
-        # Replayed kernels would make more kernels than launch calls.
-        missing = sum(recording.summaries[0][0].counts or ()) <= sum(calls.values()) - replays
-    if replays and missing:
-        recording.warnings.append(graph_kernels_missing(replays))
-    step = TracedStep("summary", Batch(), (), (0,) * len(calls), tuple(calls.values()))
-    recording.summaries.append((step, [Activity(name, "call", host_launches=1) for name in calls]))
-    recording.counts_all_launch_calls = True
+    warnings = [f"{len(untimed)} rows have no usable time, the first on line {line}" for line in untimed[:1]]
+    return Recording(columns.table.path, summaries=[(step, activities)], warnings=warnings)

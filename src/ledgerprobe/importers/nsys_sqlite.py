@@ -1,9 +1,6 @@
 """Reads a Nsight Systems recording: its SQLite export, or the report itself through `nsys export`."""
 
-import shlex
-import shutil
 import sqlite3
-import subprocess
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
@@ -13,8 +10,21 @@ from typing import Any
 from ledgerprobe.attribution.layer_names import NVTX_PREFIX
 from ledgerprobe.errors import InputError
 from ledgerprobe.importers.annotations import TENSORRT_STEP
-from ledgerprobe.importers.source import Source
-from ledgerprobe.importers.timeline import Call, DeviceEvent, Range, Recording, Timeline, moved_bytes
+from ledgerprobe.importers.nsight_tools import export_sqlite
+from ledgerprobe.importers.source import Source, rank_in_name
+from ledgerprobe.importers.timeline import (
+    LOST_KERNEL,
+    Call,
+    DeviceEvent,
+    Range,
+    Recording,
+    Timeline,
+    by_start,
+    copies_left_out,
+    is_possible,
+    moved_bytes,
+    skipped_events,
+)
 from ledgerprobe.ledger.trace import Activity
 
 SQLITE = b"SQLite format 3\0"
@@ -24,18 +34,9 @@ _THREAD_BITS = 24  # a global thread id is its process's global id plus this muc
 
 
 def read_nsys_report(path: Path) -> list[Recording]:
-    def export_to(target: Path) -> list[str]:
-        return ["nsys", "export", "--type", "sqlite", "--output", str(target), str(path.absolute())]
-
-    if shutil.which("nsys") is None:
-        command = shlex.join(export_to(path.with_suffix(".sqlite")))
-        raise InputError(f"{path}: only Nsight Systems reads this; run `{command}` and import the result")
     with TemporaryDirectory() as scratch:
         exported = Path(scratch, "export.sqlite")
-        done = subprocess.run(export_to(exported), capture_output=True, text=True, errors="replace")
-        if done.returncode or not exported.exists():
-            cause = (done.stderr.strip() or done.stdout.strip() or "it wrote nothing").splitlines()[-1]
-            raise InputError(f"{path}: `nsys export` failed: {cause}")
+        export_sqlite(path, exported)
         return _read(exported, path)
 
 
@@ -62,11 +63,16 @@ def _read(database: Path, name: Path) -> list[Recording]:
         raise InputError(f"{name}: is damaged, or not a Nsight Systems export: {error}") from error
 
 
+def _optional(row: sqlite3.Row, column: str) -> Any:
+    return row[column] if column in row.keys() else None  # noqa: SIM118
+
+
 class _Export:
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection = connection
         self._path = path
         self._damaged: list[str] = []
+        self._skipped = 0
         self._tables = {row[0] for row in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
         if "StringIds" not in self._tables:
             raise InputError(f"{path}: is a SQLite file, but not a Nsight Systems export")
@@ -78,28 +84,40 @@ class _Export:
         except sqlite3.DatabaseError:
             self._damaged.append(table)
 
+    def _times(self, row: sqlite3.Row) -> tuple[int, int] | None:
+        """Its start and duration, or None if they are impossible, which is counted."""
+        start, end = row["start"], row["end"]
+        if isinstance(start, int) and isinstance(end, int) and is_possible(start, end - start):
+            return start, end - start
+        self._skipped += 1
+        return None
+
     def recordings(self) -> list[Recording]:
         """One for each process and device. Correlations repeat across processes."""
         devices = self._device_events()
         hosts: dict[int, Timeline] = defaultdict(Timeline)
         for row in self._rows("CUPTI_ACTIVITY_KIND_RUNTIME"):
             name, thread = self._strings.get(row["nameId"], ""), row["globalTid"] or 0
-            call = Call(row["start"], row["end"] - row["start"], row["correlationId"], thread, name)
-            hosts[thread >> _THREAD_BITS].calls.append(call)
+            if times := self._times(row):
+                hosts[thread >> _THREAD_BITS].calls.append(Call(*times, row["correlationId"], thread, name))
         self._add_ranges(hosts)
 
         gpu = next((row["name"] for row in self._rows("TARGET_INFO_GPU")), None)
         started = next((row["utcEpochNs"] for row in self._rows("TARGET_INFO_SESSION_START_TIME")), 0)
         warnings = ["the file is cut off or damaged, and this is what could be read"] * bool(self._damaged)
         working = sorted(key for key, events in devices.items() if any(e.activity.kind == "kernel" for e in events))
+        warnings += [skipped_events(self._skipped)] * bool(self._skipped)
+        if copies := sum(len(events) for key, events in devices.items() if key not in working):
+            warnings.append(copies_left_out(copies))
         recordings = []
-        for rank, (device, process) in enumerate(working):
+        for number, (device, process) in enumerate(working):
+            rank = number if len(working) > 1 else rank_in_name(self._path)
             host = hosts[process]
             elsewhere = {
                 e.correlation for key in working if key[1] == process and key[0] != device for e in devices[key]
             }
             calls = [call for call in host.calls if call.correlation not in elsewhere]
-            timeline = Timeline(devices[device, process], calls, host.operators, host.annotations)
+            timeline = Timeline(by_start(devices[device, process]), calls, host.operators, host.annotations)
             recordings.append(
                 Recording(self._path, timeline, device=gpu, rank=rank, started_ns=started, warnings=list(warnings))
             )
@@ -110,14 +128,14 @@ class _Export:
             return row["text"] or self._strings.get(row["textId"])
 
         def domain_of(row: sqlite3.Row) -> tuple[int, int | None]:
-            return (row["globalTid"] or 0) >> _THREAD_BITS, row["domainId"] if "domainId" in row.keys() else None  # noqa: SIM118
+            return (row["globalTid"] or 0) >> _THREAD_BITS, _optional(row, "domainId")
 
         # A domain is named by an event with no end.
         unended = (row for row in self._rows("NVTX_EVENTS") if row["end"] is None)
         tensorrt = {domain_of(row) for row in unended if f"{text_of(row)}:" == NVTX_PREFIX}
         for row in self._rows("NVTX_EVENTS"):
             text, thread = text_of(row), row["globalTid"] or 0
-            if not text or row["end"] is None:
+            if not text or row["end"] is None or not (times := self._times(row)):
                 continue
             if tensorrt and domain_of(row) in tensorrt:
                 name = NVTX_PREFIX + text
@@ -128,7 +146,7 @@ class _Export:
                 is_operator = "::" in operator and (" op_id = " in text or " seq = " in text)
                 name = operator if is_operator else text
             host = hosts[thread >> _THREAD_BITS]
-            marked = Range(row["start"], row["end"] - row["start"], thread, name)
+            marked = Range(*times, thread, name)
             (host.operators if is_operator else host.annotations).append(marked)
 
     def _device_events(self) -> dict[tuple[int, int], list[DeviceEvent]]:
@@ -145,6 +163,9 @@ class _Export:
                 else:
                     activity = Activity("Memset", "memset", moved_bytes=row["bytes"])
                 activity = known.setdefault(activity, activity)
-                event = DeviceEvent(row["start"], row["end"] - row["start"], row["correlationId"], activity)
-                devices[row["deviceId"], (row["globalPid"] or 0) >> _THREAD_BITS].append(event)
+                own = devices[row["deviceId"] or 0, (row["globalPid"] or 0) >> _THREAD_BITS]
+                if times := self._times(row):
+                    own.append(DeviceEvent(*times, row["correlationId"], activity, _optional(row, "streamId")))
+                elif table == _KERNELS:
+                    own.append(DeviceEvent(0, 0, row["correlationId"], LOST_KERNEL))
         return devices

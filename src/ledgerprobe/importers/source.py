@@ -1,5 +1,6 @@
 """Opens a user's file, plain or gzipped, and reads as much of it as there is."""
 
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,17 @@ from ledgerprobe.errors import InputError
 _GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 21
 LARGEST_FILE_BYTES = 64 << 30
+_RANK_IN_NAME = re.compile(r"(?:rank[-_]?|TP-)(\d{1,6})(?!\d)", re.IGNORECASE)
+
+
+def rank_in_name(path: Path) -> int | None:
+    match = _RANK_IN_NAME.search(path.name)
+    return int(match[1]) if match else None
+
+
+def with_numbers_in_order(name: str) -> list[int | str]:
+    """A key that sorts "gpu2" before "gpu10"."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d{1,18})", name))]
 
 
 class Source:

@@ -2,9 +2,14 @@
 
 import codecs
 import csv
+import io
 import re
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal, InvalidOperation
+from functools import cache
+from itertools import chain, islice
+from typing import Any
 from unicodedata import normalize
 
 from ledgerprobe.errors import InputError
@@ -12,6 +17,8 @@ from ledgerprobe.importers.source import Source
 
 LONGEST_LINE = 1 << 20
 _LINES_BEFORE_HEADER = 1000
+_ROWS_SAMPLED = 2000
+_SKIPS_NAMED = 3
 _SEPARATORS = ",;\t|"
 _UNITS: dict[str, int] = {
     "ns": 1, "nsecond": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "usecond": 10**3, "ms": 10**6, "msecond": 10**6,
@@ -20,81 +27,151 @@ _UNITS: dict[str, int] = {
     **{f"{prefix}ib": 1024 ** (n + 1) for n, prefix in enumerate("kmgt")},
 }  # fmt: skip
 _HEADING = re.compile(r"\s*(.*?)\s*(?:[(\[]([^()\[\]]*)[)\]])?\s*$", re.DOTALL)
-_CELL = re.compile(r"\s*(\d[\d.,'\s]{0,40}(?:[eE][-+]?\d\d?)?)\s*([^\d\s]*)\s*$")
+_CELL = re.compile(r"\s*([-+\u2212]?\d[\d.,'\s]{0,40}(?:[eE][-+]?\d\d?)?)\s*([^\d\s]*)\s*$")
 _DECIMAL_COMMA = re.compile(r"\d+(\.\d{3})*,(\d{1,2}|\d{4,})\b(?![.,])|0,\d+")
+_DECIMAL_POINT = re.compile(r"0\.\d+|[\d,]+\.(\d{1,2}|\d{4,})")
+_HEADING_WORDS = {
+    "id", "name", "kernelname", "operation", "range", "time", "totaltime", "total", "count", "instances", "avg",
+    "start", "duration", "pid", "tid",
+}  # fmt: skip
+
+Row = tuple[int, list[str]]  # the number of its last line, and its cells
 
 
 class Table:
-    """The rows from the first line that `is_header` accepts, whatever a program printed before it."""
+    """One report in a file. Its rows can be read once."""
 
-    def __init__(self, source: Source, is_header: Callable[[list[str]], bool]) -> None:
-        self.source = source
-        self.header: list[str] = []
-        self.rows: list[list[str]] = []
-        self.cut_off = False
-        csv.field_size_limit(LONGEST_LINE)
-        lines = self._lines()
-        for _, line in zip(range(_LINES_BEFORE_HEADER), lines, strict=False):
-            for separator in _SEPARATORS:
-                if separator in line and is_header(header := self._split(iter([line]), separator)[0]):
-                    self.header, self.rows = header, [row for row in self._split(lines, separator) if row]
-                    self.cut_off |= source.cut_off
-                    # Only a number with other than three digits after its comma shows which mark is the decimal one.
-                    cells = (cell.strip() for row in self.rows[:5000] for cell in row if "," in cell[:20])
-                    self._decimal_comma = any(_DECIMAL_COMMA.match(cell) and _CELL.match(cell) for cell in cells)
-                    self._decimal_comma |= separator == ";" and not self._has_decimal_points()
-                    return
+    def __init__(self, file: "TableFile", header: list[str], rows: Iterator[Row]) -> None:
+        self.file, self.path, self.header = file, file.source.path, header
+        self._skipped = 0
+        self._examples: list[str] = []
+        first = list(islice(rows, _ROWS_SAMPLED))
+        self._rows = chain(iter(first), rows)
+        # Only a number with other than three digits after its comma shows which mark is the decimal one.
+        cells = {cell.strip() for _, row in first for cell in row if len(cell) < 60}
+        self._decimal_comma = any(_DECIMAL_COMMA.match(cell) and _CELL.match(cell) for cell in cells)
+        self._decimal_comma |= file.separator == ";" and not any(map(_DECIMAL_POINT.fullmatch, cells))
 
-    def _has_decimal_points(self) -> bool:
-        return any(re.fullmatch(r"0\.\d+|[\d,]+\.(\d{1,2}|\d{4,})", cell) for row in self.rows[:5000] for cell in row)
-
-    def _split(self, lines: Iterator[str], separator: str) -> list[list[str]]:
-        try:
-            return list(csv.reader(lines, delimiter=separator, skipinitialspace=True)) or [[]]
-        except csv.Error as error:
-            raise InputError(f"{self.source.path}: is not readable as CSV: {error}") from error
-
-    def _lines(self) -> Iterator[str]:
-        head = self.source.head()
-        encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-        pending = ""
-        for text in codecs.iterdecode(self.source.chunks(), encoding, errors="replace"):
-            *lines, pending = re.split(r"\r\n|\r|\n", pending + normalize("NFKC", text.replace("\0", "")))
-            if len(pending) > LONGEST_LINE:
-                raise InputError(f"{self.source.path}: has a line over the limit of {LONGEST_LINE >> 20} MiB")
-            yield from lines
-        if pending:
-            self.cut_off = pending.count('"') % 2 == 1
-            if not self.cut_off:
-                yield pending
-
-    def whole_rows(self, width: int) -> list[list[str]]:
+    def whole_rows(self, width: int) -> Iterator[Row]:
         """Rows with at least this many cells. A short last row means that the file was cut off."""
-        self.cut_off |= bool(self.rows) and 1 < len(self.rows[-1]) < width
-        return [row for row in self.rows if len(row) >= width]
+        short = None
+        for line, row in self._rows:
+            if short:
+                self.skip(short, "too few cells")
+                short = None
+            if len(row) >= width:
+                yield line, row
+            elif len(row) > 1 and any(cell[:1].isdigit() for cell in row) and not is_total(row):
+                short = line
+        if short and self.file.next_header:
+            self.skip(short, "too few cells")
+        elif short:
+            self.file.cut_off = True
+
+    def skip(self, line: int, cause: str) -> None:
+        self._skipped += 1
+        self._examples += [f"line {line} has {cause}"] * (self._skipped <= _SKIPS_NAMED)
+
+    def warnings(self) -> list[str]:
+        """For when the rows have been read."""
+        warnings = ["the file is cut off, and this is what came before that"] * self.file.cut_off
+        if self._skipped:
+            rows, were = ("rows", "were") if self._skipped > 1 else ("row", "was")
+            causes = "; ".join(self._examples) + "; and more" * (self._skipped > _SKIPS_NAMED)
+            warnings.append(f"{self._skipped:,} {rows} of {self.path.name} {were} skipped: {causes}")
+        return warnings
 
     def quantity(self, cell: str, unit: str = "") -> Decimal | None:
         """In nanoseconds or bytes. A unit in the cell overrides its column's; None is "no data"."""
         match = _CELL.match(cell)
-        if match is None:
+        if match is None or (match[2] and _unit(match[2]) is None):
             return None
         digits = re.sub(r"['\s]", "", match[1])
         if self._decimal_comma and "," in digits:
             digits = digits.replace(".", "").replace(",", ".")
         elif digits.count(".") > 1 or (self._decimal_comma and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", digits)):
             digits = digits.replace(".", "")
-        # A file in a legacy encoding loses its micro sign.
-        named = (match[2] or unit).strip().lower().replace("\ufffd", "u")
-        if named and named not in _UNITS:
-            raise InputError(f"{self.source.path}: the unit {match[2] or unit!r} is not known")
+        if (scale := _unit(match[2] or unit)) is None:
+            raise InputError(f"{self.path}: the unit {unit!r} is not known")
         try:
-            return Decimal(digits.replace(",", "")) * _UNITS.get(named, 1)
+            return Decimal(digits.replace(",", "").replace("\u2212", "-")) * scale
         except InvalidOperation:
             return None
 
     def whole(self, cell: str, unit: str = "") -> int | None:
+        if cell.isdecimal() and len(cell) < 19 and (scale := _unit(unit)):
+            return int(cell) * scale
         value = self.quantity(cell, unit)
-        return None if value is None else round(value)
+        return None if value is None or abs(value) >= 2**62 else round(value)
+
+
+class TableFile:
+    """The tables from the first line that `is_header` accepts, whatever a program printed before it."""
+
+    def __init__(self, source: Source, is_header: Callable[[list[str]], bool]) -> None:
+        self.source, self._is_header = source, is_header
+        self.cut_off = False
+        self.next_header: list[str] = []
+        csv.field_size_limit(LONGEST_LINE)
+        self._lines = self._read_lines()
+        for number, line in zip(range(1, _LINES_BEFORE_HEADER + 1), self._lines, strict=False):
+            for separator in filter(line.__contains__, _SEPARATORS):
+                self.separator, self._first_line = separator, number
+                if is_header(header := next(self._reader([line]))):
+                    self.next_header = header
+                    return
+
+    def __iter__(self) -> Iterator[Table]:
+        """`nsys stats` prints several reports in turn, and people join files."""
+        reader = self._reader(self._lines)
+        while header := self.next_header:
+            self.next_header = []
+            rows = self._rows_to_next_header(reader)
+            yield Table(self, header, rows)
+            deque(rows, maxlen=0)
+
+    def _reader(self, lines: Iterable[str]) -> Any:
+        return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+
+    def _rows_to_next_header(self, reader: Any) -> Iterator[Row]:
+        try:
+            for row in reader:
+                if row and not row[0][:1].isdigit() and self._starts_table(row):
+                    self.next_header = row
+                    return
+                yield self._first_line + reader.line_num, row
+        except csv.Error as error:
+            raise InputError(f"{self.source.path}: is not readable as CSV: {error}") from error
+
+    def _starts_table(self, row: list[str]) -> bool:
+        """The next report may be of a kind that we do not read, whose rows must not pass for this one's."""
+        if any(map(str.isdecimal, row)):
+            return row[0].lstrip("\ufeff") == "ID" and self._is_header(row)
+        return len(_HEADING_WORDS.intersection(split_heading(cell)[0] for cell in row)) >= 2
+
+    def _read_lines(self) -> Iterator[str]:
+        head = self.source.head()
+        encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+        newlines, pending = io.IncrementalNewlineDecoder(None, translate=True), ""
+        for text in codecs.iterdecode(self.source.chunks(), encoding, errors="replace"):
+            *lines, pending = (pending + normalize("NFKC", newlines.decode(text.replace("\0", "")))).split("\n")
+            if len(pending) > LONGEST_LINE:
+                raise InputError(f"{self.source.path}: has a line over the limit of {LONGEST_LINE >> 20} MiB")
+            yield from lines
+        self.cut_off = self.source.cut_off or pending.count('"') % 2 == 1
+        if pending and not self.cut_off:
+            yield pending
+
+
+@cache
+def _unit(name: str) -> int | None:
+    # A file in a legacy encoding loses its micro sign.
+    return _UNITS.get(name.strip().lower().replace("\ufffd", "u")) if name.strip() else 1
+
+
+def is_total(row: list[str]) -> bool:
+    """A row that a spreadsheet's user added."""
+    return any(plain(cell) in ("total", "totals", "subtotal", "grandtotal", "sum", "average") for cell in row)
 
 
 def split_heading(heading: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """What a reader hands on: one device's activities, and the host's calls and ranges."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -13,6 +14,11 @@ class DeviceEvent(NamedTuple):
     duration_ns: int
     correlation: int | None
     activity: Activity
+    stream: object = None
+
+
+# Stands where a kernel's record was skipped, so that its step is known to lack one.
+LOST_KERNEL = Activity("skipped record", "call")
 
 
 class Call(NamedTuple):
@@ -42,7 +48,7 @@ class Range(NamedTuple):
 
 @dataclass
 class Timeline:
-    events: list[DeviceEvent] = field(default_factory=list)
+    events: Iterable[DeviceEvent] = ()  # by their start. It can be read more than once, and need not be in memory.
     calls: list[Call] = field(default_factory=list)
     operators: list[Range] = field(default_factory=list)
     annotations: list[Range] = field(default_factory=list)
@@ -60,6 +66,7 @@ class Recording:
     rank: int | None = None
     world_size: int | None = None
     started_ns: int = 0
+    process: object = None  # the host's, which tells whether two files are of one worker
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -67,6 +74,23 @@ class Recording:
         timed = (event.activity for event in self.timeline.events) if self.timeline else ()
         summed = (activity for _, activities in self.summaries for activity in activities)
         return any(activity.kind == "kernel" for activity in chain(timed, summed))
+
+
+def is_possible(start_ns: int, duration_ns: int) -> bool:
+    """A profiler that lost an event's times writes zeros, or garbage."""
+    return 0 <= duration_ns < 2**62 and abs(start_ns) < 2**62 and bool(start_ns or duration_ns)
+
+
+def by_start(events: Iterable[DeviceEvent]) -> list[DeviceEvent]:
+    return sorted(events, key=lambda event: event.start_ns)
+
+
+def skipped_events(count: int) -> str:
+    return f"{count:,} broken or impossible {'event was' if count == 1 else 'events were'} skipped"
+
+
+def copies_left_out(count: int) -> str:
+    return f"{count:,} copies and memsets are left out, as their device ran no kernel"
 
 
 def moved_bytes(name: str, size: int | None) -> int | None:

@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -13,7 +15,12 @@ from ledgerprobe.importers.source import Source
 LARGEST_EVENT_BYTES = 16 << 20
 _EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
-_CUTS_TRIED = 20
+_EVENT_OPENS = re.compile(r'\{\s*"')
+_EVENTS_END = re.compile(rb'(?:\A|\})[\s,]*\]\s*(?:,\s*"|\}?\s*\Z)')
+_CORRELATION = re.compile(r'"correlation"\s*:\s*"?(\d{1,18})')
+_HEADER_FIELD = re.compile(r'"(deviceProperties|distributedInfo|baseTimeNanoseconds|host_name)"\s*:\s*')
+_PHASE_KEY = '"ph"'  # every event has it once
+_CUTS_TRIED = 3
 
 
 class Event(msgspec.Struct, gc=False):
@@ -27,11 +34,8 @@ class Event(msgspec.Struct, gc=False):
     args: msgspec.Raw = msgspec.Raw(b"{}")  # most events' arguments are never needed
 
 
-class _Document(msgspec.Struct, rename="camel"):
-    trace_events: list[Event] = []
-    device_properties: Any = None
-    distributed_info: Any = None
-    base_time_nanoseconds: Any = None
+_decode_events = msgspec.json.Decoder(list[Event]).decode
+_decode_next = json.JSONDecoder(strict=False).raw_decode
 
 
 class TraceJson:
@@ -41,12 +45,20 @@ class TraceJson:
         self._source = source
         self.header: dict[str, Any] = {}
         self.cut_off = False
+        self.broken_events = 0
+        self.lost_kernels: list[int] = []  # the correlations of broken events that were kernels
 
     def events(self) -> Iterator[list[Event]]:
         try:
             yield from self._pieces()
         except RecursionError:
             raise InputError(f"{self._source.path}: is nested deeper than the limit of about 1,000 levels") from None
+
+    def note_broken(self, text: str) -> None:
+        """`text` is what there is of one event."""
+        self.broken_events += 1
+        if re.search(r'"cat"\s*:\s*"[Kk]ernel"', text) and (match := _CORRELATION.search(text)):
+            self.lost_kernels.append(int(match[1]))
 
     def _pieces(self) -> Iterator[list[Event]]:
         chunks, pending = self._source.chunks(), b""
@@ -56,11 +68,11 @@ class TraceJson:
                 break
         if not pending or not begin:
             raise InputError(f"{self._source.path}: is JSON, but not a profiler trace (it has no traceEvents)")
-        self._keep_header(_parse(pending[: begin.end()] + b"]}"))
+        self._keep_header(pending[: begin.start()])
         pending, found_any = pending[begin.end() :], False
 
-        for chunk in chunks:
-            events, pending = _whole_events(pending)
+        for chunk in chain(chunks, [b""]):
+            events, pending = _whole_events(pending) or self._events_around_damage(pending)
             found_any |= bool(events)
             yield events
             if len(pending) > LARGEST_EVENT_BYTES:
@@ -69,54 +81,57 @@ class TraceJson:
                     raise InputError(f"{self._source.path}: is damaged, or has an event over the limit of {limit} MiB")
                 break
             pending += chunk
-
-        opened = b'{"traceEvents":[' + pending
-        if rest := _parse(opened) or _parse(opened + b"}"):
-            self._keep_header(rest)
-            yield rest.trace_events
+        events, pending = self._events_around_damage(pending)
+        yield events
+        if end := _EVENTS_END.search(pending):
+            self._note_damage(pending[: end.start() + 1].decode("latin-1"))
+            self._keep_header(pending[end.start() :])
         else:
             self.cut_off = True
-            yield _events_before_damage(pending)
 
-    def _keep_header(self, document: _Document | None) -> None:
-        for name in ("device_properties", "distributed_info", "base_time_nanoseconds"):
-            if document and getattr(document, name) is not None:
-                self.header[name] = getattr(document, name)
+    def _keep_header(self, raw: bytes) -> None:
+        """Field by field, so that a broken one loses no other."""
+        text = raw.decode(errors="replace")
+        for field in _HEADER_FIELD.finditer(text):
+            with suppress(ValueError):
+                self.header[field[1]] = _decode_next(text, field.end())[0]
+
+    def _events_around_damage(self, pending: bytes) -> tuple[list[Event], bytes]:
+        """The slow way, one event at a time. Also returns what follows the last whole event."""
+        text, events, done = pending.decode("latin-1"), [], 0  # one character for each byte
+        at = 0
+        while (opening := _EVENT_OPENS.search(text, at)) and (key := text.find(_PHASE_KEY, opening.start())) >= 0:
+            start, at = opening.span()
+            next_key = text.find(_PHASE_KEY, key + 1)
+            with suppress(ValueError):
+                end = start + _decode_next(text[start : len(text) if next_key < 0 else next_key])[1]
+                if end > key and (parsed := _parse(pending[start:end])):
+                    self._note_damage(text[done:start])
+                    events += parsed
+                    done = at = end
+        return events, pending[done:]
+
+    def _note_damage(self, text: str) -> None:
+        if text.strip(" \t\r\n,]"):
+            for event in text.split(_PHASE_KEY)[1:] or [text]:
+                self.note_broken(event)
 
 
-def _parse(text: bytes) -> _Document | None:
-    if not text.isascii():
-        text = text.decode(errors="replace").encode()
+def _parse(events: bytes) -> list[Event] | None:
+    if not events.isascii():
+        events = events.decode(errors="replace").encode()
     try:
-        return msgspec.json.decode(text, type=_Document)
-    except msgspec.ValidationError:
-        return None
+        return _decode_events(b"[" + events + b"]")
     except msgspec.DecodeError as error:
-        if "invalid character" not in str(error) or not re.search(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", text):
+        if "invalid character" not in str(error) or not re.search(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", events):
             return None
-    return _parse(re.sub(rb"[\x00-\x1f]", b" ", text))  # a name may hold raw control bytes
+    return _parse(re.sub(rb"[\x00-\x1f]", b" ", events))  # a name may hold raw control bytes
 
 
-def _whole_events(pending: bytes) -> tuple[list[Event], bytes]:
-    window = 1 << 16
-    while True:
-        cuts = list(_BETWEEN_EVENTS.finditer(pending, max(len(pending) - window, 0)))
-        if cuts or window >= len(pending):
-            break
-        window *= 8
+def _whole_events(pending: bytes) -> tuple[list[Event], bytes] | None:
+    pending = pending.lstrip(b" \t\r\n,")
+    cuts = list(_BETWEEN_EVENTS.finditer(pending, max(len(pending) - (1 << 16), 0)))
     for cut in reversed(cuts[-_CUTS_TRIED:]):
-        if document := _parse(b'{"traceEvents":[' + pending[: cut.start() + 1] + b"]}"):
-            return document.trace_events, pending[cut.end() - 1 :]
-    return [], pending
-
-
-def _events_before_damage(pending: bytes) -> list[Event]:
-    text, decoder, end = pending.decode(errors="replace"), json.JSONDecoder(strict=False), 0
-    opening = re.compile(r"\s*,?\s*(?=\{)")
-    try:
-        while gap := opening.match(text, end):
-            _, end = decoder.raw_decode(text, gap.end())
-    except ValueError:
-        pass
-    document = _parse(b'{"traceEvents":[' + text[:end].encode() + b"]}")
-    return document.trace_events if document else []
+        if events := _parse(pending[: cut.start() + 1]):
+            return events, pending[cut.end() - 1 :]
+    return None

@@ -32,7 +32,7 @@ def _read(log: RankLog, timed: TimedStep, path: Path) -> str | None:
         timelines = [recording.timeline for recording in read_kineto(Source(path)) if recording.timeline]
     except InputError as error:
         return f"a kernel-timing window cannot be read: {error}"
-    timeline = max(timelines, key=lambda timeline: len(timeline.events))
+    timeline = max(timelines, key=lambda timeline: len(list(timeline.events)))
     if not timeline.events:
         return "a kernel-timing window holds no kernel: is CUPTI missing, or held by another profiler?"
     marks = timed.marks or {}
@@ -60,8 +60,9 @@ def _events_by_mark(timeline: Timeline, wanted: set[int | None]) -> dict[int | N
     ranges = [each for each in (*timeline.operators, *timeline.annotations) if each.name in names]
     marks = {call.correlation: names[at.names[-1]] for call, at in operators_around(timeline.calls, ranges).items()}
     events: dict[int | None, list[DeviceEvent]] = defaultdict(list)
-    for event in sorted(timeline.events, key=lambda event: event.start_ns):
-        events[marks.get(event.correlation)].append(event)
+    for event in timeline.events:
+        if event.activity.kind != "call":
+            events[marks.get(event.correlation)].append(event)
     return events
 
 

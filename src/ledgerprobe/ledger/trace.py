@@ -27,6 +27,15 @@ class Activity(NamedTuple):
     block: tuple[int, ...] | None = None
     moved_bytes: int | None = None  # device traffic of a memcpy or memset
 
+    @property
+    def lacks_kernels(self) -> bool:
+        return self.kind == "call" and "HostFunc" not in self.name
+
+    @property
+    def is_replay(self) -> bool:
+        """Whether it is a graph's work, or the launch of a graph whose work was not recorded."""
+        return "GraphLaunch" in self.name if self.kind == "call" else bool(self.in_graph)
+
 
 class Batch(NamedTuple):
     """What a recording says of a step's size. None is unknown."""

@@ -33,7 +33,7 @@ def _verdict(advice: Advice, verdict: Verdict) -> Json:
     counts = ("launches", "fused_launches", "launches_above_floor", "bytes_above_floor", "time_above_floor_ns")
     return {
         **_place(advice),
-        **{name: getattr(verdict, name) for name in ("term", "verdict", "fused_with")},
+        **{name: getattr(verdict, name) for name in ("term", "title", "verdict", "fused_with")},
         "basis": advice.view.whole.basis.get("kernels"),
         **{name: _each(advice, getattr(verdict, name)) for name in counts},
         "kernels": [{"name": name, "launches": _each(advice, count)} for name, count in verdict.kernels.most_common()],

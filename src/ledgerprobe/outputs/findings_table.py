@@ -7,7 +7,7 @@ from rich.console import Console
 
 from ledgerprobe.analysis.bound import Bound
 from ledgerprobe.analysis.findings import Advice, Finding
-from ledgerprobe.analysis.verdicts import TITLES, Verdict
+from ledgerprobe.analysis.verdicts import Verdict
 from ledgerprobe.outputs import text
 from ledgerprobe.outputs.text import count, duration, say, scaled
 
@@ -96,10 +96,10 @@ def _print_verdicts(advice: Advice, output: Console) -> None:
         if verdict.launches:
             proof = _proof([name for name, _ in verdict.kernels.most_common()])
             launches = count(verdict.launches / advice.view.steps)
-            cells = [TITLES[verdict.term], verdict_words(verdict), proof, launches, *above_floor(advice, verdict)]
+            cells = [verdict.title, verdict_words(verdict), proof, launches, *above_floor(advice, verdict)]
             text.add_row(table, cells)
     output.print(table)
-    if unseen := [TITLES[verdict.term] for verdict in advice.verdicts if not verdict.launches]:
+    if unseen := [verdict.title for verdict in advice.verdicts if not verdict.launches]:
         say(output, f"unknown, as no launch was seen: {', '.join(unseen)}", "dim")
 
 

@@ -1,0 +1,72 @@
+"""Puts a device's activities in the order in which the host launched them."""
+
+from bisect import bisect
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from ledgerprobe.importers.operators import Context, in_context, operators_around
+from ledgerprobe.importers.timeline import Call, DeviceEvent, Timeline, by_start
+from ledgerprobe.ledger.timing import LAYER_RANGE
+from ledgerprobe.ledger.trace import Activity
+
+
+class Launched(NamedTuple):
+    order_ns: int  # when the host asked for it; the device runs behind
+    call: Call | None
+    event: DeviceEvent | None
+    activity: Activity
+
+
+def in_launch_order(events: list[DeviceEvent], timeline: Timeline) -> tuple[list[Launched], list[Launched]]:
+    """This keeps a replay's kernels together, whatever other streams ran between them. The second list has no place."""
+    if not timeline.calls:
+        return _in_device_order(events), []
+    groups: dict[int | None, list[DeviceEvent]] = defaultdict(list)
+    for event in events:
+        groups[event.correlation].append(event)
+    calls = sorted((c for c in timeline.calls if c.launches or c.correlation in groups), key=lambda call: call.start_ns)
+    layers = [marked for marked in timeline.annotations if marked.name.startswith(LAYER_RANGE)]
+    contexts = operators_around((call for call in calls if "Graph" not in call.name), timeline.operators + layers)
+    launched: list[Launched] = []
+    known: dict[Activity, Activity] = {}
+    previous: Context | None = None
+    for call in calls:
+        context, in_graph = contexts.get(call), "GraphLaunch" in call.name
+        own = groups.pop(call.correlation, []) if call.correlation is not None else []
+        for index, event in enumerate(own):
+            activity = _launched_as(event.activity, in_graph, int(call.launches and not index))
+            activity, previous = in_context(activity, context, previous), context
+            launched.append(Launched(call.start_ns, call, event, known.setdefault(activity, activity)))
+        if not own and call.launches:
+            launched.append(Launched(call.start_ns, call, None, Activity(call.name, "call", False, 1)))
+    if groups:
+        launched = sorted([*launched, *_between_neighbours(groups, launched)], key=lambda item: item.order_ns)
+    left = by_start(event for group in groups.values() for event in group)
+    return launched, [Launched(event.start_ns, None, event, _launched_as(event.activity, False, 0)) for event in left]
+
+
+@lru_cache(maxsize=4096)
+def _launched_as(activity: Activity, in_graph: bool | None, host_launches: int | None) -> Activity:
+    return activity._replace(in_graph=in_graph, host_launches=host_launches)
+
+
+def _between_neighbours(groups: dict[int | None, list[DeviceEvent]], launched: list[Launched]) -> Iterator[Launched]:
+    """Takes the work whose call was lost from among others. Calls are numbered in turn, which shows where it lay."""
+    numbered = sorted((i.call.correlation, i.order_ns) for i in launched if i.call and i.call.correlation is not None)
+    first_ns = min((item.event.start_ns for item in launched if item.event and item.event.duration_ns), default=None)
+    for correlation, own in list(groups.items()):
+        if correlation is None or first_ns is None or own[0].start_ns < first_ns:
+            continue
+        if 0 < (after := bisect(numbered, (correlation, 0))) < len(numbered):
+            order_ns = min(own[0].start_ns, numbered[after][1] - 1)
+            yield from (Launched(order_ns, None, e, _launched_as(e.activity, len(own) > 1, 0)) for e in own)
+            del groups[correlation]
+
+
+def _in_device_order(events: list[DeviceEvent]) -> list[Launched]:
+    """With no calls recorded, kernels that share a correlation are still known to be one replay."""
+    sharing = Counter(event.correlation for event in events)
+    in_graph = {correlation: None if correlation is None else count > 1 for correlation, count in sharing.items()}
+    return [Launched(e.start_ns, None, e, _launched_as(e.activity, in_graph[e.correlation], None)) for e in events]
