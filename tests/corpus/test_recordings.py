@@ -26,6 +26,7 @@ TRACES = {
     "SGL": ("sglang-mi300x-qwen3-8b/replay.json.gz", "qwen3-8b"),
     "HF": ("hf-qwen15-05b-unfused/h100.json.gz",),
 }
+L20_TRACE = "nsys-csv-vllm-l20/startup.cuda_gpu_trace.csv.gz"
 ENGINES = ["B200", "3090", "GB10", "MI", "SGL"]
 
 
@@ -86,9 +87,7 @@ def test_a_stats_reports_counts_equal_the_facts(name):
 
 
 def test_layers_are_found_in_a_timeline_with_no_step_marks():
-    assert (
-        report(CORPUS / "nsys-csv-vllm-l20/startup.cuda_gpu_trace.csv.gz", "--by", "term")["ranks"][0]["layers"] == 28
-    )
+    assert report(CORPUS / L20_TRACE, "--by", "term")["ranks"][0]["layers"] == 28
 
 
 @pytest.mark.parametrize("name", FACTS["ncu"])
@@ -142,7 +141,16 @@ def test_kernel_time_has_terms_and_products_have_roles(imported, name):
     bare, modelled = report(imported(name)), report(imported(name, model=True))
     assert total(select(bare["rows"], "other"), "device_ns") < 0.02 * bare["totals"]["device_ns"]
     assert total(select(modelled["rows"], "gemm"), "device_ns") < 0.02 * modelled["totals"]["device_ns"]
-    assert not any("peak" in warning or "config has" in warning for warning in modelled["warnings"])
+    assert not any("peak" in warning or "config has" in warning or "fit" in warning for warning in modelled["warnings"])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [*(name for name, facts in FACTS["kineto"].items() if facts["kernels"]), *FACTS["nsys_sqlite"], L20_TRACE],
+)
+def test_a_sound_recording_is_not_doubted(name):
+    doubts = ("not fit", "encoder", "drafter", "overlap", "outlast", "skipped", "no mark", "not known", "neighbours")
+    assert [w for w in report(CORPUS / name, "--by", "term")["warnings"] if any(map(w.__contains__, doubts))] == []
 
 
 def test_misleading_names_do_not_mislead(imported):

@@ -1,15 +1,18 @@
 """Importing made-up Nsight Systems and Nsight Compute files."""
 
+import random
 import sqlite3
 import sys
 from contextlib import closing
 
 import pytest
 
-from helpers import ledgerprobe, report, select
+from helpers import ledgerprobe, report, select, total
 from made_up_traces import LAYERS, eager_trace, forward, head
 
 SUMS = 'Time (%),Total Time (ns),Instances,Name\n60.5,1500,3,"void gemm<1, 2>()"\n39.5,1000,2,rms_norm_kernel\n'
+CALLS = "Time (%),Total Time (ns),Num Calls,Name\n90.0,9000,7,cudaDeviceSynchronize\n10.0,1000,5,cudaLaunchKernel\n"
+TRACE = "Start (ns),Duration (ns),CorrId,Device,Strm,Name\n"
 NCU = {
     "long": '==PROF== Connected\n"ID","Kernel Name","Grid Size","Metric Name","Metric Unit","Metric Value"\n'
     '"0","void act_and_mul_kernel<x>()","(4, 1, 1)","dram__bytes_read.sum","Kbyte","1.28"\n'
@@ -45,6 +48,37 @@ def export(path, graph_kernels=True):
     return path
 
 
+def stand_in_program(path, code):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!{sys.executable}\nimport shutil, sys\n{code}")
+    path.chmod(0o700)
+    return path
+
+
+def stand_in_for_nsys(path, exported):
+    return stand_in_program(path, f"shutil.copy({str(exported)!r}, sys.argv[sys.argv.index('--output') + 1])")
+
+
+@pytest.fixture
+def programs(tmp_path, monkeypatch):
+    """The only directory in which NVIDIA's programs are looked for."""
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
+    monkeypatch.setattr("ledgerprobe.importers.nsight_tools.INSTALLED", [f"{tmp_path}/opt/*"])
+    return tmp_path / "bin"
+
+
+def imported(tmp_path, files):
+    """The notes of an import of a directory, and its report."""
+    for name, content in files.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text(content)
+    return ledgerprobe("import", tmp_path / "in", "-o", tmp_path / "run").stderr, report(tmp_path / "run")
+
+
+def kernels_by_rank(document):
+    return {rank["rank"]: total(select(document["rows"], rank=rank["rank"]), "kernels") for rank in document["ranks"]}
+
+
 def test_a_sqlite_export_has_a_rank_for_each_process(tmp_path):
     document = report(export(tmp_path / "export"))
     assert [(rank["rank"], rank["layers"]) for rank in document["ranks"]] == [(0, LAYERS), (1, LAYERS)]
@@ -56,16 +90,131 @@ def test_missing_graph_kernels_are_named(tmp_path):
     assert "--cuda-graph-trace=node" in report(export(tmp_path / "export", graph_kernels=False))["warnings"][0]
 
 
-def test_a_report_is_exported_by_nsys_or_the_command_is_given(tmp_path, monkeypatch):
+def test_an_impossible_row_of_an_export_is_skipped(tmp_path):
+    with closing(sqlite3.connect(export(tmp_path / "export"))) as database, database:
+        database.execute("UPDATE CUPTI_ACTIVITY_KIND_KERNEL SET end = NULL WHERE rowid = 3")
+    document = report(tmp_path / "export")
+    assert document["totals"]["kernels"] == 83
+    assert "1 broken or impossible event" in document["warnings"][0]
+    assert [bound["basis"] for bound in document["bounds"]] == [None, "measured"]
+
+
+@pytest.mark.parametrize("home", ["bin", "compute/host/target-linux-x64", "opt/2026.1/host/target-linux-x64"])
+def test_a_report_is_exported_by_nsys_or_the_command_is_given(tmp_path, programs, home):
     (tmp_path / "a.nsys-rep").write_bytes(b"NVIDIA Tegra Profiler Report\0")
-    monkeypatch.setenv("PATH", str(tmp_path))
     assert "nsys export --type sqlite" in ledgerprobe("report", tmp_path / "a.nsys-rep", status=2).stderr
 
-    stand_in_for_nsys = tmp_path / "nsys"
-    copy = f"shutil.copy({str(export(tmp_path / 'made'))!r}, sys.argv[sys.argv.index('--output') + 1])"
-    stand_in_for_nsys.write_text(f"#!{sys.executable}\nimport shutil, sys\n{copy}")
-    stand_in_for_nsys.chmod(0o700)
+    stand_in_for_nsys(tmp_path / home / "nsys", export(tmp_path / "made"))
+    programs.mkdir(exist_ok=True)
+    (programs / "ncu").symlink_to(stand_in_program(tmp_path / "compute/ncu", ""))
     assert report(tmp_path / "a.nsys-rep")["totals"]["kernels"] == 84
+
+
+def test_counters_are_exported_by_ncu_or_the_command_is_given(tmp_path, programs):
+    (path := tmp_path / "a.ncu-rep").write_bytes(b"NVR\0\2")
+    assert "ncu --import" in ledgerprobe("report", path, status=2).stderr
+    stand_in_program(programs / "ncu", "print('==ERROR== It is too new.'); sys.exit(1)")
+    assert "too new" in ledgerprobe("report", path, status=2).stderr
+    stand_in_program(programs / "ncu", f"print({NCU['wide']!r})")
+    document = report(path)
+    assert (document["totals"]["dram_bytes"], document["ranks"][0]["source"]) == (2280, "a.ncu-rep")
+
+
+@pytest.mark.parametrize(
+    "name", ["cuda_gpu_kern_sum_rank{}.csv", "run{}_cuda_gpu_kern_sum.csv", "cuda_gpu_kern_sum_gpu{}.csv"]
+)
+def test_each_file_is_a_rank_in_the_order_of_its_number(tmp_path, name):
+    files = {name.format(n): SUMS.replace(",3,", f",{n + 1},") for n in range(12)}
+    files[name.format(10).replace("gpu_kern", "api")] = CALLS
+    _, document = imported(tmp_path, files)
+    assert kernels_by_rank(document) == {n: n + 3 for n in range(12)}
+    assert {row["rank"] for row in document["rows"] if row["host_launches"]} == {10}
+
+
+def test_devices_are_ranks_in_the_order_of_their_numbers(tmp_path):
+    rows = (f"{5 + k},1,,NVIDIA A100 ({n}),7,gemm\n" for n in reversed(range(12)) for k in range(n + 1))
+    _, document = imported(tmp_path, {"trace.csv": TRACE + "".join(rows) + "5,1,,NVIDIA A100 (12),7,[CUDA memset]\n"})
+    assert kernels_by_rank(document) == {n: n + 1 for n in range(12)}
+    assert "1 copies and memsets are left out" in document["warnings"][0]
+
+
+@pytest.mark.parametrize("between", ["", "\nProcessing [r.sqlite] with [a_report.py]...\n"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_reports_in_one_file_are_told_apart(tmp_path, between, order):
+    others = {
+        "osrt_sum": "Time (%),Total Time (ns),Num Calls,Name\n100.0,500,40,poll\n",
+        "memory": "Time (%),Total Time (ns),Count,Operation\n100.0,500,40,[CUDA memset]\n",
+        "unknown": "Time (%),Total Time (ns),Instances,Category,Operation\n100.0,500,40,CUDA_API,cudaFree\n",
+        "host trace": "Start (ns),Duration (ns),Name,Result,CorrID,Pid,Tid\n5,500,cudaFree,0,1,1,1\n",
+    }
+    notes, document = imported(tmp_path, {"all.csv": between.join([SUMS, CALLS, *others.values()][::order])})
+    assert [document["totals"][column] for column in ("kernels", "device_ns", "host_launches")] == [5, 2500, 5]
+    assert all(f"its {kind} report" in notes for kind in ("osrt_sum", "memory", "host trace"))
+
+
+def test_files_that_were_joined_lose_nothing(tmp_path):
+    _, document = imported(tmp_path, {"both.csv": SUMS + SUMS.replace(",3,", ",30,")})
+    assert kernels_by_rank(document) == {0: 5, 1: 32}
+    (tmp_path / "ncu").write_text(NCU["long"] * 2)
+    assert report(tmp_path / "ncu")["totals"]["dram_bytes"] == 2 * 2280
+
+
+def test_every_file_that_is_not_used_is_named(tmp_path):
+    (tmp_path / "in").mkdir()
+    export(tmp_path / "in/a.sqlite")
+    unused = {"a.nsys-rep": "\0", "a_cuda_gpu_kern_sum.csv": SUMS, "b_cuda_gpu_kern_sum.csv": SUMS, "inner/c.csv": SUMS}
+    notes, document = imported(tmp_path, {**unused, "b_cuda_gpu_trace.csv": f"{TRACE}5,1,1,L20 (0),7,gemm\n"})
+    assert kernels_by_rank(document) == {0: 42, 1: 42, 2: 1}
+    assert all(f"{name.partition('/')[0]}: " in notes for name in unused)
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ("30,,3,L20 (0),7,gemm_c", "line 3 has a blank Duration (ns) (gemm_c)"),
+        ("30,-5,3,L20 (0),7,gemm_c", "line 3 has '-5' for its Duration (ns)"),
+        ("3O,5,3,L20 (0),7,gemm_c", "line 3 has '3O' for its Start (ns)"),
+        ("30,5,3", "line 3 has too few cells"),
+        ("30,5,3,L20 (0),7,", "line 3 has no name"),
+        ('30,5,3,L20 (0),7,"gemm<1,', "line 3 has a quote that is not closed"),
+    ],
+)
+def test_a_row_that_cannot_be_used_is_named(tmp_path, row, cause):
+    _, document = imported(tmp_path, {"t.csv": f'{TRACE}-50,5,1,L20 (0),7,gemm_a\n{row}\n50,5,4,L20 (0),7,"gemm_d"\n'})
+    assert (document["totals"]["kernels"], document["totals"]["device_ns"]) == (2, 10)
+    assert cause in document["warnings"][0]
+
+
+def test_a_summarys_odd_rows_are_named_and_its_total_is_not_a_kernel(tmp_path):
+    _, document = imported(
+        tmp_path, {"s.csv": f"{SUMS}1.0,5,,gemm_a\n1.0,,4,gemm_b\nTotal,2505,9,\n100,2505,9,Total\n"}
+    )
+    assert (document["totals"]["kernels"], document["totals"]["device_ns"]) == (9, 2500)
+    assert "line 4 has a blank Instances" in document["warnings"][0]
+    assert "no usable time, the first on line 5" in document["warnings"][-1]
+
+
+def timeline_rows(steps, correlation):
+    names = [name for name, _, _ in forward(2) + head(2)] * steps
+    return [f'{10 * n + 1},7,{correlation(n)},L20 (0),7,"{name}"\n' for n, name in enumerate(names)]
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_a_long_timeline_reads_alike_a_window_at_a_time(tmp_path, monkeypatch, shuffled):
+    rows = timeline_rows(30, lambda n: n // 43)
+    (tmp_path / "t.csv").write_text(TRACE + "".join(rows))
+    expected = report(tmp_path / "t.csv")
+    assert (expected["phases"][0]["steps"], expected["totals"]["graph_kernels"]) == (30, len(rows))
+    monkeypatch.setattr("ledgerprobe.importers.steps._WINDOW_EVENTS", 100)
+    monkeypatch.setattr("ledgerprobe.importers.event_spool._BLOCK_EVENTS", 64)
+    (tmp_path / "t.csv").write_text(TRACE + "".join(random.Random(0).sample(rows, len(rows)) if shuffled else rows))
+    assert report(tmp_path / "t.csv") == expected
+
+
+def test_a_timeline_that_lacks_its_replays_has_no_measured_bound(tmp_path):
+    trace = TRACE + "".join(timeline_rows(2, lambda n: n))
+    _, document = imported(tmp_path, {"a.csv": f"{trace}{CALLS}1.0,10,8,cudaGraphLaunch\n"})
+    assert (document["bounds"][0]["basis"], document["phases"][0]["idle_ns"]) == (None, None)
 
 
 @pytest.mark.parametrize(

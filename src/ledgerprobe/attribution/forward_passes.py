@@ -56,6 +56,8 @@ def _mixers(sequence: KernelSequence) -> list[Mixer]:
 
 def _is_another_layer(sequence: KernelSequence, run: Mixer, at: int) -> bool:
     """Latent attention has one product inside its run. Layers whose products no rule knows are still told apart."""
+    if at == run.end:
+        return False
     if len(sequence.products(run.end, at, PRODUCTS)) >= 2:
         return True
     unknown = sum(map(sequence.is_unknown, range(run.end, at)))

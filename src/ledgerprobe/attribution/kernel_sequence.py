@@ -37,16 +37,16 @@ class KernelSequence:
         return len(self.terms)
 
     def first(self, wanted: Set[str], start: int, end: int) -> int | None:
-        return next((at for at in range(start, end) if self.terms[at] & wanted), None)
+        return self._search(wanted, range(start, end))
 
     def last(self, wanted: Set[str], start: int, end: int) -> int | None:
-        return next((at for at in reversed(range(start, end)) if self.terms[at] & wanted), None)
+        return self._search(wanted, range(end - 1, start - 1, -1))
 
     def has(self, wanted: Set[str], start: int, end: int) -> bool:
         return self.first(wanted, start, end) is not None
 
     def products(self, start: int, end: int, wanted: Set[str] = frozenset({"gemm"})) -> list[int]:
-        return [at for at in range(start, end) if self.terms[at] & wanted and self.shapes[at] != "g"]
+        return [at for at in range(start, end) if not self.terms[at].isdisjoint(wanted) and self.shapes[at] != "g"]
 
     def is_unknown(self, at: int) -> bool:
         """No rule knows it, so it may be anything, a product included."""
@@ -57,6 +57,12 @@ class KernelSequence:
         while at > limit and self.shapes[at] in set("pmrsaxc") and self.terms[at - 1] == self.terms[at]:
             at -= 1
         return at
+
+    def _search(self, wanted: Set[str], positions: range) -> int | None:
+        for at in positions:  # several times quicker than a generator, over so few
+            if not self.terms[at].isdisjoint(wanted):
+                return at
+        return None
 
     def _mark_idioms(self) -> None:
         letters = "".join(

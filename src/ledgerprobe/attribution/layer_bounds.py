@@ -20,7 +20,7 @@ class Block(NamedTuple):
 def find_blocks(sequence: KernelSequence, forward: Forward) -> list[Block]:
     mixers = forward.mixers
     gap_ends = [*(mixer.start for mixer in mixers[1:]), forward.end]
-    ends = (_block_end(sequence, mixer.end, gap) for mixer, gap in zip(mixers, gap_ends, strict=True))
+    ends = (_block_end(sequence, m.end, gap, gap == forward.end) for m, gap in zip(mixers, gap_ends, strict=True))
     bounds = [_first_start(sequence, forward.decoder_start, mixers[0].start), *ends]
     return [_block(sequence, start, mixer, end) for mixer, (start, end) in zip(mixers, pairwise(bounds), strict=True)]
 
@@ -43,11 +43,6 @@ def first_overlapped(sequence: KernelSequence, blocks: list[Block]) -> int:
     return len(blocks)
 
 
-def count_layers(sequence: KernelSequence, forward: Forward) -> int:
-    blocks = find_blocks(sequence, forward)
-    return (len(blocks) + first_overlapped(sequence, blocks)) // 2
-
-
 def _first_start(sequence: KernelSequence, start: int, mixer: int) -> int:
     product = sequence.last({"gemm"}, start, mixer)
     start = sequence.last({"input_prep", "sampler"} | FEED_FORWARD, start, product or start) or start
@@ -57,7 +52,7 @@ def _first_start(sequence: KernelSequence, start: int, mixer: int) -> int:
     return mixer if opening is None else opening
 
 
-def _block_end(sequence: KernelSequence, start: int, end: int) -> int:
+def _block_end(sequence: KernelSequence, start: int, end: int, is_last: bool) -> int:
     """Where the norm before the next projection begins, be that the next layer's or the head's."""
 
     def may_be_product(at: int) -> bool:
@@ -67,6 +62,8 @@ def _block_end(sequence: KernelSequence, start: int, end: int) -> int:
     marker = sequence.last(FEED_FORWARD, start, end)
     if marker is None:
         norm = sequence.last({"norm"}, start, max(filter(may_be_product, range(start, end)), default=start))
+        if is_last and norm and len(products := sequence.products(norm, end)) >= 2:  # an MLP, and no head follows
+            return sequence.first({"norm"}, products[-1], end) or end
         return end if norm is None else sequence.start_of_norm(norm, start)
     # The last product of the feed-forward part follows its activation or its router.
     added = sequence.first({"residual"}, marker, end) or end

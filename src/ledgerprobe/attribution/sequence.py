@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 from ledgerprobe.attribution import layer_roles
 from ledgerprobe.attribution.forward_passes import Forward, find_forwards
 from ledgerprobe.attribution.kernel_rules import KernelRules
-from ledgerprobe.attribution.kernel_sequence import KernelSequence, operator_terms
-from ledgerprobe.attribution.layer_bounds import Block, count_layers, find_blocks, first_overlapped
+from ledgerprobe.attribution.kernel_sequence import KernelSequence, Terms, operator_terms
+from ledgerprobe.attribution.layer_bounds import Block, find_blocks, first_overlapped
 from ledgerprobe.attribution.placement import Place
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.program import Segment
@@ -46,7 +47,7 @@ def place_in_order(activities: Sequence[Activity], kernel_rules: KernelRules, wh
     """Layers are numbered only in a whole step, and only in its deepest forward: any other is a drafter's."""
     placer = _Placer(activities, kernel_rules, ordered=True)
     forwards = find_forwards(placer.sequence)
-    target = max(forwards, key=lambda forward: count_layers(placer.sequence, forward), default=None)
+    target = max(forwards, key=lambda forward: len(forward.mixers), default=None)
     for forward in forwards:
         if forward is target or not whole:
             placer.label(forward, numbered=whole)
@@ -111,7 +112,7 @@ class _Placer:
         """Copies join their neighbours."""
         sequence, result = self.sequence, self.layout.places
         places = {
-            index: Place(layer, in_term_order(terms or {"copy" if shape == "c" else "other"}))
+            index: Place(layer, _in_order(terms, shape))
             for index, layer, terms, shape in zip(
                 sequence.indices, self._layers, sequence.terms, sequence.shapes, strict=True
             )
@@ -128,6 +129,11 @@ class _Placer:
                 beside = places.get(index + 1, neighbour) if self._ordered and activity.kind == "memset" else neighbour
                 result.append(Place(beside.layer, _terms_of_copy(activity, beside.terms)))
         return self.layout
+
+
+@cache
+def _in_order(terms: Terms, shape: str) -> tuple[str, ...]:
+    return in_term_order(terms or {"copy" if shape == "c" else "other"})
 
 
 def _terms_of_copy(activity: Activity, beside: tuple[str, ...]) -> tuple[str, ...]:

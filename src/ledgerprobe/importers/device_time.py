@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from ledgerprobe.attribution.kernel_rules import function_name
 from ledgerprobe.importers.timeline import Call, DeviceEvent
@@ -46,16 +47,20 @@ def describe_overlong(events: Sequence[DeviceEvent]) -> str | None:
 
 def time_steps(steps: Sequence[Sequence[DeviceEvent]]) -> list[StepTime]:
     """A gap belongs to the step that ran last. One longer than all that step's work is a stall, and is set apart."""
-    steps = [[event for event in events if event.activity.kind != "call"] for events in steps]
-    times = [StepTime(min((event.start_ns for event in events), default=0)) for events in steps]
-    spans = sorted((e.start_ns, e.start_ns + e.duration_ns, at) for at, events in enumerate(steps) for e in events)
+    by_step = [
+        [(start, start + duration, at) for start, duration, _, activity, _ in events if activity.kind != "call"]
+        for at, events in enumerate(steps)
+    ]
+    times = [StepTime(min(own)[0] if own else 0) for own in by_step]
+    spans = sorted(chain.from_iterable(by_step))
     gaps: list[tuple[int, int, int]] = []
     reached, last_step = (spans[0][0], spans[0][2]) if spans else (0, 0)
     for start, end, step in spans:
         if start > reached:
             gaps.append((reached, start - reached, last_step))
+            reached = start
         if end > reached:  # kernels overlap, even on one stream
-            times[step].busy_ns += end - max(start, reached)
+            times[step].busy_ns += end - reached
             reached, last_step = end, step
     for time in times:
         time.wall_ns = time.busy_ns

@@ -1,48 +1,52 @@
-"""Keeps a long timeline on disk, and gives it back in order."""
+"""Keeps one device's events on disk, and gives them back in order."""
 
-import sqlite3
+import marshal
 import weakref
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
+from operator import itemgetter
+from tempfile import TemporaryFile
 
-from ledgerprobe.errors import InputError
 from ledgerprobe.importers.timeline import DeviceEvent
 from ledgerprobe.ledger.trace import Activity
 
-# The device, the start and duration, the correlation, an index into the activities, and the stream.
-SpooledEvent = tuple[int, int, int, int | None, int, int | None]
+_BLOCK_EVENTS = 5000
+_START = itemgetter(0)
+
+Spooled = tuple[int, int, int | None, int]  # the start, the duration, the correlation, and an index into the kinds
 
 
 class EventSpool:
-    def __init__(self, events: Iterable[SpooledEvent], activities: list[Activity]) -> None:
-        """`activities` may grow while `events` is read."""
-        self._activities = activities
-        self._database = sqlite3.connect("")  # a temporary file, which SQLite deletes
-        weakref.finalize(self, self._database.close)
-        try:
-            self._database.execute("CREATE TABLE events (device, start, duration, correlation, activity, stream)")
-            self._database.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?, ?)", events)
-            self._database.execute("CREATE INDEX by_start ON events (device, start)")
-        except sqlite3.OperationalError as error:
-            raise InputError(f"a temporary file cannot be written: {error}; TMPDIR says where it goes") from error
+    """Memory holds a block or two, so long as events were added roughly in order."""
 
-    def count(self, device: int) -> int:
-        return int(self._database.execute("SELECT count(*) FROM events WHERE device = ?", [device]).fetchone()[0])
+    def __init__(self) -> None:
+        self.kinds: list[tuple[Activity, object]] = []  # each with its stream
+        self.count = 0
+        self.has_replays = False  # events that share a correlation
+        self._unwritten: list[Spooled] = []
+        self._blocks: list[tuple[int, int, int]] = []  # the first start, the offset and the length
+        self._file = TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
 
-    def has_replays(self, device: int) -> bool:
-        query = "SELECT count(DISTINCT correlation) < count(correlation) FROM events WHERE device = ?"
-        return bool(self._database.execute(query, [device]).fetchone()[0])
+    def add(self, event: Spooled) -> None:
+        self._unwritten.append(event)
+        if len(self._unwritten) == _BLOCK_EVENTS:
+            self.flush()
 
-    def events(self, device: int) -> Iterator[DeviceEvent]:
-        rows = self._database.execute("SELECT * FROM events WHERE device = ? ORDER BY start, rowid", [device])
-        for _, start, duration, correlation, activity, stream in rows:
-            yield DeviceEvent(start, duration, correlation, self._activities[activity], stream)
-
-
-@dataclass(frozen=True)
-class SpooledDevice:
-    spool: EventSpool
-    device: int
+    def flush(self) -> None:
+        block, self._unwritten = self._unwritten, []
+        if block:
+            correlations = [correlation for _, _, correlation, _ in block if correlation is not None]
+            self.has_replays |= len(set(correlations)) < len(correlations)
+            self.count += len(block)
+            self._blocks.append((min(map(_START, block)), self._file.tell(), self._file.write(marshal.dumps(block))))
 
     def __iter__(self) -> Iterator[DeviceEvent]:
-        return self.spool.events(self.device)
+        waiting: list[Spooled] = []
+        for (_, offset, length), (next_start, _, _) in pairwise([*sorted(self._blocks), (2**63, 0, 0)]):
+            self._file.seek(offset)
+            waiting = sorted(waiting + marshal.loads(self._file.read(length)), key=_START)
+            ready = bisect_left(waiting, next_start, key=_START)
+            yield from [DeviceEvent._make(event[:3] + self.kinds[event[3]]) for event in waiting[:ready]]
+            del waiting[:ready]

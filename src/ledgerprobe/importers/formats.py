@@ -1,6 +1,7 @@
 """Tells each file's format by its content, and reads it."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -98,16 +99,19 @@ class Inputs:
 
 
 def files_in(paths: Iterable[Path]) -> list[Path]:
-    found = (filter(Path.is_file, _entries_of(path)) if path.is_dir() else [path] for path in paths)
-    return list(dict.fromkeys(file for files in found for file in files))
+    """Files whose names differ only in numbers go by those, since a shell puts 10 before 2."""
+    alike: dict[str, set[Path]] = defaultdict(set)
+    for path in paths:
+        for file in filter(Path.is_file, _entries_of(path)) if path.is_dir() else [path]:
+            alike[re.sub(r"\d+", "0", str(file))].add(file)
+    return [file for own in alike.values() for file in sorted(own, key=lambda file: with_numbers_in_order(str(file)))]
 
 
 def _entries_of(directory: Path) -> list[Path]:
     try:
-        entries = [entry for entry in directory.iterdir() if not entry.name.startswith(".")]
+        return sorted(entry for entry in directory.iterdir() if not entry.name.startswith("."))
     except OSError as error:
         raise InputError(f"{directory}: {error.strerror}") from error
-    return sorted(entries, key=lambda entry: with_numbers_in_order(entry.name))
 
 
 def _why_none(recording: Recording) -> str:

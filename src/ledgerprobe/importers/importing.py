@@ -1,5 +1,6 @@
 """Turns recordings and plans into a run."""
 
+import gc
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +23,8 @@ from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, create_run
 from ledgerprobe.store.reader import read_run
 from ledgerprobe.store.writer import append_records
 
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # events hold no cycles, and searching them takes a seventh of the time
+
 
 @dataclass(frozen=True)
 class Options:
@@ -37,16 +40,20 @@ def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> lis
     """Returns notes, such as on the files that were skipped. A failed import leaves no run behind."""
     existed = run.exists()
     create_run(run)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         return _Import(run, options).read(paths)
     except BaseException as error:
-        for path in list(run.iterdir()):
+        for path in [path for path in run.iterdir() if path.is_file()]:
             path.unlink()
         if not existed:
             run.rmdir()
         if isinstance(error, OSError):
             raise InputError(f"{error.filename or run}: {error.strerror}") from error
         raise
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 class _Import:

@@ -19,7 +19,9 @@ class Launched(NamedTuple):
     activity: Activity
 
 
-def in_launch_order(events: list[DeviceEvent], timeline: Timeline) -> tuple[list[Launched], list[Launched]]:
+def in_launch_order(
+    events: list[DeviceEvent], timeline: Timeline, step_starts: list[int]
+) -> tuple[list[Launched], list[Launched]]:
     """This keeps a replay's kernels together, whatever other streams ran between them. The second list has no place."""
     if not timeline.calls:
         return _in_device_order(events), []
@@ -42,7 +44,9 @@ def in_launch_order(events: list[DeviceEvent], timeline: Timeline) -> tuple[list
         if not own and call.launches:
             launched.append(Launched(call.start_ns, call, None, Activity(call.name, "call", False, 1)))
     if groups:
-        launched = sorted([*launched, *_between_neighbours(groups, launched)], key=lambda item: item.order_ns)
+        launched = sorted(
+            [*launched, *_between_neighbours(groups, launched, step_starts)], key=lambda item: item.order_ns
+        )
     left = by_start(event for group in groups.values() for event in group)
     return launched, [Launched(event.start_ns, None, event, _launched_as(event.activity, False, 0)) for event in left]
 
@@ -52,7 +56,9 @@ def _launched_as(activity: Activity, in_graph: bool | None, host_launches: int |
     return activity._replace(in_graph=in_graph, host_launches=host_launches)
 
 
-def _between_neighbours(groups: dict[int | None, list[DeviceEvent]], launched: list[Launched]) -> Iterator[Launched]:
+def _between_neighbours(
+    groups: dict[int | None, list[DeviceEvent]], launched: list[Launched], step_starts: list[int]
+) -> Iterator[Launched]:
     """Takes the work whose call was lost from among others. Calls are numbered in turn, which shows where it lay."""
     numbered = sorted((i.call.correlation, i.order_ns) for i in launched if i.call and i.call.correlation is not None)
     first_ns = min((item.event.start_ns for item in launched if item.event and item.event.duration_ns), default=None)
@@ -60,7 +66,9 @@ def _between_neighbours(groups: dict[int | None, list[DeviceEvent]], launched: l
         if correlation is None or first_ns is None or own[0].start_ns < first_ns:
             continue
         if 0 < (after := bisect(numbered, (correlation, 0))) < len(numbered):
-            order_ns = min(own[0].start_ns, numbered[after][1] - 1)
+            (_, before_ns), (_, after_ns) = numbered[after - 1 : after + 1]
+            begun = step_starts[bisect(step_starts, before_ns) : bisect(step_starts, after_ns)]
+            order_ns = min(own[0].start_ns, begun[0] if len(begun) > 1 else after_ns - 1)  # a step with no other call
             yield from (Launched(order_ns, None, e, _launched_as(e.activity, len(own) > 1, 0)) for e in own)
             del groups[correlation]
 
@@ -68,5 +76,14 @@ def _between_neighbours(groups: dict[int | None, list[DeviceEvent]], launched: l
 def _in_device_order(events: list[DeviceEvent]) -> list[Launched]:
     """With no calls recorded, kernels that share a correlation are still known to be one replay."""
     sharing = Counter(event.correlation for event in events)
-    in_graph = {correlation: None if correlation is None else count > 1 for correlation, count in sharing.items()}
-    return [Launched(e.start_ns, None, e, _launched_as(e.activity, in_graph[e.correlation], None)) for e in events]
+    activities = {id(event.activity): event.activity for event in events}  # hashing each one would take longer
+    alone, shared, unknown = (
+        {key: _launched_as(activity, in_graph, None) for key, activity in activities.items()}
+        for in_graph in (False, True, None)
+    )
+    launched = []
+    for event in events:
+        start_ns, _, correlation, activity, _ = event
+        kinds = unknown if correlation is None else shared if sharing[correlation] > 1 else alone
+        launched.append(Launched._make((start_ns, None, event, kinds[id(activity)])))
+    return launched

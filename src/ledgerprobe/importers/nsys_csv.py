@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ledgerprobe.errors import InputError
-from ledgerprobe.importers.event_spool import EventSpool, SpooledDevice, SpooledEvent
+from ledgerprobe.importers.event_spool import EventSpool
 from ledgerprobe.importers.source import rank_in_name, with_numbers_in_order
 from ledgerprobe.importers.steps import graph_kernels_missing
 from ledgerprobe.importers.tables import Row, Table, dimensions, is_total, split_heading
@@ -40,7 +40,8 @@ _REPORTS = {
 _REPORT_IN_NAME = re.compile(
     r"[._-]?(?:(?:cuda|nvtx)_[a-z_]*?(?:sum|trace)|gpukernsum|gputrace|cudaapisum)(?:_base|_mangled)?|\.csv|\.gz"
 )
-_DESCRIBING = ("name", "device", "bytes", *(kind + axis for kind in ("grd", "blk") for axis in "xyz"))
+_LONGEST_LABEL = len("grand total")
+_DESCRIBING = ("name", "device", "ctx", "strm", "bytes", *(kind + axis for kind in ("grd", "blk") for axis in "xyz"))
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Report:
     path: Path
     kind: str
     recordings: list[Recording] = field(default_factory=list)
-    has_replays: bool | None = None  # known of a trace
+    has_replays: bool = False  # only a trace shows them
     launch_calls: Counter[str] = field(default_factory=Counter)
     warnings: list[str] = field(default_factory=list)
 
@@ -87,7 +88,7 @@ def join_reports(
     """Reports whose file names differ only in the report's name are of one recording. A kind's second is another's."""
     groups: dict[tuple[Path, int], dict[str, Report]] = defaultdict(dict)
     turns: Counter[tuple[Path, str]] = Counter()
-    for report in reports:
+    for report in sorted(reports, key=lambda report: report.kind not in _OF_KERNELS):  # which set the ranks' order
         name = report.path.parent / _REPORT_IN_NAME.sub("", report.path.name)
         groups[name, turns[name, report.kind]][report.kind] = report
         turns[name, report.kind] += 1
@@ -143,13 +144,16 @@ class _Columns:
         return cells[self.index[name]].strip() if name in self.index else ""
 
     def number(self, cells: list[str], name: str) -> int | None:
-        return self.table.whole(cells[self.index[name]], self.unit[name]) if name in self.index else None
+        return self.reader(name)(cells)
+
+    def reader(self, name: str) -> Callable[[list[str]], int | None]:
+        return self.table.reader(self.index[name], self.unit[name]) if name in self.index else lambda _: None
 
     def named_rows(self, column: str) -> Iterator[Row]:
         at, named, nameless = self.index[column], False, False
         for line, cells in self.table.whole_rows(max(self.index.values()) + 1):
             name = cells[at].strip()
-            if len(name) > len("grand total") or (name.strip("-= ") and not is_total(cells)):
+            if len(name) > _LONGEST_LABEL or (name.strip("-= ") and not is_total(cells)):
                 named = True
                 yield line, cells
             elif re.search(r"\d", "".join(cells)) and not is_total(cells):
@@ -176,41 +180,41 @@ def _kind(name: str) -> Any:
 
 
 def _read_trace(columns: _Columns, report: Report) -> None:
-    activities, devices, working = [LOST_KERNEL], dict[str, int](), set[int]()
+    devices: dict[str, EventSpool] = defaultdict(EventSpool)
 
-    def describe(cells: list[str]) -> tuple[int, int]:
-        name, device = columns.text(cells, "name"), devices.setdefault(columns.text(cells, "device"), len(devices))
+    def describe(cells: list[str]) -> tuple[EventSpool, int]:
+        name, spool = columns.text(cells, "name"), devices[columns.text(cells, "device")]
         grid, block = (dimensions(" ".join(columns.text(cells, k + axis) for axis in "xyz")) for k in ("grd", "blk"))
         # Sizes are rounded to a kilobyte, so a small copy reads as none.
         size = moved_bytes(name, columns.number(cells, "bytes"))
-        activities.append(Activity(name, _kind(name), grid=grid, block=block, moved_bytes=size))
-        working.update([device] * (_kind(name) == "kernel"))
-        return device, len(activities) - 1
+        stream = (columns.text(cells, "ctx"), columns.text(cells, "strm")) if columns.text(cells, "strm") else None
+        spool.kinds.append((Activity(name, _kind(name), grid=grid, block=block, moved_bytes=size), stream))
+        return spool, len(spool.kinds) - 1
 
-    def events() -> Iterator[SpooledEvent]:
-        described: dict[object, tuple[int, int]] = {}
-        describing = itemgetter(*(columns.index[name] for name in _DESCRIBING if name in columns.index))
-        number = columns.number
-        for line, cells in columns.named_rows("name"):
-            key = describing(cells)
-            device, activity = described.get(key) or described.setdefault(key, describe(cells))
-            start, duration = number(cells, "start"), number(cells, "duration")
-            if start is not None and duration is not None and is_possible(start, duration):
-                yield device, start, duration, number(cells, "corrid"), activity, number(cells, "strm")
-                continue
-            columns.skip(line, cells, "start" if start is None else "duration")
-            if activities[activity].kind == "kernel":
-                yield device, start or 0, 0, number(cells, "corrid"), 0, None
+    described: dict[object, tuple[EventSpool, int]] = {}
+    describing = itemgetter(*(columns.index[name] for name in _DESCRIBING if name in columns.index))
+    start_of, duration_of, correlation_of = map(columns.reader, ("start", "duration", "corrid"))
+    for line, cells in columns.named_rows("name"):
+        key = describing(cells)
+        spool, kind = described.get(key) or described.setdefault(key, describe(cells))
+        start, duration = start_of(cells), duration_of(cells)
+        if start is not None and duration is not None and is_possible(start, duration):
+            spool.add((start, duration, correlation_of(cells), kind))
+            continue
+        columns.skip(line, cells, "start" if start is None else "duration")
+        if spool.kinds[kind][0].kind == "kernel":
+            spool.kinds.append((LOST_KERNEL, None))
+            spool.add((start or 0, 0, correlation_of(cells), len(spool.kinds) - 1))
 
-    spool = EventSpool(events(), activities)
-    for name in sorted(devices, key=lambda name: with_numbers_in_order(name.rpartition(" (")[2])):
-        if devices[name] in working:
-            timeline = Timeline(SpooledDevice(spool, devices[name]))
-            report.recordings.append(Recording(report.path, timeline, device=name.rpartition(" (")[0] or name or None))
+    for name, spool in sorted(devices.items(), key=lambda item: with_numbers_in_order(item[0].rpartition(" (")[2])):
+        spool.flush()
+        if any(activity.kind == "kernel" for activity, _ in spool.kinds):
+            device = name.rpartition(" (")[0] or name or None
+            report.recordings.append(Recording(report.path, Timeline(spool), device=device))
+            report.has_replays |= spool.has_replays
         else:
-            report.warnings.append(copies_left_out(spool.count(devices[name])))
+            report.warnings.append(copies_left_out(spool.count))
     report.recordings = report.recordings or [Recording(report.path)]
-    report.has_replays = any(map(spool.has_replays, working))
 
 
 def _from_sums(columns: _Columns, exact: bool) -> Recording:

@@ -39,7 +39,7 @@ class Piece:
 
     @property
     def lacks_kernels(self) -> bool:
-        return any(item.activity.kind == "call" and item.activity.lacks_kernels for item in self.items)
+        return any(activity.lacks_kernels for _, _, _, activity in self.items if activity.kind == "call")
 
 
 class Steps:
@@ -82,10 +82,10 @@ class Steps:
             window = [item.event for piece in pieces[done:] for item in piece.items if item.event]
 
     def _cut(self, events: list[DeviceEvent]) -> list[Piece]:
-        launched, orphans = in_launch_order(events, self._timeline)
-        self._counts["orphans"] += sum(item.activity.kind == "kernel" for item in orphans)
         scheduled = (a.start_ns for a in self._timeline.annotations if a.name.startswith("ProfilerStep#"))
         marks = self.marks or [Mark(start_ns, Batch(), None) for start_ns in sorted(scheduled)]
+        launched, orphans = in_launch_order(events, self._timeline, [mark.start_ns for mark in marks])
+        self._counts["orphans"] += sum(item.activity.kind == "kernel" for item in orphans)
         spans = _by_marks(launched, marks) if marks else [Piece("step", items=launched)]
         pieces = [piece for span in spans if span.items for piece in self._by_forwards(span)]
         if not self.marks or any(mark.verifies for mark in marks):

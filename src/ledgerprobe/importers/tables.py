@@ -19,6 +19,7 @@ LONGEST_LINE = 1 << 20
 _LINES_BEFORE_HEADER = 1000
 _ROWS_SAMPLED = 2000
 _SKIPS_NAMED = 3
+_UNCLOSED = "\x01"  # stands for a line with an odd number of quotes
 _SEPARATORS = ",;\t|"
 _UNITS: dict[str, int] = {
     "ns": 1, "nsecond": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "usecond": 10**3, "ms": 10**6, "msecond": 10**6,
@@ -61,6 +62,8 @@ class Table:
                 short = None
             if len(row) >= width:
                 yield line, row
+            elif row == [_UNCLOSED]:
+                self.skip(line, "a quote that is not closed")
             elif len(row) > 1 and any(cell[:1].isdigit() for cell in row) and not is_total(row):
                 short = line
         if short and self.file.next_header:
@@ -99,10 +102,18 @@ class Table:
             return None
 
     def whole(self, cell: str, unit: str = "") -> int | None:
-        if cell.isdecimal() and len(cell) < 19 and (scale := _unit(unit)):
-            return int(cell) * scale
         value = self.quantity(cell, unit)
         return None if value is None or abs(value) >= 2**62 else round(value)
+
+    def reader(self, column: int, unit: str) -> Callable[[list[str]], int | None]:
+        """`whole` for one column of many rows, most of which hold bare digits."""
+        scale = _unit(unit)
+
+        def read(row: list[str]) -> int | None:
+            cell = row[column]
+            return int(cell) * scale if scale and cell.isdecimal() and len(cell) < 19 else self.whole(cell, unit)
+
+        return read
 
 
 class TableFile:
@@ -123,7 +134,7 @@ class TableFile:
 
     def __iter__(self) -> Iterator[Table]:
         """`nsys stats` prints several reports in turn, and people join files."""
-        reader = self._reader(self._lines)
+        reader = self._reader(self._closed_lines())
         while header := self.next_header:
             self.next_header = []
             rows = self._rows_to_next_header(reader)
@@ -132,6 +143,10 @@ class TableFile:
 
     def _reader(self, lines: Iterable[str]) -> Any:
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+
+    def _closed_lines(self) -> Iterator[str]:
+        """No cell of these reports spans lines, so a stray quote must not swallow the rows after it."""
+        return (_UNCLOSED if line.count('"') % 2 else line for line in self._lines)
 
     def _rows_to_next_header(self, reader: Any) -> Iterator[Row]:
         try:

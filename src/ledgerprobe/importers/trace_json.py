@@ -83,9 +83,9 @@ class TraceJson:
             pending += chunk
         events, pending = self._events_around_damage(pending)
         yield events
+        self._keep_header(pending)
         if end := _EVENTS_END.search(pending):
             self._note_damage(pending[: end.start() + 1].decode("latin-1"))
-            self._keep_header(pending[end.start() :])
         else:
             self.cut_off = True
 
