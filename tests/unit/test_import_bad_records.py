@@ -80,8 +80,9 @@ def test_a_mark_that_is_too_long_swallows_no_other(reported):
         '{"ph": "X", "cat": "kernel", "name": "k", "ts": 0.000, "dur": 0.000}',
         '{"ph": "X", "cat": "kernel", "name": "k", "ts": 5, "dur": -1}',
         "null",
+        '{"ph": "X", "cat": "cpu_op", "args": ' + "[" * 2000 + "]" * 2000 + "}",
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_one_broken_event_is_counted_and_loses_nothing_else(tmp_path, monkeypatch, broken, chunk, place):
     monkeypatch.setattr("ledgerprobe.importers.source._CHUNK_BYTES", chunk)
@@ -101,10 +102,11 @@ def test_a_broken_header_field_loses_no_other(tmp_path):
     assert "H100" in document["run"]["device"]
 
 
-def test_a_broken_launch_call_leaves_its_kernels_in_their_step(reported):
+@pytest.mark.parametrize("step", range(3))
+def test_a_broken_launch_call_leaves_its_kernels_in_their_step(reported, step):
     trace = marked(DECODE, DECODE, DECODE)
     whole = reported(trace)
-    select(trace.events, name="cudaGraphLaunch")[1]["ts"] = "?"
+    select(trace.events, name="cudaGraphLaunch")[step]["ts"] = "?"
     document = reported(trace)
     assert (document["phases"], document["launches"][0]["graph_steps"]) == (whole["phases"], 3)
 

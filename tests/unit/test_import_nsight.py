@@ -223,6 +223,7 @@ def test_a_timeline_that_lacks_its_replays_has_no_measured_bound(tmp_path):
         SUMS.encode(),
         f"Processing [report.sqlite]...\n\n{SUMS}".replace("\n", "\r\n").encode("utf-8-sig"),
         SUMS.encode("utf-16"),
+        SUMS.replace("<1, 2>", "<1,\n2>").encode(),
         b"Time (%);Total Time (us);Instances;Name\n60,5;1,500;3;void gemm<1, 2>()\n39,5;1;2;rms_norm_kernel",
         b"Total Time (ns);Instances;Name\n1.500;3;gemm\n1.000,0;2;rms_norm_kernel\n",
         "Total Time\tInstances\tName\n1.5 μs\t3\tgemm\n0.001 ms\t2\trms_norm_kernel\n".encode(),
@@ -230,7 +231,18 @@ def test_a_timeline_that_lacks_its_replays_has_no_measured_bound(tmp_path):
         b'Total Time (ns),Instances,Name\n"1,500",3,gemm\n"1,000",2,rms_norm_kernel\n',
         "TotalTime\uff08ns\uff09, Instances, Name\n1\xa0500, 3, gemm\n1000, 2, rms_norm_kernel\n".encode(),
     ],
-    ids=["plain", "preamble", "UTF-16", "commas", "dots in thousands", "units", "Latin-1", "thousands", "retyped"],
+    ids=[
+        "plain",
+        "preamble",
+        "UTF-16",
+        "two lines",
+        "commas",
+        "dots in thousands",
+        "units",
+        "Latin-1",
+        "thousands",
+        "retyped",
+    ],
 )
 def test_a_kernel_summary_in_any_spelling(tmp_path, content):
     (tmp_path / "sums").write_bytes(content)

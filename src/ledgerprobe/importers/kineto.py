@@ -90,7 +90,9 @@ def read_kineto(source: Source) -> list[Recording]:
         recordings.append(
             Recording(
                 source.path,
-                Timeline(by_start([*devices[device], *lost]), calls, host.operators, host.annotations),
+                Timeline(
+                    by_start([*devices[device], *lost]), calls, host.operators, host.annotations, trace.broken_events
+                ),
                 # A kernel's device number is not an index into the properties, and a host's GPUs are alike.
                 device=_field(properties[0], "name", str) if properties and isinstance(properties, list) else None,
                 rank=number if len(working) > 1 else rank,

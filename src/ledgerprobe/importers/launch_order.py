@@ -4,6 +4,7 @@ from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from math import inf
 from typing import NamedTuple
 
 from ledgerprobe.importers.operators import Context, in_context, operators_around
@@ -44,9 +45,8 @@ def in_launch_order(
         if not own and call.launches:
             launched.append(Launched(call.start_ns, call, None, Activity(call.name, "call", False, 1)))
     if groups:
-        launched = sorted(
-            [*launched, *_between_neighbours(groups, launched, step_starts)], key=lambda item: item.order_ns
-        )
+        placed = list(_between_neighbours(groups, launched, step_starts, timeline.skipped_events))
+        launched = sorted(launched + placed, key=lambda item: item.order_ns)
     left = by_start(event for group in groups.values() for event in group)
     return launched, [Launched(event.start_ns, None, event, _launched_as(event.activity, False, 0)) for event in left]
 
@@ -57,20 +57,23 @@ def _launched_as(activity: Activity, in_graph: bool | None, host_launches: int |
 
 
 def _between_neighbours(
-    groups: dict[int | None, list[DeviceEvent]], launched: list[Launched], step_starts: list[int]
+    groups: dict[int | None, list[DeviceEvent]], launched: list[Launched], step_starts: list[int], skipped: int
 ) -> Iterator[Launched]:
-    """Takes the work whose call was lost from among others. Calls are numbered in turn, which shows where it lay."""
+    """Takes the work whose call was lost. Calls are numbered in turn, which shows where it lay."""
     numbered = sorted((i.call.correlation, i.order_ns) for i in launched if i.call and i.call.correlation is not None)
-    first_ns = min((item.event.start_ns for item in launched if item.event and item.event.duration_ns), default=None)
+    # Work from before the recording began has no call either, and belongs to no step.
+    were_all_skipped = len(groups) <= skipped
+    first_ns = min((item.event.start_ns for item in launched if item.event and item.event.duration_ns), default=inf)
     for correlation, own in list(groups.items()):
-        if correlation is None or first_ns is None or own[0].start_ns < first_ns:
+        after, order_ns = bisect(numbered, (correlation or 0, 0)), own[0].start_ns
+        if correlation is None or not (were_all_skipped or (0 < after < len(numbered) and order_ns >= first_ns)):
             continue
-        if 0 < (after := bisect(numbered, (correlation, 0))) < len(numbered):
-            (_, before_ns), (_, after_ns) = numbered[after - 1 : after + 1]
+        if after < len(numbered):
+            before_ns, after_ns = numbered[after - 1][1] if after else -inf, numbered[after][1]
             begun = step_starts[bisect(step_starts, before_ns) : bisect(step_starts, after_ns)]
-            order_ns = min(own[0].start_ns, begun[0] if len(begun) > 1 else after_ns - 1)  # a step with no other call
-            yield from (Launched(order_ns, None, e, _launched_as(e.activity, len(own) > 1, 0)) for e in own)
-            del groups[correlation]
+            order_ns = min(order_ns, begun[0] if len(begun) > 1 else after_ns - 1)  # a step with no other call
+        yield from (Launched(order_ns, None, e, _launched_as(e.activity, len(own) > 1, 0)) for e in own)
+        del groups[correlation]
 
 
 def _in_device_order(events: list[DeviceEvent]) -> list[Launched]:

@@ -117,7 +117,9 @@ class _Export:
                 e.correlation for key in working if key[1] == process and key[0] != device for e in devices[key]
             }
             calls = [call for call in host.calls if call.correlation not in elsewhere]
-            timeline = Timeline(by_start(devices[device, process]), calls, host.operators, host.annotations)
+            timeline = Timeline(
+                by_start(devices[device, process]), calls, host.operators, host.annotations, self._skipped
+            )
             recordings.append(
                 Recording(self._path, timeline, device=gpu, rank=rank, started_ns=started, warnings=list(warnings))
             )

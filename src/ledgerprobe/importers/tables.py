@@ -18,8 +18,9 @@ from ledgerprobe.importers.source import Source
 LONGEST_LINE = 1 << 20
 _LINES_BEFORE_HEADER = 1000
 _ROWS_SAMPLED = 2000
+_LINES_IN_A_CELL = 10
 _SKIPS_NAMED = 3
-_UNCLOSED = "\x01"  # stands for a line with an odd number of quotes
+_UNCLOSED = "\x01"  # stands for a line whose quote is never closed
 _SEPARATORS = ",;\t|"
 _UNITS: dict[str, int] = {
     "ns": 1, "nsecond": 1, "us": 10**3, "µs": 10**3, "μs": 10**3, "usecond": 10**3, "ms": 10**6, "msecond": 10**6,
@@ -145,8 +146,22 @@ class TableFile:
         return csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
 
     def _closed_lines(self) -> Iterator[str]:
-        """No cell of these reports spans lines, so a stray quote must not swallow the rows after it."""
-        return (_UNCLOSED if line.count('"') % 2 else line for line in self._lines)
+        """A quoted cell may span a few lines, but a stray quote must not swallow the rows after it."""
+        held: list[str] = []
+        for line in self._lines:
+            is_odd = line.count('"') % 2
+            if not (held or is_odd):
+                yield line
+                continue
+            held.append(line)
+            if is_odd and held[1:]:
+                yield from (f"{each} " for each in held[:-1])
+                yield line
+                held = []
+            elif len(held) > _LINES_IN_A_CELL:
+                yield from (_UNCLOSED, *held[1:])
+                held = []
+        yield from (_UNCLOSED, *held[1:]) if held else ()
 
     def _rows_to_next_header(self, reader: Any) -> Iterator[Row]:
         try:

@@ -52,6 +52,7 @@ class Timeline:
     calls: list[Call] = field(default_factory=list)
     operators: list[Range] = field(default_factory=list)
     annotations: list[Range] = field(default_factory=list)
+    skipped_events: int = 0
 
 
 @dataclass

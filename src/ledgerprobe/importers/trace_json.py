@@ -16,7 +16,7 @@ LARGEST_EVENT_BYTES = 16 << 20
 _EVENTS_BEGIN = re.compile(rb'"traceEvents"\s*:\s*\[|\A\s*\[')
 _BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
 _EVENT_OPENS = re.compile(r'\{\s*"')
-_EVENTS_END = re.compile(rb'(?:\A|\})[\s,]*\]\s*(?:,\s*"|\}?\s*\Z)')
+_EVENTS_END = re.compile(rb'(?:\A|\})[\s,]*\]\s*(?:,\s*["}]|\}?\s*\Z)')
 _CORRELATION = re.compile(r'"correlation"\s*:\s*"?(\d{1,18})')
 _HEADER_FIELD = re.compile(r'"(deviceProperties|distributedInfo|baseTimeNanoseconds|host_name)"\s*:\s*')
 _PHASE_KEY = '"ph"'  # every event has it once
@@ -45,14 +45,9 @@ class TraceJson:
         self._source = source
         self.header: dict[str, Any] = {}
         self.cut_off = False
+        self._too_deep = False
         self.broken_events = 0
         self.lost_kernels: list[int] = []  # the correlations of broken events that were kernels
-
-    def events(self) -> Iterator[list[Event]]:
-        try:
-            yield from self._pieces()
-        except RecursionError:
-            raise InputError(f"{self._source.path}: is nested deeper than the limit of about 1,000 levels") from None
 
     def note_broken(self, text: str) -> None:
         """`text` is what there is of one event."""
@@ -60,7 +55,7 @@ class TraceJson:
         if re.search(r'"cat"\s*:\s*"[Kk]ernel"', text) and (match := _CORRELATION.search(text)):
             self.lost_kernels.append(int(match[1]))
 
-    def _pieces(self) -> Iterator[list[Event]]:
+    def events(self) -> Iterator[list[Event]]:
         chunks, pending = self._source.chunks(), b""
         for chunk in chunks:
             pending = (pending + chunk).removeprefix(b"\xef\xbb\xbf")
@@ -82,6 +77,8 @@ class TraceJson:
                 break
             pending += chunk
         events, pending = self._events_around_damage(pending)
+        if self._too_deep and not (found_any or events):
+            raise InputError(f"{self._source.path}: is nested deeper than the limit of about 1,000 levels")
         yield events
         self._keep_header(pending)
         if end := _EVENTS_END.search(pending):
@@ -93,22 +90,26 @@ class TraceJson:
         """Field by field, so that a broken one loses no other."""
         text = raw.decode(errors="replace")
         for field in _HEADER_FIELD.finditer(text):
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 self.header[field[1]] = _decode_next(text, field.end())[0]
 
     def _events_around_damage(self, pending: bytes) -> tuple[list[Event], bytes]:
         """The slow way, one event at a time. Also returns what follows the last whole event."""
         text, events, done = pending.decode("latin-1"), [], 0  # one character for each byte
-        at = 0
-        while (opening := _EVENT_OPENS.search(text, at)) and (key := text.find(_PHASE_KEY, opening.start())) >= 0:
+        at = key = 0
+        while key >= 0 and (opening := _EVENT_OPENS.search(text, at)):
             start, at = opening.span()
-            next_key = text.find(_PHASE_KEY, key + 1)
-            with suppress(ValueError):
+            key = text.find(_PHASE_KEY, start)
+            next_key = text.find(_PHASE_KEY, max(key, start) + 1)
+            try:
                 end = start + _decode_next(text[start : len(text) if next_key < 0 else next_key])[1]
-                if end > key and (parsed := _parse(pending[start:end])):
-                    self._note_damage(text[done:start])
-                    events += parsed
-                    done = at = end
+            except (ValueError, RecursionError) as error:
+                self._too_deep |= isinstance(error, RecursionError)
+                continue
+            if end > key >= 0 and (parsed := _parse(pending[start:end])):
+                self._note_damage(text[done:start])
+                events += parsed
+                done = at = end
         return events, pending[done:]
 
     def _note_damage(self, text: str) -> None:
@@ -122,7 +123,7 @@ def _parse(events: bytes) -> list[Event] | None:
         events = events.decode(errors="replace").encode()
     try:
         return _decode_events(b"[" + events + b"]")
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         if "invalid character" not in str(error) or not re.search(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]", events):
             return None
     return _parse(re.sub(rb"[\x00-\x1f]", b" ", events))  # a name may hold raw control bytes
