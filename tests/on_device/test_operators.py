@@ -52,3 +52,17 @@ def test_kernels_and_copies_equal_the_devices(tmp_path, name):
     totals = report(tmp_path)["totals"]
     assert (totals["kernels"] or 0, totals["copies"] or 0) == (logged["kernel"], logged["copy"])
     assert bool(logged) != (name in ("on the host", "empty fill"))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float4_e2m1fn_x2])
+def test_an_fp4_products_inputs_are_packed_two_to_a_byte(tmp_path, dtype):
+    library = torch.library.Library("_fp4", "FRAGMENT")
+    library.define("cutlass_scaled_fp4_mm(Tensor(a!) out, Tensor a, Tensor b) -> ()")
+    library.impl("cutlass_scaled_fp4_mm", lambda *_: None, "CUDA")
+    model = torch.nn.Module()
+    model.up_proj = torch.nn.Parameter(torch.empty(512, 256 // 2, dtype=dtype), requires_grad=False)
+    out, packed = torch.empty(3, 512, dtype=torch.bfloat16), torch.empty(3, 256 // 2, dtype=dtype)
+    with Probe(model, tmp_path) as probe, probe.step([3]):
+        torch.ops._fp4.cutlass_scaled_fp4_mm(out, packed, model.up_proj)
+    library._destroy()
+    assert report(tmp_path)["totals"]["flops"] == 2 * 3 * 256 * 512

@@ -36,3 +36,11 @@ def test_it_keeps_its_start_up_its_graphs_and_its_times():
     assert (graphs["graphs_captured"], graphs["timed_steps"], graphs["fingerprint"]) == (4, 4, "524e17dad463942f")
     assert plan["compile_cache"]["state"] == "build-time"
     assert report(FORMAT_1 / "recording")["totals"]["device_ns"] == 258_000
+
+
+def test_a_run_opens_although_its_config_is_now_refused(tmp_path):
+    for path in (Path(__file__).parent / "format-1/recording").iterdir():
+        (tmp_path / path.name).write_text(path.read_text().replace('"model_type"', '"draft_vocab_size":9,"model_type"'))
+    document = report(tmp_path)
+    assert document["totals"]["kernels"]
+    assert any("the config was not used" in warning for warning in document["warnings"])

@@ -131,7 +131,8 @@ class _Search:
         each = {noun: max(round(count / view.steps), 1) for noun, count in counts.items() if count}
         shares = [f"{time_of(entries) / view.kernel_ns:.1%} of the kernel time"] if view.kernel_ns else []
         if figures.bytes and view.bytes:
-            shares.append(f"{figures.bytes / view.bytes:.1%} of the bytes")
+            known = "known " * any(column.endswith("bytes") for column in view.whole.partial - {"dram_bytes"})
+            shares.append(f"{figures.bytes / view.bytes:.1%} of the {known}bytes")
         if not each:
             return ""
         what = _listed([f"{count:,} {noun if count == 1 else plurals[noun]}" for noun, count in each.items()])
@@ -262,7 +263,7 @@ class _Search:
         head = [entry for entry in view.entries if entry.terms == ("lm_head",)]
         products = {e.name for e in view.entries if PRODUCTS & set(e.terms)}
         if model := view.rank.traces.model:
-            kept = model.mlp_weight_bytes / model.activation_bytes
+            kept = model.mlp_weight_bytes / model.activation_bytes if model.head.precision.weight_bytes >= 2 else 1
         elif not (kept := self._layers_over_head(head)):
             is_packed = any(map(_PACKED.search, products)) or any("quant" in e.terms and e.layer for e in view.entries)
             kept = 0.25 if is_packed else 1  # four bits in place of sixteen, at best

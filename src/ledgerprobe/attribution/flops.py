@@ -27,8 +27,8 @@ def product_flops(launch: Launch, extents: Sequence[Extent], model: ModelIndex) 
 
 
 def values_per_element(operator: str, dtype: str) -> int:
-    """FP4 inputs come two to a byte, often under the dtype of a plain byte."""
-    return 2 if "e2m1" in dtype or (dtype == "uint8" and "fp4" in operator.lower()) else 1
+    """FP4 inputs come two to a byte, often under the dtype of a plain byte. Some FP4 products take wider inputs."""
+    return 2 if "e2m1" in dtype or ("float" not in dtype and "fp4" in operator.lower()) else 1
 
 
 def largest_activation(launch: Launch, extents: Sequence[Extent], model: ModelIndex, written: bool) -> int:

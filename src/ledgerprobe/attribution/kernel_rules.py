@@ -39,6 +39,7 @@ class _UserRules(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Rules(_UserRules):
+    besides: list[_KernelRule] = []
     idioms: list[Idiom] = []
     signatures: list[Signature] = []
 
@@ -80,7 +81,8 @@ class KernelRules:
             )
             first = next(matching, None)
             self._unused = [rule for rule in self._unused if rule is not first]
-            self._known[name] = Family(first.terms, first.shape) if first else Family()
+            besides = [] if first in self._users else [r.terms for r in _RULES.besides if re.search(r.name, own)]
+            self._known[name] = Family(first.terms.union(*besides), first.shape) if first else Family()
         return self._known[name]
 
     def unused_patterns(self, names: Iterable[str]) -> list[str]:

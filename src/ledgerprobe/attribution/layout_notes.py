@@ -44,7 +44,7 @@ def describe_layouts(layouts: Sequence[StepLayout]) -> Iterator[str]:
         )
     notes = {
         "encoder": "an encoder runs before the layers in {}, and counts as `input_prep`",
-        "draft": "a drafter runs beside the model in {}, and counts as `other`",
+        "draft": "a drafter runs beside the model in {}, and counts as `draft`",
         "run_twice": "two half-batches overlap in {}, so a layer runs twice there and reads its weights twice",
     }
     for part, note in notes.items():

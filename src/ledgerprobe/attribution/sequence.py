@@ -52,7 +52,7 @@ def place_in_order(activities: Sequence[Activity], kernel_rules: KernelRules, wh
         if forward is target or not whole:
             placer.label(forward, numbered=whole)
         else:
-            placer.set_apart(forward.start, forward.end, "other", placer.layout.draft)
+            placer.set_apart(forward.start, forward.end, "draft", placer.layout.draft)
     return placer.finish()
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ledgerprobe.attribution.flops import values_per_element
 from ledgerprobe.attribution.kernel_rules import Signature, signature_of
 from ledgerprobe.ledger.trace import Activity, Argument
 
@@ -26,6 +27,8 @@ def call_cost(activity: Activity, terms: Sequence[str]) -> CallCost | None:
     if signature is None:
         return None
     uses = signature.uses.removesuffix("*").ljust(len(arguments), "r" if signature.uses.endswith("*") else "-")
+    if "attn_proj" in terms and uses.startswith("rr") and signature.result == "product":
+        uses = "rW" + uses[2:]  # latent attention multiplies each head by its own weights
     if signature.result == "product" and len(arguments) > uses.index("w") + 1:
         uses = uses.replace("w", "-")  # scales follow the operands, not a result
     return _cost(arguments, uses[: len(arguments)], signature, terms)
@@ -78,7 +81,12 @@ def _cost(arguments: Sequence[Argument], uses: str, signature: Signature | None,
     if len(factors) == 2 and (result == "product" or (signature and signature.operator.endswith("mm$"))):
         written = next((argument.elements for argument, use in pairs if use == "w"), None)
         outputs = written or math.prod(factors[0].shape[:-1]) * factors[1].shape[-1]
-        flops = 2 * outputs * factors[0].shape[-1] * (2 if signature and "fp4" in signature.operator else 1)
+        flops = (
+            2
+            * outputs
+            * factors[0].shape[-1]
+            * values_per_element(signature.operator if signature else "", factors[0].dtype)
+        )
         activation += 0 if written else outputs * max(factors[0].item_bytes, 2)
     elif "w" not in uses:
         activation += _result_bytes(result, arguments)

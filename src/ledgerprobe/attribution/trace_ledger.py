@@ -19,7 +19,7 @@ from ledgerprobe.attribution.shapes import cache_bytes_per_token, call_cost
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.ledger.step import Phase
-from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
+from ledgerprobe.ledger.trace import Activity, Assumptions, Batch, TracedStep
 from ledgerprobe.store.reader import RankLog
 
 _COSTS = (*BYTE_COLUMNS, "flops")
@@ -35,13 +35,22 @@ class TraceLedger:
         try:
             self._rules = KernelRules(log.assumptions.kernel_rules)
             self.model: Architecture | None = None
+            self._config_warnings: tuple[str, ...] = ()
             self.plan = PlanLedger(log.plan, log.assumptions, log.rank, log.worker.rank) if log.plan else None
             if self.plan:
                 self.model = self.plan.model
             elif (given := log.assumptions).config:
-                self.model = read_architecture(given.config, given.tensor_parallel, given.weight_dtype, given.kv_dtype)
+                self._read_config(given.config, given)
         except ValueError as error:
             raise InputError(f"rank {log.rank}: the run's stored assumptions cannot be used: {error}") from error
+
+    def _read_config(self, config: dict[str, object], given: Assumptions) -> None:
+        """A run still opens if it was stored with a config that is now refused."""
+        try:
+            self.model = read_architecture(config, given.tensor_parallel, given.weight_dtype, given.kv_dtype)
+            self._config_warnings = self.model.warnings
+        except ValueError as error:
+            self._config_warnings = (f"the config was not used: {error}",)
 
     def entries(self, steps: Iterable[TracedStep] | None = None) -> list[Entry]:
         """Steps that launch alike at one size are worked out once."""
@@ -60,7 +69,7 @@ class TraceLedger:
             raise InputError(f"rank {self.log.rank}: the run's stored plan cannot be used: {error}") from error
 
     def warnings(self) -> Iterator[str]:
-        yield from self.plan.warnings if self.plan else ()
+        yield from self.plan.warnings if self.plan else self._config_warnings
         if self.model and not self._model_fits:
             layers, found = len(self._stage), self.layers_found or "none"
             yield f"the config has {layers} layers and the steps have {found}, so it was not used"

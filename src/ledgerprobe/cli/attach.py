@@ -37,6 +37,7 @@ def attach(
     tp: int,
 ) -> None:
     """Take a ledger from a server that runs without the probe, through its own profiler."""
+    from ledgerprobe.attribution.architecture import read_architecture
     from ledgerprobe.importers.importing import Options, import_recordings
     from ledgerprobe.importers.model_config import read_config
     from ledgerprobe.launcher import attaching
@@ -46,6 +47,11 @@ def attach(
 
     server = Server(_base_of(url), os.environ.get("VLLM_API_KEY"))
     assumptions = Assumptions(read_config(model) if model else None, tp)
+    if assumptions.config is not None:
+        try:
+            read_architecture(assumptions.config, tp)
+        except ValueError as error:
+            raise InputError(f"{model}: {error}") from error
     attaching.check_offers_profiles(server)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the profile is stopped on the way out
         signal.signal(number, signal.default_int_handler)

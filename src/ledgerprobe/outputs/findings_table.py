@@ -9,6 +9,7 @@ from ledgerprobe.analysis.bound import Bound
 from ledgerprobe.analysis.findings import Advice, Finding
 from ledgerprobe.analysis.verdicts import Verdict
 from ledgerprobe.outputs import text
+from ledgerprobe.outputs.shares import has_all_bytes
 from ledgerprobe.outputs.text import count, duration, say, scaled
 
 _PROSE_WIDTH = 120
@@ -50,8 +51,9 @@ def saving_words(advice: Advice, finding: Finding) -> str:
     if launches:
         parts.append(f"{count(launches)} launch{'es' * (launches != 1)}" + f" ({shares.launches:.0%})" * (not time))
     if moved:
-        share = shares.activation_bytes or 0
-        parts.append(f"{scaled(moved, 'B')} of activations" + f" ({share:.2%} of the bytes)" * (not time))
+        share, known = shares.activation_bytes, "known " * (not has_all_bytes(advice.view.whole))
+        of_all = "" if time or share is None else f" ({share:.2%} of the {known}bytes)"
+        parts.append(f"{scaled(moved, 'B')} of activations{of_all}")
     return f"saves at most {', '.join(parts)}" if parts else "its worth needs device times"
 
 

@@ -15,6 +15,7 @@ from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.outputs import text
 from ledgerprobe.outputs.report_table import cells_of, describe_rank
+from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.text import count, duration, plural, printable, scaled
 
 _HEADINGS = {
@@ -130,6 +131,8 @@ def _ledger(rows: Rows, phase: Phase, by: str, room: int | None) -> Table:
     sums, whole = rows.phases[phase], _whole(rows, phase)
     timed = bool(whole.get("device_ns"))
 
+    shares = Shares(((terms, own) for (at, terms), own in rows.by_terms.items() if at == phase), timed)
+
     def weight(figures: Figures) -> int:
         return (figures.get("device_ns") if timed else figures.bytes) or 0
 
@@ -139,12 +142,12 @@ def _ledger(rows: Rows, phase: Phase, by: str, room: int | None) -> Table:
     if room and len(lines) > room:
         lines[room - 1 :] = [(f"{len(lines) - room + 1} more", 1, _added([line[2] for line in lines[room - 1 :]]))]
     columns = [column for column in _HEADINGS if whole.get(column) or column in BYTE_COLUMNS]
-    table = text.new_table([by], [*(_HEADINGS[column] for column in columns), "time" if timed else "bytes"])
+    table = text.new_table([by], [*(_HEADINGS[column] for column in columns), shares.measure])
     table.padding, table.columns[0].no_wrap, table.columns[0].overflow = (0, 1, 0, 0), True, "ellipsis"
     table.columns[0].max_width, table.columns[-1].header = 22, f"share of {table.columns[-1].header}"
     for label, layers, figures in lines:
-        share = _over(weight(figures), weight(whole))
-        bar = text.UNKNOWN if share is None else f"{'█' * round(share * _BAR)} {share:5.1%}"
+        share = shares.of(figures)
+        bar = text.UNKNOWN if share is None else f"{'█' * round(share * _BAR)} {shares.cell(figures):>5}"
         text.add_row(table, [label, *cells_of(figures, columns, layers * (sums.steps or 1)), bar])
     text.add_row(table, ["per step" if sums.steps else "in all", *cells_of(whole, columns, sums.steps or 1)], "bold")
     return table
