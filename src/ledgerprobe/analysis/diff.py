@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.cache_state import explain_miss, name_causes
-from ledgerprobe.analysis.coverage import comparable_flops, forget_context, is_whole, terms_without_bytes
+from ledgerprobe.analysis.coverage import comparable_flops, is_whole, terms_without_bytes
 from ledgerprobe.analysis.fingerprint import KernelUse
 from ledgerprobe.analysis.layout import run_warnings
 from ledgerprobe.analysis.like_for_like import SameStep, same_step
@@ -136,9 +136,6 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
     has_plan = bool(plan_of(before) or plan_of(after))
     if has_plan:
         steps, time = [same_planned_step(before, after, phase, batch, context) for phase in _COMPARED_PHASES], None
-        for step in steps:
-            if step and not step.shape.context:
-                forget_context(step)
     elif before.is_recording or after.is_recording:
         steps = [same_recorded_step(before, after, phase, batch) for phase in _COMPARED_PHASES]
         time = compare_recorded_time(before, after, steps[0])

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from ledgerprobe.analysis.coverage import forget_context
 from ledgerprobe.analysis.like_for_like import RowTime, SameStep, Shape, forward_and_head, same_step
 from ledgerprobe.analysis.recorded_steps import mean_context, mean_entries, steps_by_size
 from ledgerprobe.analysis.report import RankReport
@@ -47,8 +48,7 @@ def same_planned_step(
     result = SameStep(shape, sides[0], sides[1], caveats=[_OUTSIDE_THE_PLAN])
     if not shape.context:
         result.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the recording's context is unknown")
-        for entry in (entry for side in sides for entry in side if "attention" in entry.terms):
-            entry.figures.values |= {"kv_bytes": 0, "flops": 0}
+        forget_context(result)
     if run is None and all(plan.batch == plan.batch_at(*shape) for plan in plans):
         result.times = _times(plans)
     return result

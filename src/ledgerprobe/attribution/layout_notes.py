@@ -25,9 +25,9 @@ def hold_against_config(layout: StepLayout, model: Architecture, stage: range) -
         if terms[layer] & {"mlp_proj", "moe"} and has_experts != ("moe" in terms[layer]):
             doubted.add(layer)
             layout.misfits[layer] = f"only {'the config has' if has_experts else 'the kernels have'} experts"
-    for index, (layer, own) in enumerate(layout.places):
-        if layer in doubted and "mlp_proj" in own:
-            layout.places[index] = Place(layer, in_term_order({*own, "gemm"} - {"mlp_proj"}))
+    for index, place in enumerate(layout.places):
+        if place.layer in doubted and "mlp_proj" in place.terms:
+            layout.places[index] = Place(place.layer, in_term_order({*place.terms, "gemm"} - {"mlp_proj"}))
 
 
 def describe_layouts(layouts: Sequence[StepLayout]) -> Iterator[str]:

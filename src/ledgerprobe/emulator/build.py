@@ -73,7 +73,7 @@ def _build(compiler: list[str], toolkit: Path, replaced: list[Path], scratch: Pa
 
     folder = scratch / "library"
     folder.mkdir()
-    linking = ["-shared", f"-Wl,-soname,{LIBRARY}", "-Wl,-Bsymbolic", "-ldl", "-o", folder / LIBRARY]
+    linking = ["-shared", f"-Wl,-soname,{LIBRARY}", "-Wl,-Bsymbolic", "-ldl", "-o", str(folder / LIBRARY)]
     _run([*compile_, "-O0", "refusals.cpp", *objects, "aliases.ld", *linking], scratch)
     for name in _OTHER_NAMES:
         (folder / name).symlink_to(LIBRARY)

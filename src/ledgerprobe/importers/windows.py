@@ -18,7 +18,7 @@ _UNSEEN_SHARE_TO_WARN = 0.01
 
 def read_windows(run: Run) -> None:
     """Each is read once, so a follower can call this as often as it likes."""
-    for log in run.ranks:
+    for log in run.logs:
         for timed in log.timed_steps:
             name, timed.trace = timed.trace, None
             if name and (warning := _read(log, timed, log.directory / Path(name).name)):

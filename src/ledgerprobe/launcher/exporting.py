@@ -50,8 +50,7 @@ class _Reader:
             for feed in self.feeds:
                 yield from self._while_ours(feed, feed.take(log, steps))
         self.is_read = not live
-        for life in range(1, self.run.lives + 1):
-            read_windows(self.run.in_life(life))
+        read_windows(self.run)
         for log in self.run.logs:
             for feed in self.feeds:
                 yield from self._while_ours(feed, feed.caught_up(log, live))
