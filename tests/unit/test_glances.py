@@ -80,7 +80,7 @@ class Steps:
     def end(self):
         self.probe.end_step() if self.probe.repeats.start_ns is None else self.probe.repeats.finish()
 
-    drop = None
+    drop, stages_writes = None, False
 
 
 @pytest.fixture

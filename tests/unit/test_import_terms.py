@@ -192,7 +192,7 @@ def test_an_encoder_before_a_decoder_that_shows_no_cache_write(read):
 def test_draft_passes_are_apart_from_the_models_terms(read, marked, passes):
     draft = model(ATTEND + MLP)
     document = read(model() + draft * passes, steps=3, marked=marked)
-    assert launches(document) == PLAIN + Counter(other=passes * len(draft))
+    assert launches(document) == PLAIN + Counter(draft=passes * len(draft))
     assert (layers_of(document), document["phases"][0]["steps"]) == (LAYERS, 3)
     assert document["ranks"][0]["attributed"]["largest_unknown"] == []
     assert any("a drafter runs" in warning for warning in document["warnings"])
