@@ -46,7 +46,7 @@ def find_forwards(sequence: KernelSequence) -> list[Forward]:
 def _mixers(sequence: KernelSequence) -> list[Mixer]:
     anchors = MIXING if sequence.has_attention_kernels else {"softmax"}
     runs: list[Mixer] = []
-    for at in (at for at, terms in enumerate(sequence.terms) if terms & anchors):
+    for at in (at for at, terms in enumerate(sequence.terms) if not terms.isdisjoint(anchors)):
         if runs and not _is_another_layer(sequence, runs[-1], at):
             runs[-1] = Mixer(runs[-1].start, at + 1)
         elif runs or sequence.has_attention_kernels or sequence.has(PRODUCTS, 0, at):

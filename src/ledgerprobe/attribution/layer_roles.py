@@ -8,16 +8,20 @@ NO_ATTENTION = "no attention kernel is known"
 NO_HEAD = "no product is known for the head"
 
 
-def misfit(sequence: KernelSequence, block: Block, mlps: range) -> str | None:
-    """What is amiss with the products, whose places then say nothing. `mlps` is how many of those there may be."""
+def misfit(sequence: KernelSequence, block: Block, is_hybrid: bool, is_overlapped: bool) -> str | None:
+    """What is amiss with the products, whose places then say nothing."""
     if not sequence.products(block.start, block.mixer.start):
         return "no product is known before attention"
     if not sequence.products(block.mixer.end, block.middle):
         return "no product is known after attention"
+    if is_overlapped:  # its MLP may run later, or in parts
+        return None
     working = [mlp for mlp in block.mlps if _has_work(sequence, mlp)]
-    if len(working) not in mlps:
-        return "one attention is followed by several MLPs" if working else "there is no MLP"
-    return next(filter(None, (_misfit_of_mlp(sequence, mlp.start, mlp.stop) for mlp in working if len(mlps) < 3)), None)
+    if len(working) > 1:
+        return "one attention is followed by several MLPs"
+    if not working:
+        return None if is_hybrid else "there is no MLP"
+    return _misfit_of_mlp(sequence, working[0].start, working[0].stop)
 
 
 def _has_work(sequence: KernelSequence, mlp: range) -> bool:

@@ -73,24 +73,24 @@ class _Placer:
         sequence, blocks = self.sequence, find_blocks(self.sequence, forward)
         overlapped = first_overlapped(sequence, blocks)
         # A hybrid model may leave out the MLP between two mixers.
-        usual_mlps = range(0 if sequence.has({"linear_attention"}, forward.decoder_start, forward.end) else 1, 2)
+        is_hybrid = sequence.has({"linear_attention"}, forward.decoder_start, forward.end)
         for number, block in enumerate(blocks):
             if block.end - block.start <= _LONGEST_PART:
                 layer = min(number, (number + overlapped) // 2)
-                self._label_block(block, layer, usual_mlps if number < overlapped else range(3))
+                self._label_block(block, layer, layer_roles.misfit(sequence, block, is_hybrid, number >= overlapped))
         if numbered:
             self._number(blocks, overlapped)
         self.set_apart(forward.start, forward.decoder_start, "input_prep", self.layout.encoder)
         if blocks[0].start - forward.decoder_start <= _LONGEST_PART:
             layer_roles.label_lead(sequence, forward.decoder_start, blocks[0].start)
         # What seems to be the head may be the rest of a last layer that was not understood.
-        is_tail = forward.end - blocks[-1].end <= _LONGEST_PART and (blocks[-1].mlps or 0 in usual_mlps)
+        is_tail = forward.end - blocks[-1].end <= _LONGEST_PART and (blocks[-1].mlps or is_hybrid)
         if is_tail and (cause := layer_roles.label_tail(sequence, blocks[-1].end, forward.end)):
             self.layout.misfits[None] = cause
 
-    def _label_block(self, block: Block, layer: int, mlps: range) -> None:
-        if cause := layer_roles.misfit(self.sequence, block, mlps):
-            self.layout.misfits[layer] = cause
+    def _label_block(self, block: Block, layer: int, misfit: str | None) -> None:
+        if misfit:
+            self.layout.misfits[layer] = misfit
             return
         if not self.sequence.has({"attention", "linear_attention", "softmax"}, *block.mixer):
             self.layout.misfits[layer] = layer_roles.NO_ATTENTION

@@ -22,15 +22,15 @@ class StepTime:
 def cut_overlong(events: list[DeviceEvent]) -> list[DeviceEvent]:
     """A stream runs in order, so what long outlasts the next on its stream is ended there. Returns those, uncut."""
     overlong = []
-    latest: dict[object, int] = {}
+    latest: dict[object, tuple[int, int]] = {}  # each stream's last event, and its end
     for at, (start_ns, duration_ns, _, activity, stream) in enumerate(events):
-        if stream is None or activity.kind == "call":
-            continue
-        before_at = latest.get(stream, at)
-        before, latest[stream] = events[before_at], at
-        if before.start_ns + before.duration_ns > start_ns + duration_ns + _LONGEST_OVERLAP_NS:
-            overlong.append(before)
-            events[before_at] = before._replace(duration_ns=start_ns - before.start_ns)
+        if stream is not None and activity.kind != "call":
+            end_ns = start_ns + duration_ns
+            before, before_end_ns = latest.get(stream, (at, end_ns))
+            latest[stream] = at, end_ns
+            if before_end_ns > end_ns + _LONGEST_OVERLAP_NS:
+                overlong.append(events[before])
+                events[before] = events[before]._replace(duration_ns=start_ns - events[before].start_ns)
     return overlong
 
 

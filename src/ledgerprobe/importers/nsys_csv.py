@@ -187,7 +187,7 @@ def _read_trace(columns: _Columns, report: Report) -> None:
         grid, block = (dimensions(" ".join(columns.text(cells, k + axis) for axis in "xyz")) for k in ("grd", "blk"))
         # Sizes are rounded to a kilobyte, so a small copy reads as none.
         size = moved_bytes(name, columns.number(cells, "bytes"))
-        stream = (columns.text(cells, "ctx"), columns.text(cells, "strm")) if columns.text(cells, "strm") else None
+        stream = f"{columns.text(cells, 'ctx')} {named}" if (named := columns.text(cells, "strm")) else None
         spool.kinds.append((Activity(name, _kind(name), grid=grid, block=block, moved_bytes=size), stream))
         return spool, len(spool.kinds) - 1
 

@@ -24,7 +24,7 @@ from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
 # TensorRT's mark says nothing of a step, but TensorRT-LLM attends with other kernels in each phase.
 _DECODE_ATTENTION = re.compile(r"masked_multihead_attention|kernel_mha|fmha\w*ForGen")
 _PREFILL_ATTENTION = re.compile(r"fmha_v2|fmha\w*Context")
-_WINDOW_EVENTS = 20_000
+_WINDOW_EVENTS = 30_000
 _LONGEST_STEP = 100_000  # events, in a timeline that is read in windows
 _MOST_DRAFT_PASSES = 16
 
@@ -58,7 +58,7 @@ class Steps:
             if self._captures:
                 self._counts["unjoined"] += not _join_capture(piece, self._captures)
             self._count(piece)
-            self._stalls += () if piece.lacks_kernels else time.stalls
+            self._stalls += () if time.stalls and piece.lacks_kernels else time.stalls
             times = tuple(item.event.duration_ns if item.event else 0 for item in piece.items)
             stall_ns = sum(length for _, length in time.stalls)
             start_ns = time.start_ns if any(times) else piece.items[0].order_ns
@@ -93,7 +93,7 @@ class Steps:
         # Steps that verify drafts are the decode steps, unless there are plain ones, which are not alike.
         decodes = any(piece.batch.phase == "decode" for piece in pieces)
         for piece in pieces:
-            if not (piece.lacks_kernels or any(item.activity.kind == "kernel" for item in piece.items)):
+            if not (any(item.activity.kind == "kernel" for item in piece.items) or piece.lacks_kernels):
                 piece.form, piece.batch = "fragment", Batch()
             elif piece.mark and piece.mark.engine == "tensorrt":
                 piece.batch = Batch(_phase_by_attention(piece.items))
