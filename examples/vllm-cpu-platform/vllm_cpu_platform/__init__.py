@@ -18,6 +18,8 @@ def select() -> str | None:
     gpus_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if not gpus_hidden and (cuda_platform_plugin() or rocm_platform_plugin()):
         return None
+    if gpus_hidden:  # vLLM takes an empty list for a Ray actor that awaits its GPU, and would keep Triton on
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     return "vllm_cpu_platform.platform.PlainCpuPlatform"
