@@ -1,11 +1,11 @@
-"""Engine runs that several test modules share, since a start takes from half a minute to three."""
+"""Engine runs that several test modules share, since a start takes from seconds to minutes."""
 
 from contextlib import closing
+from functools import cache
 
 import pytest
 
-from engine_runs import ON_CPU, SMOL, Forks
-from helpers import BIN, checked_json, free_port, ledgerprobe
+from engine_runs import MODES, Forks
 from tiny_models import CONFIGS, write_model
 
 
@@ -16,21 +16,23 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def forks(tmp_path_factory):
-    with closing(Forks(tmp_path_factory.mktemp("forks"))) as started:
+def cpu_forks(tmp_path_factory):
+    with closing(Forks.on_cpu(tmp_path_factory.mktemp("cpu-forks"))) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
-def served(tmp_path_factory):
-    """`vllm serve` of a real model under `warm-cold`: the directory, the verdict, and the user's own cache."""
-    directory = tmp_path_factory.mktemp("served")
-    users_cache = directory / "users-cache"
-    users_cache.mkdir()
-    serve = [BIN / "vllm", "serve", SMOL, "--dtype", "float32", "--max-model-len", 512, "--api-key", "sk-hunter2"]
-    done = ledgerprobe(
-        *("warm-cold", "-o", directory / "starts", "--repeats", 1, "--format", "json", "--"),
-        *(*serve, "--host", "127.0.0.1", "--port", free_port()),
-        env={**ON_CPU, "VLLM_CACHE_ROOT": users_cache, "TORCHINDUCTOR_CACHE_DIR": users_cache},
-    )
-    return directory / "starts", checked_json(done.stdout, "warm-cold"), users_cache
+def gpu_forks(tmp_path_factory):
+    with closing(Forks.emulated(tmp_path_factory.mktemp("gpu-forks"))) as started:
+        yield started
+
+
+@pytest.fixture(scope="session")
+def one_request(models, gpu_forks, tmp_path_factory):
+    """A tiny model's run on the emulated GPU: a prefill of 20 tokens, then 8 decode steps."""
+
+    @cache
+    def run(name, mode):
+        return gpu_forks.run(tmp_path_factory.mktemp(f"{name}-{mode}"), [{"model": models[name], **MODES[mode]}]).run
+
+    return run

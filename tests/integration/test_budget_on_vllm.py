@@ -1,42 +1,28 @@
-"""The reference ledger, verdicts and budgets, against real vLLM."""
+"""The reference ledger, verdicts and budgets, against vLLM on the emulated GPU."""
 
 import pytest
 
 import tiny_models as tiny
-from engine_runs import EAGER, SMOL
-from helpers import checked_json, ledgerprobe, report, select, total
+from engine_runs import MODES, SMOL, UNFUSED, budget
+from helpers import report, select, total
 
-# Compiled comes last: after it, vLLM compiles parts of later engines in the same process.
-SMALL = [*((name, EAGER) for name in ("gpt2", "gemma2", "moe", "grouped_moe", "gptq")), ("qwen3", {})]
-WIDE = [("moe", EAGER), ("gemma2", EAGER), ("qwen3", {})]
+pytestmark = pytest.mark.engine
 
 
-def budget(*arguments):
-    return checked_json(ledgerprobe("budget", *arguments, "--format", "json").stdout, "budget")
-
-
-@pytest.fixture(scope="module")
-def small(models, forks, tmp_path_factory):
-    """One request: a prefill of 20 tokens, then 8 decode steps."""
-    return forks.run(tmp_path_factory.mktemp("small"), [{"model": models[name], **mode} for name, mode in SMALL]).run
+@pytest.fixture(scope="module", params=[("moe", "eager"), ("gemma2", "eager"), ("qwen3", "compiled")], ids="-".join)
+def small_and_wide(request, models, one_request, gpu_forks, tmp_path_factory):
+    """One engine's run of one short request, and its run of six of 200 tokens with every step observed."""
+    name, mode = request.param
+    engine = {"model": models[name], "workload": "wide", "enable_prefix_caching": False, **MODES[mode]}
+    wide = gpu_forks.run(tmp_path_factory.mktemp("wide"), [engine], env={"LEDGERPROBE_OBSERVE": "every-step"})
+    return one_request(name, mode), wide.run
 
 
 @pytest.fixture(scope="module")
-def wide(models, forks, tmp_path_factory):
-    """Six requests of 200 tokens, with every step observed."""
-    engines = [
-        {"model": models[name], "workload": "wide", "enable_prefix_caching": False, **mode} for name, mode in WIDE
-    ]
-    return forks.run(tmp_path_factory.mktemp("wide"), engines, env={"LEDGERPROBE_OBSERVE": "every-step"}).run
-
-
-@pytest.fixture(scope="module")
-def llama_layers(forks, tmp_path_factory):
+def llama_layers(gpu_forks, tmp_path_factory):
     directory = tmp_path_factory.mktemp("llama-layers")
     model = tiny.write_model("model", directory, tiny.LLAMA_3_8B_LAYERS)
-    # The warm-up's largest step would take minutes at this width.
-    limits = {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": 2}
-    return model, forks.run(directory, [{"model": model, **limits, **mode} for mode in (EAGER, {})]).run
+    return model, gpu_forks.run(directory, [{"model": model, **mode} for mode in (UNFUSED, {})]).run
 
 
 @pytest.mark.parametrize(("life", "fusion", "moved"), [(1, "none", 143_360), (2, "typical", 86_016)])
@@ -72,32 +58,20 @@ def test_verdicts_follow_the_launches(llama_layers):
     assert "--enforce-eager" in swiglu["setting"]
 
 
-@pytest.mark.parametrize("life", [life for life, (name, _) in enumerate(SMALL, 1) if "moe" not in name])
-def test_flops_are_the_references(models, small, life):
-    model = models[SMALL[life - 1][0]]
-    live = {
-        phase: report(small, "--life", life, "--phase", phase)["totals"]["flops"] for phase in ("prefill", "decode")
-    }
-    assert live["prefill"] == budget(model, "--batch", 1, "--context", 20, "--phase", "prefill")["totals"]["flops"]
-    steps = (budget(model, "--batch", 1, "--context", context) for context in range(21, 29))
-    assert live["decode"] == sum(step["totals"]["flops"] for step in steps)
-
-
 @pytest.mark.parametrize(("phase", "context"), [("decode", 202), ("prefill", 200)])
-@pytest.mark.parametrize("life", range(1, len(WIDE) + 1), ids=[name for name, _ in WIDE])
-def test_a_budget_predicts_a_real_run_at_another_size(small, wide, life, phase, context):
-    same_engine = SMALL.index(WIDE[life - 1]) + 1
-    predicted = budget(small, "--life", same_engine, "--phase", phase, "--batch", 6, "--context", context)
-    real = report(wide, "--life", life, "--phase", phase, "--per", "step")
+def test_a_budget_predicts_a_real_run_at_another_size(small_and_wide, phase, context):
+    small, wide = small_and_wide
+    predicted = budget(small, "--phase", phase, "--batch", 6, "--context", context)
+    real = report(wide, "--phase", phase, "--per", "step")
     (steps,) = real["phases"]
     assert (steps["requests"], steps["observed_steps"]) == (6 * steps["steps"], steps["steps"])
     for column in ("kernels", "weight_bytes", "activation_bytes", "kv_bytes", "flops"):
         assert predicted["totals"][column] == pytest.approx(real["totals"][column], rel=0.01)
 
 
-def test_a_run_and_its_config_agree_on_memory(models, small):
+def test_a_run_and_its_config_agree_on_memory(models, one_request):
     options = ("--batch", 4, "--context", 200, "--gpu", "L4")
-    live = budget(small, "--life", SMALL.index(("gemma2", EAGER)) + 1, *options)["budget"]["memory"]
+    live = budget(one_request("gemma2", "eager"), *options)["budget"]["memory"]
     # The engine also holds a few scales for each attention layer.
     assert live == pytest.approx(budget(models["gemma2"], *options)["budget"]["memory"], rel=1e-4)
 

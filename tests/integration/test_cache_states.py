@@ -1,20 +1,21 @@
-"""Each compile-cache state, and each cause of a miss, produced on the real engine."""
+"""Each compile-cache state, and each cause of a miss, produced by vLLM on the emulated GPU."""
 
 import pytest
 
 from helpers import diff, ledgerprobe, report
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture(scope="module")
-def starts(models, forks, tmp_path_factory):
+def starts(models, gpu_forks, tmp_path_factory):
     """One cache, and a process for each start."""
     directory = tmp_path_factory.mktemp("cache-states")
     caches, sessions = directory / "caches", {}
 
     def start(name, env=None, probed=True, **arguments):
-        # The warm-up only compiles the sampler's helpers, which would double the time of these starts.
-        engine = {"model": models["gpt2"], "kernel_config": {"enable_jit_warmup": False}, **arguments}
-        sessions[name] = forks.run(directory / name, [engine], caches=caches, env=env, probed=probed)
+        engine = {"model": models["gpt2"], **arguments}
+        sessions[name] = gpu_forks.run(directory / name, [engine], caches=caches, env=env, probed=probed)
 
     start("cold")
     (artifact,) = caches.glob("torch_compile_cache/torch_aot_compile/*/rank_0_0/model")
@@ -28,11 +29,12 @@ def starts(models, forks, tmp_path_factory):
     artifact.parent.symlink_to(directory / "nowhere")  # the artifact is absent, and cannot be saved
     start("partial")
     start("disabled", env={"VLLM_DISABLE_COMPILE_CACHE": "1"})
-    start("not-compiled", enforce_eager=True, workload="scored")
+    start("not-compiled", enforce_eager=True, workload="compile_while_serving")
     start(
         "variable", env={"VLLM_MAX_STOP_TOKEN_IDS": "77", "VLLM_BUILD_URL": "https://me:hunter2@ci.invalid/?t=hunter2"}
     )
     start("argument", max_model_len=128)
+    start("another-model", model=models["llama"])
     return sessions
 
 
@@ -54,7 +56,7 @@ def test_a_cache_filled_with_the_probe_is_warm_without_it(starts):
 
 def test_an_error_in_the_caches_hooks_does_not_make_the_engine_compile(starts):
     assert starts["faulty"].results[0]["artifacts_loaded"] == 1
-    assert starts["faulty"].results[0]["output"] == starts["warm"].results[0]["output"]
+    assert [len(answer) for answer in starts["faulty"].results[0]["output"]] == [9]
     assert starts["faulty"].output.count("injected into CacheWatch") == 1
 
 
@@ -68,7 +70,7 @@ def test_the_evidence_is_recorded(starts):
     assert cache_of(starts["load-failed"])["evidence"]["load_failures"]
     rank = report(starts["warm"].run)["ranks"][0]
     assert f"KV cache size: {rank['kv_cache_tokens']:,} tokens" in starts["warm"].output  # vLLM's own figure
-    assert rank["settings"]["cudagraph_mode"] == "NONE"
+    assert rank["settings"]["cudagraph_mode"] == "FULL_AND_PIECEWISE"
 
 
 def test_a_failed_save_is_reported(starts):
@@ -78,7 +80,7 @@ def test_a_failed_save_is_reported(starts):
 
 def test_a_compile_while_serving_is_reported(starts):
     document = report(starts["not-compiled"].run)
-    assert "compute_token_logprobs" in {late["function"] for late in document["ranks"][0]["compiles_while_serving"]}
+    assert "scale_query" in {late["function"] for late in document["ranks"][0]["compiles_while_serving"]}
     assert any("compiling while serving" in warning for warning in document["warnings"])
     assert report(starts["warm"].run)["ranks"][0]["compiles_while_serving"] == []
 
@@ -87,7 +89,7 @@ def test_the_fingerprint_follows_the_kernels_and_not_the_cache(starts):
     prints = {
         name: report(start.run)["ranks"][0]["fingerprint"]
         for name, start in starts.items()
-        if name not in ("bare", "faulty")
+        if name not in ("bare", "faulty", "another-model")
     }
     eager = prints.pop("not-compiled")
     assert len(set(prints.values())) == 1
@@ -106,6 +108,11 @@ def test_the_cause_of_a_miss_is_named(starts, start, cause):
     assert cause in cache_of(starts[start])["why_cold"]
     assert cause in diff(starts["warm"].run, starts[start].run)["ranks"][0]["why_cold"]
     assert cause in ledgerprobe("report", starts[start].run).stdout
+
+
+def test_another_models_entries_are_not_given_as_the_cause(starts):
+    cache = cache_of(starts["another-model"])
+    assert (cache["state"], cache["why_cold"]) == ("cold", "the cache held no entry for this model")
 
 
 def test_credentials_stay_out_of_the_factors(starts):

@@ -8,7 +8,7 @@ NAMES = ["llama", "qwen3", "gpt2", "gemma2", "moe"]
 
 
 @pytest.fixture(scope="module")
-def references(models, forks, tmp_path_factory):
+def references(models, cpu_forks, tmp_path_factory):
     directory, built = tmp_path_factory.mktemp("references"), {}
     torch.manual_seed(0)
     for name in NAMES:
@@ -18,7 +18,7 @@ def references(models, forks, tmp_path_factory):
     shared = {"load_format": "auto", "dtype": "float32", "enforce_eager": True, "workload": "scored"}
     small_pieces = {"block_size": 32, "max_num_batched_tokens": 24}
     engines = [{"model": directory / name, **shared, **small_pieces} for name in NAMES]
-    results = forks.run(directory, engines, probed=False).results
+    results = cpu_forks.run(directory, engines, probed=False).results
     return {name: (built[name], result["output"]) for name, result in zip(NAMES, results, strict=True)}
 
 

@@ -12,9 +12,9 @@ def engine(models):
 
 
 @pytest.fixture(scope="module")
-def one_at_a_time(engine, forks, tmp_path_factory):
+def one_at_a_time(engine, cpu_forks, tmp_path_factory):
     faults = {"setup": "failing_hooks:while_serving", "workload": "failing_hooks:one_at_a_time"}
-    return forks.run(tmp_path_factory.mktemp("failing-hooks"), [{**engine, **faults}])
+    return cpu_forks.run(tmp_path_factory.mktemp("failing-hooks"), [{**engine, **faults}])
 
 
 @pytest.fixture(scope="module")
@@ -33,24 +33,34 @@ def test_an_exception_in_any_hook_of_a_step_only_turns_the_probe_off(one_at_a_ti
     assert [name for name in results if warnings.count(f"injected into {name})") != 1] == []
 
 
-def test_an_exception_in_every_hook_of_start_up(engine, forks, tokens, tmp_path):
-    session = forks.run(tmp_path, [{**engine, "setup": "failing_hooks:from_the_start"}])
+def test_an_exception_in_every_hook_of_start_up(engine, cpu_forks, tokens, tmp_path):
+    session = cpu_forks.run(tmp_path, [{**engine, "setup": "failing_hooks:from_the_start"}])
     assert session.results[0]["output"] == tokens
     assert session.output.count("ledgerprobe: ") == 1
 
 
-def test_a_directory_that_cannot_take_the_run(engine, forks, tokens, tmp_path):
+def test_an_error_turns_the_probe_off_with_one_warning_and_keeps_the_steps_before(engine, cpu_forks, tokens, tmp_path):
+    session = cpu_forks.run(tmp_path, [{**engine, "workload": "mishaps:broken_probe"}])
+    assert session.results[0]["output"] == [tokens] * 2
+    assert session.output.count("ledgerprobe: ") == 1
+    document = report(session.run)
+    (warning,) = document["warnings"]
+    assert "turned itself off" in warning and "ZeroDivisionError" in warning
+    assert total(document["phases"], "steps") == 8
+
+
+def test_a_directory_that_cannot_take_the_run(engine, cpu_forks, tokens, tmp_path):
     (tmp_path / "run").mkdir()
     (tmp_path / "run/run.json").write_text('{"format": 99}')
-    session = forks.run(tmp_path, [engine])
+    session = cpu_forks.run(tmp_path, [engine])
     assert session.results[0]["output"] == tokens
     assert session.output.count("ledgerprobe: ") == 1
     assert "upgrade" in session.output
     assert [path.name for path in session.run.iterdir()] == ["run.json"]
 
 
-def test_a_full_disk(engine, forks, tokens, tmp_path):
-    session = forks.run(tmp_path, [{**engine, "workload": "mishaps:full_disk"}])
+def test_a_full_disk(engine, cpu_forks, tokens, tmp_path):
+    session = cpu_forks.run(tmp_path, [{**engine, "workload": "mishaps:full_disk"}])
     assert session.results[0]["output"] == [tokens] * 3
     assert session.output.count("ledgerprobe: ") == 1
     document = report(session.run)
@@ -58,15 +68,15 @@ def test_a_full_disk(engine, forks, tokens, tmp_path):
     assert any("No space left" in warning for warning in document["warnings"])
 
 
-def test_a_deleted_run(engine, forks, tokens, tmp_path):
-    session = forks.run(tmp_path, [{**engine, "workload": "mishaps:deleted_run"}])
+def test_a_deleted_run(engine, cpu_forks, tokens, tmp_path):
+    session = cpu_forks.run(tmp_path, [{**engine, "workload": "mishaps:deleted_run"}])
     assert session.results[0]["output"] == [tokens] * 3
     assert session.output.count("ledgerprobe: ") == session.output.count("the run was deleted") == 1
     assert not session.run.exists()
 
 
-def test_a_forked_child_writes_nothing(engine, forks, tokens, tmp_path):
-    session = forks.run(tmp_path, [{**engine, "workload": "mishaps:forked_child"}])
+def test_a_forked_child_writes_nothing(engine, cpu_forks, tokens, tmp_path):
+    session = cpu_forks.run(tmp_path, [{**engine, "workload": "mishaps:forked_child"}])
     assert session.results[0]["output"] == [tokens, 0, tokens]
     assert "ledgerprobe: " not in session.output
     document = report(session.run)
@@ -74,8 +84,8 @@ def test_a_forked_child_writes_nothing(engine, forks, tokens, tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "finished"), [("observed", 1), ("ordinary", 8)])
-def test_ctrl_c_reaches_the_caller_and_its_step_is_not_counted(engine, forks, tmp_path, kind, finished):
-    session = forks.run(tmp_path, [{**engine, "workload": f"mishaps:ctrl_c_in_an_{kind}_step"}])
+def test_ctrl_c_reaches_the_caller_and_its_step_is_not_counted(engine, cpu_forks, tmp_path, kind, finished):
+    session = cpu_forks.run(tmp_path, [{**engine, "workload": f"mishaps:ctrl_c_in_an_{kind}_step"}])
     assert session.results[0]["output"] == [True, 0]
     assert "ledgerprobe: " not in session.output
     assert total(report(session.run)["phases"], "steps") == finished

@@ -1,6 +1,6 @@
 """A wheel and an installation from git, each in an environment of its own, probe an engine that lacks ledgerprobe.
 
-One engine has two pipeline stages and the other two tensor shards, so these are the ledgers of several ranks too.
+On two emulated GPUs, one engine has two pipeline stages and the other two tensor shards.
 """
 
 import json
@@ -13,10 +13,12 @@ from typing import NamedTuple
 import pytest
 
 import tiny_models as tiny
-from engine_runs import EAGER, ON_CPU, SCRIPT
+from engine_runs import EAGER, EMULATED, SCRIPT
 from helpers import ROOT, checked_json, clean_environment, select, total
 from ledgerprobe.cli.report import report as report_verb
+from starts import OFFLINE
 
+pytestmark = pytest.mark.engine
 UV, PIP = ROOT / ".tools/uv/bin/uv", ROOT / ".tools/uv/bin/pip"
 PINS = ("-c", ROOT / "requirements/gpu.txt")
 ITEM_BYTES = 2
@@ -43,9 +45,11 @@ class Installation(NamedTuple):
         return self.directory / "tool/bin/python"
 
     def ledgerprobe(self, *arguments, env=None):
-        caches = {"VLLM_CACHE_ROOT": self.directory / "caches", "TORCH_COMPILE_DISABLE": 1}
-        environment = clean_environment({**ON_CPU, **caches, "OMP_NUM_THREADS": 1, "PYTHONPATH": "", **(env or {})})
+        environment = clean_environment({**EMULATED, "PYTHONPATH": "", **(env or {})})
         return call(self.python.with_name("ledgerprobe"), *arguments, cwd=self.directory, env=environment)
+
+    def emulate(self, *command, env):
+        self.ledgerprobe("run", "--emulate", "H100:2", "-o", "run", "--", *OFFLINE, *command, env=env)
 
     def decode_step(self, *options):
         options = ("--phase", "decode", "--per", "step", "--format", "json", *options)
@@ -66,18 +70,22 @@ def engine_python(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(models, engine_python, tmp_path_factory):
-    """Built by way of the source distribution. Its engine has two pipeline stages, in spawned processes."""
+    """Built by way of the source distribution. Its engine has two pipeline stages, in forked processes."""
     tool = Installation.empty(tmp_path_factory.mktemp("wheel"))
     call(UV, "build", "--out-dir", tool.directory / "dist", ROOT)
     call(UV, "pip", "install", "--python", tool.python, *PINS, *tool.directory.glob("dist/*.whl"))
     engine = {"model": str(models["qwen3"]), "pipeline_parallel_size": 2, **EAGER}
-    tool.ledgerprobe("run", "-o", "run", "--", engine_python, SCRIPT, "results.json", json.dumps([engine]))
+    # An empty home, so that the native library is built again. Only the compiled kernels are the other tests'.
+    (home := tool.directory / "emulator").mkdir()
+    (kernels := EMULATED["LEDGERPROBE_EMULATOR_HOME"] / "H100").mkdir(parents=True, exist_ok=True)
+    (home / "H100").symlink_to(kernels)
+    tool.emulate(engine_python, SCRIPT, "results.json", json.dumps([engine]), env={"LEDGERPROBE_EMULATOR_HOME": home})
     return tool
 
 
 @pytest.fixture(scope="module")
 def git(models, engine_python, tmp_path_factory):
-    """From a commit of the working tree. Its engine is `vllm bench` on two tensor shards, in forked processes."""
+    """From a commit of the working tree. Its engine is `vllm bench` on two tensor shards, in spawned processes."""
     tool = Installation.empty(tmp_path_factory.mktemp("git"))
     repository = tool.directory / "ledgerprobe.git"
     call("git", "init", "--bare", repository)
@@ -86,13 +94,13 @@ def git(models, engine_python, tmp_path_factory):
     call(*snapshot, "commit", "--no-gpg-sign", "--no-verify", "--message", "Snapshot", cwd=ROOT)
     call(UV, "pip", "install", "--python", tool.python, *PINS, "-r", ROOT / "pyproject.toml")  # pip is slow at these
     call(PIP, "--python", tool.python, "install", "--no-compile", *PINS, f"git+file://{repository}")
-    tool.ledgerprobe(
-        *("run", "-o", "run", "--", engine_python, "-m", "vllm.entrypoints.cli.main", "bench", "latency"),
+    tool.emulate(
+        *(engine_python, "-m", "vllm.entrypoints.cli.main", "bench", "latency"),
         *("--model", models["qwen3"], "--load-format", "dummy", "--skip-tokenizer-init", "--disable-detokenize"),
         *("--enforce-eager", "--tensor-parallel-size", 2, "--max-model-len", 64),
         *("--hf-overrides", json.dumps({"vocab_size": BENCH_VOCAB})),
         *("--input-len", 8, "--output-len", 5, "--batch-size", 1, "--num-iters", 2, "--num-iters-warmup", 0),
-        env={"VLLM_WORKER_MULTIPROC_METHOD": "fork"},
+        env={"VLLM_ALLREDUCE_USE_FLASHINFER": 0},
     )
     return tool
 
@@ -113,6 +121,12 @@ def test_every_file_of_every_package_is_installed_and_no_engine_is(installed):
     assert {Path("ledgerprobe/attribution/rules.toml"), Path("ledgerprobe_vllm/steps.py")} <= wanted
     assert [path for path in wanted if not (packages / path).is_file()] == []
     assert not [*packages.glob("torch*"), *packages.glob("vllm*")]
+
+
+def test_the_wheel_builds_the_emulated_gpu_from_its_own_sources(wheel):
+    (library,) = wheel.directory.glob("emulator/library-*/libcuda.so.1")
+    assert library.read_bytes().startswith(b"\x7fELF")
+    assert wheel.decode_step()["run"]["emulated"]
 
 
 def test_every_format_of_the_report_is_written(installed):

@@ -10,7 +10,7 @@ TWICE = {"workload": "over_the_limit:varied_twice"}
 
 
 @pytest.fixture(scope="module")
-def sessions(models, forks, tmp_path_factory):
+def sessions(models, cpu_forks, tmp_path_factory):
     directory = tmp_path_factory.mktemp("varied")
     engine = {
         "model": models["qwen3"],
@@ -21,12 +21,12 @@ def sessions(models, forks, tmp_path_factory):
     }
     caches, audit = directory / "caches", {"LEDGERPROBE_OBSERVE": "every-step"}
     return {
-        "bare": forks.run(directory / "bare", [engine], caches=caches, probed=False),
-        "default": forks.run(directory / "default", [engine], caches=caches),
-        "audit": forks.run(directory / "audit", [engine], caches=caches, env=audit),
-        "over-the-limit": forks.run(directory / "over", [{**engine, **TWICE}], caches=caches),
-        "bare-warm": forks.run(directory / "bare-warm", [engine], caches=caches, probed=False),
-        "other-traffic": forks.run(directory / "other", [{**engine, "workload": "batch"}], caches=caches),
+        "bare": cpu_forks.run(directory / "bare", [engine], caches=caches, probed=False),
+        "default": cpu_forks.run(directory / "default", [engine], caches=caches),
+        "audit": cpu_forks.run(directory / "audit", [engine], caches=caches, env=audit),
+        "over-the-limit": cpu_forks.run(directory / "over", [{**engine, **TWICE}], caches=caches),
+        "bare-warm": cpu_forks.run(directory / "bare-warm", [engine], caches=caches, probed=False),
+        "other-traffic": cpu_forks.run(directory / "other", [{**engine, "workload": "batch"}], caches=caches),
     }
 
 

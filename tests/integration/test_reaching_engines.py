@@ -8,22 +8,20 @@ import sys
 import pytest
 
 import tiny_models as tiny
-from engine_runs import EAGER, run_wrapped
+from engine_runs import MODES, run_wrapped
 from helpers import diff, report, select, total
 
-
-@pytest.fixture(scope="module")
-def unwrapped(models, forks, tmp_path_factory):
-    """Engines with no launcher, by workload."""
-    directory = tmp_path_factory.mktemp("unwrapped")
-    return {
-        workload: forks.run(directory / workload, [{"model": models["qwen3"], "workload": workload, **EAGER}])
-        for workload in ("single", "batch", "move_weights", "break_the_probe_midway")
-    }
+pytestmark = pytest.mark.engine
 
 
-def test_one_variable_turns_the_probe_on_without_the_launcher(unwrapped):
-    assert [phase["steps"] for phase in report(unwrapped["single"].run)["phases"]] == [1, 8]
+@pytest.fixture
+def eager(models):
+    return {"model": models["qwen3"], **MODES["eager"]}
+
+
+def test_one_variable_turns_the_probe_on_without_the_launcher(one_request):
+    document = report(one_request("qwen3", "eager"))
+    assert ([phase["steps"] for phase in document["phases"]], document["warnings"]) == ([1, 8], [])
 
 
 def test_without_the_variable_the_plugin_does_nothing():
@@ -35,31 +33,35 @@ def test_without_the_variable_the_plugin_does_nothing():
     assert subprocess.run([sys.executable, "-c", script], env=environment).returncode == 0
 
 
-def test_an_eager_engine_under_different_traffic_passes_the_gate(unwrapped):
-    runs = unwrapped["single"].run, unwrapped["batch"].run
+def test_an_eager_engine_under_different_traffic_passes_the_gate(eager, one_request, gpu_forks, tmp_path):
+    runs = one_request("qwen3", "eager"), gpu_forks.run(tmp_path, [{**eager, "workload": "batch"}]).run
     document = diff(*runs, "--fail-on", "kernels", "--fail-on", "bytes=0.1")
     assert (document["same_kernels"], document["changes"]) == (True, [])
 
 
-def test_weights_are_found_again_after_they_move(unwrapped):
-    rows = report(unwrapped["move_weights"].run, "--phase", "decode", "--per", "step", "--layer", 2)["rows"]
+def test_weights_are_found_again_after_they_move(eager, gpu_forks, tmp_path):
+    run = gpu_forks.run(tmp_path, [{**eager, "workload": "move_weights"}]).run
+    rows = report(run, "--phase", "decode", "--per", "step", "--layer", 2)["rows"]
     assert total(select(rows, "mlp_proj"), "weight_bytes") == 3 * tiny.HIDDEN * tiny.INTERMEDIATE * 2
 
 
-def test_an_error_turns_the_probe_off_with_one_warning_and_the_engine_serves_on(unwrapped):
-    broken = unwrapped["break_the_probe_midway"]
-    output = broken.results[0]["output"]
-    assert output["during"] == unwrapped["batch"].results[0]["output"]
-    assert output["again"] == output["first"] == unwrapped["single"].results[0]["output"]
-    assert broken.output.count("ledgerprobe:") == 1
-    document = report(broken.run)
+def test_a_vllm_that_lacks_a_hooked_method_gives_one_warning_that_names_it(eager, gpu_forks, tmp_path):
+    session = gpu_forks.run(tmp_path, [{**eager, "setup": "remove_a_hooked_method"}])
+    document = report(session.run)
     (warning,) = document["warnings"]
-    assert "turned itself off" in warning and "ZeroDivisionError" in warning
+    assert "this vLLM has no execute_dummy_batch for" in warning
+    assert session.output.count("ledgerprobe: ") == session.output.count("execute_dummy_batch") == 1
     assert [phase["steps"] for phase in document["phases"]] == [1, 8]
 
 
-def test_a_killed_engine_reads_back_up_to_its_last_second(models, tmp_path):
-    engine = {"model": models["qwen3"], "workload": "die_midway", **EAGER}
-    document = report(run_wrapped(tmp_path, [engine], status=-signal.SIGKILL).run)
+def test_a_killed_engine_reads_back_up_to_its_last_second(eager, tmp_path):
+    document = report(run_wrapped(tmp_path, [{**eager, "workload": "die_midway"}], status=-signal.SIGKILL).run)
     assert [phase["steps"] for phase in document["phases"]] == [1, 8]
     assert any("killed" in warning for warning in document["warnings"])
+
+
+def test_an_engine_that_dies_in_its_first_step_is_not_said_to_need_a_request(eager, tmp_path):
+    output = run_wrapped(tmp_path, [{**eager, "workload": "die_in_the_first_step"}], status=1).output
+    assert "ZeroDivisionError" in output
+    assert "no step was seen before the command ended with status 1" in output.splitlines()[-1]
+    assert "send it a request" not in output

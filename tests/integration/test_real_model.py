@@ -1,40 +1,77 @@
-"""SmolLM2-135M-Instruct in float32: served and compiled, and eager."""
+"""SmolLM2-135M-Instruct on the emulated GPU: `vllm serve` under `warm-cold`, and an eager engine."""
 
-import socket
+import re
 
 import pytest
+from huggingface_hub import snapshot_download
 
-from engine_runs import EAGER, SMOL
-from helpers import diff, ledgerprobe, report, select, total
+from engine_runs import SMOL, UNFUSED
+from helpers import checked_json, diff, ledgerprobe, report, select, total
+from ledgerprobe.emulator.caches import COMPILE_CACHES
+from starts import offline
 
-LAYER_WEIGHT_BYTES = 14_160_384
-KV_BYTES_PER_TOKEN = 1_536
+pytestmark = pytest.mark.engine
+HIDDEN, INTERMEDIATE, KV_WIDTH, ITEM_BYTES = 576, 1536, 3 * 64, 2
+LAYER_WEIGHT_BYTES = HIDDEN * (2 * HIDDEN + 2 * KV_WIDTH + 3 * INTERMEDIATE + 2) * ITEM_BYTES
+KV_BYTES_PER_TOKEN = 2 * KV_WIDTH * ITEM_BYTES
+# The namespace ends with this command, so what outlives `warm-cold` must be listed inside it.
+THEN_LIST_SERVERS = ("sh", "-c", '"$@" >verdict.json && ss --no-header --listening --tcp >listening', "sh")
+
+
+@pytest.fixture(scope="module")
+def smol():
+    return snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+@pytest.fixture(scope="module")
+def served(smol, tmp_path_factory):
+    """Holds the starts, the verdict, the device's logs, and the user's home with every cache in it."""
+    directory = tmp_path_factory.mktemp("served")
+    (home := directory / "home").mkdir()
+    users_caches = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", **dict.fromkeys(COMPILE_CACHES, home)}
+    offline(
+        *(directory, *THEN_LIST_SERVERS),
+        *("ledgerprobe", "warm-cold", "--emulate", "H100", "-o", "starts", "--repeats", 1, "--format", "json", "--"),
+        *("vllm", "serve", smol, "--host", "127.0.0.1", "--api-key", "sk-hunter2"),
+        *("--max-model-len", 512, "--max-num-seqs", 2),
+        env={**users_caches, "VLLM_WORKER_MULTIPROC_METHOD": "fork"},  # the library's default, but not the command's
+    )
+    return directory
 
 
 @pytest.fixture(scope="module")
 def compiled(served):
-    return served[0] / "warm-1"
+    return served / "starts/warm-1"
 
 
 @pytest.fixture(scope="module")
-def eager(forks, tmp_path_factory):
-    directory = tmp_path_factory.mktemp("smol-eager")
-    engine = {"model": SMOL, "dtype": "float32", "load_format": "auto", **EAGER}
-    return forks.run(directory, [engine]).run
+def eager(smol, gpu_forks, tmp_path_factory):
+    engine = {"model": smol, "load_format": "auto", **UNFUSED}
+    return gpu_forks.run(tmp_path_factory.mktemp("smol-eager"), [engine]).run
 
 
 def decode_rows(run, *options):
     return report(run, "--phase", "decode", "--per", "step", *options)["rows"]
 
 
-@pytest.mark.parametrize("start", ["cold-1", "warm-1"])
-def test_a_compiled_layer_makes_ten_launches_and_reads_its_weights_once(served, start):
-    rows = decode_rows(served[0] / start)
-    for layer in range(1, 30):
-        assert total(select(rows, layer=layer), "kernels") == 10
-        assert total(select(rows, layer=layer), "weight_bytes") == LAYER_WEIGHT_BYTES
-    swiglu = select(rows, "activation", layer=15)
-    assert (total(swiglu, "kernels"), total(swiglu)) == (1, 18_432)
+def logged_kernels_of_a_layer(directory):
+    """For each engine, how many kernels the device logged from one KV write of its last step to the next."""
+    counts = []
+    for log in directory.glob("device.*"):
+        kernels = re.findall(r"\tkernel\t(.*?)\t", log.read_text())
+        if writes := [at for at, name in enumerate(kernels) if "reshape_and_cache" in name]:
+            counts.append(writes[-10] - writes[-11])
+    return counts
+
+
+def test_a_compiled_layer_launches_what_the_device_logged_and_reads_its_weights_once(served):
+    starts = [decode_rows(served / "starts" / start) for start in ("cold-1", "warm-1")]
+    logged = logged_kernels_of_a_layer(served)
+    for layer in range(1, 29):
+        assert [total(select(rows, layer=layer), "kernels") for rows in starts] == logged
+        assert [total(select(rows, layer=layer), "weight_bytes") for rows in starts] == [LAYER_WEIGHT_BYTES] * 2
+    swiglu = select(starts[1], "activation", layer=15)
+    assert (total(swiglu, "kernels"), total(swiglu)) == (1, 3 * INTERMEDIATE * ITEM_BYTES)
 
 
 def test_a_layers_launches_are_listed_in_order(compiled):
@@ -45,13 +82,12 @@ def test_a_layers_launches_are_listed_in_order(compiled):
     ]
 
 
-def test_an_eager_layer_reads_the_same_weights_in_far_more_launches(eager):
+def test_an_eager_layer_reads_the_same_weights_in_the_launches_that_the_device_logged(eager):
     rows = select(decode_rows(eager), layer=15)
     assert total(rows, "weight_bytes") == LAYER_WEIGHT_BYTES
-    # Two norms of 6, RoPE of 10, four products, two residual adds, SwiGLU's two, attention and the KV write.
-    assert total(rows, "kernels") == 32
+    assert [total(rows, "kernels")] == logged_kernels_of_a_layer(eager.parent)
     swiglu = select(rows, "activation")
-    assert (total(swiglu, "kernels"), total(swiglu)) == (2, 30_720)
+    assert (total(swiglu, "kernels"), total(swiglu)) == (2, 5 * INTERMEDIATE * ITEM_BYTES)
 
 
 def test_kv_bytes_follow_the_context(eager):
@@ -82,22 +118,29 @@ def test_the_table_folds_identical_layers(compiled):
 
 
 def test_cold_and_warm_launch_the_same_kernels_and_warm_starts_sooner(served):
-    directory, verdict, users_cache = served
+    verdict = checked_json((served / "verdict.json").read_text(), "warm-cold")
     cold, warm = (start["ranks"][0] for start in verdict["starts"])
     assert (cold["cache_state"], warm["cache_state"], verdict["outcome"]) == ("cold", "warm", "same")
     assert cold["fingerprint"] == warm["fingerprint"] is not None
     assert warm["startup_ns"] < cold["startup_ns"]
     assert verdict["comparisons"][0]["diff"]["changes"] == []
-    assert ledgerprobe("diff", directory / "cold-1", directory / "warm-1").stdout.startswith("No difference")
-    assert not any(users_cache.iterdir())
+    assert "No difference" in ledgerprobe("diff", served / "starts/cold-1", served / "starts/warm-1").stdout
+
+
+def test_an_emulated_server_writes_nothing_to_the_users_caches(served):
+    assert [path for path in (served / "home").rglob("*") if path.is_file()] == []
+
+
+def test_the_engines_process_is_forked(served):
+    """vLLM spawns it if CUDA has been started by then, and says so."""
+    for log in ("cold-1.log", "warm-1.log"):
+        assert "spawn" not in (served / "starts" / log).read_text()
 
 
 def test_warm_cold_leaves_no_server_and_no_cache_behind(served):
-    assert sorted(path.name for path in served[0].iterdir()) == ["cold-1", "cold-1.log", "warm-1", "warm-1.log"]
-    log = (served[0] / "warm-1.log").read_text()
-    port = int(log.partition("http://127.0.0.1:")[2].split()[0])
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(("127.0.0.1", port))
+    left = sorted(path.name for path in (served / "starts").iterdir())
+    assert left == ["cold-1", "cold-1.log", "warm-1", "warm-1.log"]
+    assert (served / "listening").read_text() == ""
 
 
 def test_a_run_holds_no_prompt_or_key_and_only_its_owner_reads_it(compiled):

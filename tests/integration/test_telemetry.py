@@ -1,4 +1,4 @@
-"""One wrapped vLLM, read back from real receivers, and the dashboards' queries on a real Prometheus."""
+"""vLLM on the emulated GPU, read back from real receivers, and the dashboards' queries on a real Prometheus."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 
 import receivers
 from engine_runs import EAGER, run_wrapped
-from helpers import BIN, BYTE_COLUMNS, ROOT, ledgerprobe, report, select, total
+from helpers import BYTE_COLUMNS, ROOT, ledgerprobe, report, select, total
 from ledgerprobe import Probe
 from ledgerprobe.ledger.overhead import Overhead
 from plain_model import Decoder
@@ -17,6 +17,7 @@ from plain_runs import COLD, WARM, deep_model, imported_run, serve, started_run
 from stand_in_collector import rebuilt_rows, reported_rows
 from tiny_models import LAYERS
 
+pytestmark = pytest.mark.engine
 DASHBOARDS = [json.loads(path.read_text()) for path in sorted((ROOT / "docker/grafana/dashboards").iterdir())]
 QUERIES = {
     (board["uid"].removeprefix("ledgerprobe-"), panel["title"], target["refId"]): target
@@ -42,8 +43,7 @@ def sent(models, tmp_path_factory):
             "OTEL_EXPORTER_OTLP_TRACES_HEADERS": f"x-mlflow-experiment-id={experiment}",
             "OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": victoria.otlp,
         }
-        wrapper = [BIN / "ledgerprobe", "run", "--span-interval", 0]
-        session = run_wrapped(directory, [{"model": models["gpt2"], **EAGER}], wrapper=wrapper, env=variables)
+        session = run_wrapped(directory, [{"model": models["gpt2"], **EAGER}], "--span-interval", 0, env=variables)
         if "no answer in time" in session.output:  # MLflow can take longer to store them than an exit may wait
             ledgerprobe("export", session.run, "--span-interval", 0, "--patience", 120, env=variables)
         else:

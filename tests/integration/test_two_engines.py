@@ -1,17 +1,21 @@
-"""Real vLLM beside a TensorRT-LLM plan, and beside the stand-in for TensorRT-LLM, on one model."""
+"""vLLM on the emulated GPU beside a TensorRT-LLM plan, and beside the stand-in for TensorRT-LLM, on one model."""
 
 import pytest
 
-from engine_runs import EAGER
+from engine_runs import UNFUSED
 from helpers import diff, ledgerprobe
 from made_up_engines import write_engine
 from stand_in_runs import IN_ONE_PROCESS, request, run_stand_in
 from tiny_models import CONFIGS, HEAD_SIZE, LAYERS
 
+pytestmark = pytest.mark.engine
+
 
 @pytest.fixture(scope="module")
-def vllm(forks, models, tmp_path_factory):
-    return forks.run(tmp_path_factory.mktemp("vllm"), [{"model": models["qwen3"], "dtype": "float32", **EAGER}]).run
+def vllm(gpu_forks, models, tmp_path_factory):
+    """In float32, as the stand-in is."""
+    engine = {"model": models["qwen3"], "dtype": "float32", **UNFUSED}
+    return gpu_forks.run(tmp_path_factory.mktemp("vllm"), [engine]).run
 
 
 def compare(vllm, other):

@@ -23,7 +23,7 @@ KV_BYTES = 2 * tiny.KV_HEADS * tiny.HEAD_SIZE * ITEM_BYTES
 def old_forks(tmp_path_factory):
     python = ROOT / ".venv-0.32/bin/python"
     assert python.exists(), "run `make .venv-0.32/.installed`"
-    with closing(Forks(tmp_path_factory.mktemp("forks-0.32"), python)) as started:
+    with closing(Forks.on_cpu(tmp_path_factory.mktemp("forks-0.32"), python)) as started:
         yield started
 
 
@@ -175,14 +175,14 @@ def test_under_speculation_the_model_is_attributed_with_its_draft_tokens(eager, 
     assert total(layer, "weight_bytes") == phase["steps"] * LAYER_WEIGHT_BYTES
     assert total(select(layer, "kv_write"), "kv_bytes") == phase["tokens"] * KV_BYTES
     assert total(select(layer, "rope"), "flops") == phase["tokens"] * 3 * (tiny.HEADS + tiny.KV_HEADS) * tiny.HEAD_SIZE
-    assert "speculative decoding is not fully attributed" in document["warnings"][0]
+    assert "under speculative decoding, contexts are upper bounds" in document["warnings"][0]
 
 
-def test_a_draft_model_counts_as_other_with_its_weights_and_the_cache_that_it_reads(eager):
+def test_a_draft_model_is_a_term_of_its_own_with_its_weights_and_the_cache_that_it_reads(eager):
     document = report(eager["draft"][0], "--phase", "decode")
     # The drafter is the model itself, so every draft is accepted and the two read as much.
     assert (document["phases"][0]["steps"], document["phases"][0]["tokens"]) == (4, 8)
-    drafter = select(document["rows"], "other")
+    drafter = select(document["rows"], "draft")
     model = [row for row in document["rows"] if row not in drafter]
     assert total(drafter, "weight_bytes") == pytest.approx(total(model, "weight_bytes"), rel=0.001)
     assert total(drafter, "kv_bytes") == total(model, "kv_bytes")

@@ -5,6 +5,7 @@ import json
 HIDDEN, INTERMEDIATE, LAYERS, HEADS, KV_HEADS, HEAD_SIZE, VOCAB = 128, 320, 4, 4, 2, 32, 2048
 EXPERTS, EXPERTS_PER_TOKEN, EXPERT_SIZE = 8, 2, 64
 WINDOW = 16
+GPTQ_INTERMEDIATE, GPTQ_GROUP = 384, 128  # which the 4-bit kernels' tiles divide
 
 _DECODER = {
     "hidden_size": HIDDEN,
@@ -52,24 +53,17 @@ CONFIGS = {
         "moe_intermediate_size": EXPERT_SIZE,
         "norm_topk_prob": True,
     },
-    # Its router is a torch.compile function that runs inside the `moe_forward` operator.
-    "grouped_moe": {
-        **_DECODER,
-        "architectures": ["Glm4MoeForCausalLM"],
-        "model_type": "glm4_moe",
-        "n_routed_experts": EXPERTS,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": EXPERTS_PER_TOKEN,
-        "moe_intermediate_size": EXPERT_SIZE,
-        "n_group": 2,
-        "topk_group": 1,
-        "first_k_dense_replace": 1,
-        "partial_rotary_factor": 0.5,
-    },
     "gptq": {
         **_QWEN3,
         "dtype": "bfloat16",
-        "quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": False, "sym": True},
+        "intermediate_size": GPTQ_INTERMEDIATE,
+        "quantization_config": {
+            "quant_method": "gptq",
+            "bits": 4,
+            "group_size": GPTQ_GROUP,
+            "desc_act": False,
+            "sym": True,
+        },
     },
 }
 

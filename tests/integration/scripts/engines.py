@@ -17,14 +17,15 @@ import time
 import torch
 from vllm import LLM, AsyncEngineArgs, SamplingParams, __version__
 from vllm.compilation.counter import compilation_counter
-from vllm.lora.request import LoRARequest
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
 from vllm.v1.engine.async_llm import AsyncLLM
 
 # vLLM would import each architecture in a new process first, which takes longer than a tiny model's whole run.
 registry._run_in_subprocess = lambda function: function()
 
-PRELOADED = (
+# On a GPU these would import FlashInfer, which starts CUDA, and no fork could then use it.
+PRELOADED_ON_CPU = (
     "torch._inductor.compile_fx",
     "vllm.compilation.backends",
     "vllm.model_executor.models.qwen3",
@@ -49,8 +50,8 @@ def greedy(new_tokens):
     return SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
 
 
-def generate(llm, lengths, new_tokens, **options):
-    results = llm.generate(list(map(prompt, lengths)), greedy(new_tokens), use_tqdm=False, **options)
+def generate(llm, lengths, new_tokens):
+    results = llm.generate(list(map(prompt, lengths)), greedy(new_tokens), use_tqdm=False)
     return [list(result.outputs[0].token_ids) for result in results]
 
 
@@ -90,10 +91,6 @@ def repetitive(llm):
     """Every token that it may give is in its prompt, so a lookup always finds a draft."""
     params = SamplingParams(temperature=0, max_tokens=9, allowed_token_ids=[5, 6], detokenize=False)
     return list(llm.generate({"prompt_token_ids": [5, 6] * 10}, params, use_tqdm=False)[0].outputs[0].token_ids)
-
-
-def single_with_adapter(llm):
-    return generate(llm, [20], 9, lora_request=LoRARequest("adapter", 1, os.environ["ADAPTER"]))
 
 
 async def serve_replicas(new_tokens, arguments):
@@ -186,15 +183,29 @@ def varied_then_check_compiled_code(llm):
     return result
 
 
-def break_the_probe_midway(llm):
-    first = single(llm)
-    sys.modules["ledgerprobe.probe.recording"].Recording.add = lambda *_: 1 / 0
-    return {"first": first, "during": batch(llm), "again": single(llm)}
-
-
 def die_midway(llm):
     single_then_wait(llm)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_in_the_first_step(llm):
+    llm.apply_model(lambda model: model.register_forward_hook(lambda *_: 1 / 0))
+    single(llm)
+
+
+def compile_while_serving(llm):
+    def scale(_model, _inputs, hidden_states):
+        scale_query(hidden_states)
+
+    llm.apply_model(lambda model: model.register_forward_hook(scale))
+    return single(llm)
+
+
+def remove_a_hooked_method():
+    """Only data-parallel replicas call it."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    del Worker.execute_dummy_batch
 
 
 def move_weights(llm):
@@ -251,8 +262,9 @@ def run_in_turn(output_path, engines):
 
 def fork_for_each_job(replies):
     """Imports take longer than a tiny model's whole run, so they are done once for many processes."""
-    for module in PRELOADED:
+    for module in PRELOADED_ON_CPU if current_platform.is_cpu() else ():
         importlib.import_module(module)
+    gc.freeze()  # vLLM collects often as it starts, and each time would copy every page of these modules
     while line := sys.stdin.readline():
         job = json.loads(line)
         if os.fork() == 0:

@@ -11,6 +11,7 @@ from failing_hooks import briefly
 from over_the_limit import the_probe
 
 import __main__ as engines
+from ledgerprobe.probe.recording import Recording
 from ledgerprobe.store.writer import FLUSH_SECONDS
 
 
@@ -35,6 +36,14 @@ def full_disk(llm):
 
 def deleted_run(llm):
     return _served_around(llm, shutil.rmtree)
+
+
+def broken_probe(llm):
+    """A batch of a new size has to be observed, which is when the probe fails."""
+    first = briefly(llm)
+    Recording.add = lambda *_: 1 / 0
+    engines.generate(llm, [4, 6, 8], 3)
+    return [first, briefly(llm)]
 
 
 def forked_child(llm):
