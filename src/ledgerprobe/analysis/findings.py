@@ -9,7 +9,8 @@ from ledgerprobe.analysis.bound import Bound, judge_bound
 from ledgerprobe.analysis.phase_view import PRODUCTS, PhaseView, activations_of, launches_of, names_of, time_of
 from ledgerprobe.analysis.remedies import remedy
 from ledgerprobe.analysis.report import Report
-from ledgerprobe.analysis.verdicts import TITLES, Verdict, does, judge_fusion
+from ledgerprobe.analysis.term_titles import UNCOMMON
+from ledgerprobe.analysis.verdicts import Verdict, does, judge_fusion
 from ledgerprobe.ledger.figures import Entry, in_term_order, total
 
 _SMALLEST_SHARE = 0.01
@@ -130,7 +131,8 @@ class _Search:
         each = {noun: max(round(count / view.steps), 1) for noun, count in counts.items() if count}
         shares = [f"{time_of(entries) / view.kernel_ns:.1%} of the kernel time"] if view.kernel_ns else []
         if figures.bytes and view.bytes:
-            shares.append(f"{figures.bytes / view.bytes:.1%} of the bytes")
+            known = "known " * any(column.endswith("bytes") for column in view.whole.partial - {"dram_bytes"})
+            shares.append(f"{figures.bytes / view.bytes:.1%} of the {known}bytes")
         if not each:
             return ""
         what = _listed([f"{count:,} {noun if count == 1 else plurals[noun]}" for noun, count in each.items()])
@@ -186,14 +188,15 @@ class _Search:
             is_apart = verdict.verdict == "unfused" or term in ("residual", "softmax")
             if not (is_apart and verdict.launches_above_floor and everything and self._free(everything) == everything):
                 continue
-            name = TITLES[term][0].upper() + TITLES[term][1:]
+            name = verdict.title[0].upper() + verdict.title[1:]
             title, why = {
                 "residual": (f"{name}s are not fused with the norm", "The norm after each could add as it reads."),
                 "softmax": (f"{name} is not fused with attention", "Its scores pass through memory."),
                 "sampler": ("The sampler takes many launches", "They include the engine's bookkeeping after sampling."),
             }.get(term, (f"{name} is unfused", "Its intermediate results pass through memory."))
             saving = Saving(verdict.time_above_floor_ns, verdict.bytes_above_floor, verdict.launches_above_floor)
-            yield self._finding("unfused", title, why, everything, saving, term)
+            cause = "uncommon_function" if verdict.title in UNCOMMON else term
+            yield self._finding("unfused", title, why, everything, saving, cause)
 
     def _chains(self) -> Iterator[Finding]:
         chains = [chain for block in self._view.blocks if (chain := self._before_attention(block))]
@@ -260,7 +263,7 @@ class _Search:
         head = [entry for entry in view.entries if entry.terms == ("lm_head",)]
         products = {e.name for e in view.entries if PRODUCTS & set(e.terms)}
         if model := view.rank.traces.model:
-            kept = model.mlp_weight_bytes / model.activation_bytes
+            kept = model.mlp_weight_bytes / model.activation_bytes if model.head.precision.weight_bytes >= 2 else 1
         elif not (kept := self._layers_over_head(head)):
             is_packed = any(map(_PACKED.search, products)) or any("quant" in e.terms and e.layer for e in view.entries)
             kept = 0.25 if is_packed else 1  # four bits in place of sixteen, at best

@@ -7,8 +7,9 @@ from rich.console import Console
 
 from ledgerprobe.analysis.bound import Bound
 from ledgerprobe.analysis.findings import Advice, Finding
-from ledgerprobe.analysis.verdicts import TITLES, Verdict
+from ledgerprobe.analysis.verdicts import Verdict
 from ledgerprobe.outputs import text
+from ledgerprobe.outputs.shares import has_all_bytes
 from ledgerprobe.outputs.text import count, duration, say, scaled
 
 _PROSE_WIDTH = 120
@@ -50,8 +51,9 @@ def saving_words(advice: Advice, finding: Finding) -> str:
     if launches:
         parts.append(f"{count(launches)} launch{'es' * (launches != 1)}" + f" ({shares.launches:.0%})" * (not time))
     if moved:
-        share = shares.activation_bytes or 0
-        parts.append(f"{scaled(moved, 'B')} of activations" + f" ({share:.2%} of the bytes)" * (not time))
+        share, known = shares.activation_bytes, "known " * (not has_all_bytes(advice.view.whole))
+        of_all = "" if time or share is None else f" ({share:.2%} of the {known}bytes)"
+        parts.append(f"{scaled(moved, 'B')} of activations{of_all}")
     return f"saves at most {', '.join(parts)}" if parts else "its worth needs device times"
 
 
@@ -96,10 +98,10 @@ def _print_verdicts(advice: Advice, output: Console) -> None:
         if verdict.launches:
             proof = _proof([name for name, _ in verdict.kernels.most_common()])
             launches = count(verdict.launches / advice.view.steps)
-            cells = [TITLES[verdict.term], verdict_words(verdict), proof, launches, *above_floor(advice, verdict)]
+            cells = [verdict.title, verdict_words(verdict), proof, launches, *above_floor(advice, verdict)]
             text.add_row(table, cells)
     output.print(table)
-    if unseen := [TITLES[verdict.term] for verdict in advice.verdicts if not verdict.launches]:
+    if unseen := [verdict.title for verdict in advice.verdicts if not verdict.launches]:
         say(output, f"unknown, as no launch was seen: {', '.join(unseen)}", "dim")
 
 
