@@ -109,7 +109,8 @@ def test_every_weight_is_seen_and_little_is_unattributed(mode, request):
     document = report(request.getfixturevalue(mode))
     assert [layer["share"] for layer in document["ranks"][0]["weights_seen"]] == [1] * 30
     assert total(select(document["rows"], "other")) < 0.01 * total(document["rows"])
-    assert document["warnings"] == []
+    # On a GPU, `vllm serve` ends its engine's process by killing it.
+    assert [warning for warning in document["warnings"] if mode == "eager" or "killed" not in warning] == []
 
 
 def test_the_table_folds_identical_layers(compiled):
@@ -153,7 +154,8 @@ def test_eager_against_compiled_shows_what_came_unfused_and_fails_the_gate(compi
     document = diff(compiled, eager, "--fail-on", "kernels", status=1)
     fusions = {change["term"]: change["verdict"] for change in document["changes"] if change["kind"] == "fusion"}
     assert {fusions[term] for term in ("norm", "residual", "rope", "activation")} == {"unfused"}
-    assert not {"attention", "mlp_proj", "attn_proj"} & fusions.keys()
+    assert not {"mlp_proj", "attn_proj"} & fusions.keys()
+    assert fusions.get("attention") != "unfused"  # only in graphs does it split its keys, and launch more to join them
     assert not document["same_kernels"]
     assert {"kernel_added", "kernel_removed", "row"} <= {change["kind"] for change in document["changes"]}
     (rank,) = document["ranks"]

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from helpers import BIN, clean_environment, ledgerprobe
+from helpers import BIN, ROOT, clean_environment, free_port, ledgerprobe, report
 from ledgerprobe.launcher.server import server_of
 from plain_model import record
 
@@ -120,6 +120,36 @@ def test_warm_cold_sends_nothing_to_a_server_that_it_did_not_start(tmp_path):
         result = ledgerprobe("warm-cold", "-o", tmp_path, "--url", url, "--", "true", status=2)
         assert other.accept()[0].recv(100) == b""
     assert "already listens" in result.stderr
+
+
+STAND_IN_SERVER = """
+import http.server, os, sys, torch
+from ledgerprobe import Probe
+from plain_model import Decoder
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(b'{"data": [{"id": "model"}]}')
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        with torch.inference_mode(), probe.step([1], [10]):
+            model(torch.arange(1))
+        self.do_GET()
+
+probe = Probe(model := Decoder(), os.environ["LEDGERPROBE_RUN"])
+http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+"""
+
+
+def test_warm_cold_keeps_every_step_of_a_server_that_dies_at_once_when_stopped(tmp_path):
+    port = free_port()
+    options = ("-o", tmp_path, "--repeats", 1, "--url", f"http://127.0.0.1:{port}")
+    command = (sys.executable, "-c", STAND_IN_SERVER, port)
+    ledgerprobe("warm-cold", *options, "--", *command, cwd=ROOT / "tests/unit")
+    assert [report(tmp_path / start)["phases"][0]["steps"] for start in ("cold-1", "warm-1")] == [3, 3]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from ledgerprobe.errors import CheckFailed, InputError
 from ledgerprobe.launcher.environment import probed_environment
 from ledgerprobe.launcher.server import Server
 from ledgerprobe.store.directory import create_run, owner_only
+from ledgerprobe.store.writer import FLUSH_SECONDS
 
 _OWN_CACHE = re.compile(rf"""(\.|["'])cache[_-]dir\b|\b({"|".join(COMPILE_CACHES)})=""")
 _STOP_SECONDS = 60
@@ -55,6 +56,7 @@ def run_trial(
                 server.send_workload()
             except (OSError, ValueError, LookupError) as error:
                 raise CheckFailed(f"{log}: the server refused the workload: {error}") from error
+            time.sleep(2 * FLUSH_SECONDS)  # a server that is stopped may kill its workers before they write
     finally:
         _stop(process)
 
