@@ -64,7 +64,7 @@ def engine_python(tmp_path_factory):
     for entry in Path(sysconfig.get_path("purelib")).iterdir():
         if "ledgerprobe" not in entry.name:
             (packages / entry.name).symlink_to(entry)
-    assert subprocess.run([directory / "bin/python", "-c", "import ledgerprobe"], capture_output=True).returncode == 1
+    assert subprocess.run([directory / "bin/python", "-Ic", "import ledgerprobe"], capture_output=True).returncode == 1
     return directory / "bin/python"
 
 

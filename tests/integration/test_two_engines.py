@@ -26,7 +26,8 @@ def compare(vllm, other):
         assert (a["flops"], a["weight_bytes"], a["kv_bytes"]) == (b["flops"], b["weight_bytes"], b["kv_bytes"])
         assert a["kernels"] > 2 * b["kernels"]
         assert a["activation_bytes"] > b["activation_bytes"]
-    assert document["warnings"] == []
+    (warning,) = document["warnings"]
+    assert warning.startswith("A ran on an emulated GPU")
     verdicts = {change["term"]: change["verdict"] for change in document["changes"] if change["kind"] == "fusion"}
     assert {verdicts[term] for term in ("norm", "rope", "activation")} == {"fused"}
     return steps
