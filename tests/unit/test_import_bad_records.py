@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from helpers import ledgerprobe, report, select
+from helpers import diff, ledgerprobe, report, select
 from made_up_traces import LAYERS, Trace, forward, head, layer
 
 STEP = forward(2) + head(2)
@@ -134,8 +134,21 @@ def test_replays_without_kernels_are_not_eager_and_have_no_idle_time(reported, a
     assert [document["phases"][0][name] for name in ("steps", "wall_ns", "idle_ns")] == [10, None, None]
     assert (document["bounds"][0]["limit"], document["bounds"][0]["basis"]) == ("unknown", None)
     assert {"kernels", "device_ns"} <= set(document["totals"]["partial"])
+    assert all("kernels" in row["partial"] for row in select(document["rows"], layer=1))
     assert not any(finding["shares"]["time"] for finding in document["findings"])
     assert ["graph launches are missing" in warning for warning in document["warnings"]] == [True]
+
+
+@pytest.mark.parametrize(("whole_steps", "compared"), [(2, ["decode"]), (0, [])])
+def test_a_diff_takes_only_the_steps_that_have_their_kernels(tmp_path, whole_steps, compared):
+    for name, kept in (("whole", 10), ("short", whole_steps)):
+        trace = Trace()
+        for step in range(10):
+            trace.decode(2).replay(forward(2) * (step < kept)).eager(head(2))
+        trace.write(tmp_path / name)
+    document = diff(tmp_path / "whole", tmp_path / "short")
+    assert [step["phase"] for step in document["ranks"][0]["steps"]] == compared
+    assert not select(document["changes"], kind="row")
 
 
 @pytest.mark.parametrize("times", [{"dur": None}, {"ts": -(10**7)}], ids=["no duration", "before its launch"])
@@ -169,4 +182,5 @@ def test_two_files_of_one_worker_are_one_rank(tmp_path, mark, change, steps):
     rank = {"distributedInfo": {"rank": 0, "world_size": 1}}
     files = marked(DECODE, DECODE, **rank).write(tmp_path / "a"), marked(mark, **rank, **change).write(tmp_path / "b")
     ledgerprobe("import", *files, "-o", tmp_path / "run")
-    assert [(phase["rank"], phase["phase"], phase["steps"]) for phase in report(tmp_path / "run")["phases"]] == steps
+    for path in (tmp_path / "run", tmp_path):
+        assert [(phase["rank"], phase["phase"], phase["steps"]) for phase in report(path)["phases"]] == steps

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from ledgerprobe.analysis.coverage import forget_context
 from ledgerprobe.analysis.like_for_like import RowTime, SameStep, Shape, forward_and_head
+from ledgerprobe.analysis.phases import NEGLIGIBLE_LOSS
 from ledgerprobe.analysis.report import RankReport
 from ledgerprobe.analysis.step_time import TimeChange, timing_of
 from ledgerprobe.attribution.sequence import segment_of
@@ -19,7 +20,8 @@ _RowKey = tuple[int | None, tuple[str, ...], bool]
 def steps_by_size(rank: RankReport, phase: Phase) -> dict[_Size, list[TracedStep]]:
     steps: dict[_Size, list[TracedStep]] = defaultdict(list)
     for step in rank.log.traced_steps:
-        if step.batch.phase == phase and step.batch.requests and step.batch.tokens:
+        is_whole = rank.traces.missing_share_of([step]) <= NEGLIGIBLE_LOSS
+        if is_whole and step.batch.phase == phase and step.batch.requests and step.batch.tokens:
             steps[step.batch.requests, step.batch.tokens].append(step)
     # At one size an engine may still take two paths, with graphs and without. The commoner stands for it.
     usual = {

@@ -59,7 +59,9 @@ class TraceLedger:
         alike: dict[object, list[TracedStep]] = defaultdict(list)
         for step in self.log.traced_steps if steps is None else steps:
             alike[step.form, step.batch, step.activities, step.counts].append(step)
-        return [entry for group in alike.values() for entry in self._entries_of(group)]
+        examples = (group[0] for group in alike.values())
+        short = {step.batch.phase for step in examples if any(call.is_replay for call in self._lost(step))}
+        return [entry for group in alike.values() for entry in self._entries_of(group, group[0].batch.phase in short)]
 
     @cached_property
     def _planned_entries(self) -> list[Entry]:
@@ -78,8 +80,10 @@ class TraceLedger:
         yield from describe_layouts(list(map(self._layout, whole)))
 
     def missing_share(self, phase: Phase) -> float:
-        """Of the phase's launches, those whose kernels the recording lacks. A replay may have held any number: 1."""
-        steps = [step for step in self.log.traced_steps if step.batch.phase == phase]
+        return self.missing_share_of([step for step in self.log.traced_steps if step.batch.phase == phase])
+
+    def missing_share_of(self, steps: Sequence[TracedStep]) -> float:
+        """Of the steps' launches, those whose kernels the recording lacks. A replay may have held any number: 1."""
         lost = [activity for step in steps for activity in self._lost(step)]
         if any(activity.is_replay for activity in lost):
             return 1
@@ -153,7 +157,7 @@ class TraceLedger:
             return batch._replace(context_tokens=context * batch.requests, context_pairs=context * batch.requests)
         return batch
 
-    def _entries_of(self, steps: list[TracedStep]) -> Iterator[Entry]:
+    def _entries_of(self, steps: list[TracedStep], phase_lacks_replays: bool) -> Iterator[Entry]:
         example = steps[0]
         activities, layout = self.activities(example), self._layout(example)
         places = layout.places
@@ -167,6 +171,8 @@ class TraceLedger:
             _add_counts(figures, activity, count, times[index])
             if activity.lacks_kernels and example.form != "summary":
                 figures.partial |= {"kernels", "device_ns", *["graph_kernels"] * activity.is_replay}
+            elif activity.in_graph and phase_lacks_replays:
+                figures.partial |= figures.values.keys() - {"host_launches"}
             if self.log.worker.device == "cpu":
                 figures.basis["kernels"] = "operators"
             if (dram := measured_dram[index]) is not None:

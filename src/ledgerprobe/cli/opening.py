@@ -6,12 +6,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ledgerprobe.cli.common import tell
-from ledgerprobe.store.directory import MANIFEST
+from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN
 from ledgerprobe.store.reader import Run, read_run
 
 
 def open_run(paths: Sequence[Path], life: int | None = None) -> Run:
-    if not all(isfile(path) or _is_engine_directory(path) for path in paths):
+    if not all(isfile(path) or _is_directory_to_import(path) for path in paths):
         return _with_kernel_times(read_run(paths).in_life(life))
     from ledgerprobe.importers.importing import Options, import_recordings
     from ledgerprobe.ledger.trace import Assumptions
@@ -32,5 +32,7 @@ def _with_kernel_times(run: Run) -> Run:
     return run
 
 
-def _is_engine_directory(path: Path) -> bool:
-    return isfile(path / "config.json") and not (path / MANIFEST).exists()
+def _is_directory_to_import(path: Path) -> bool:
+    """It holds files, and none is a run's."""
+    files = [entry for entry in path.glob("*") if isfile(entry)]
+    return bool(files) and not any(file.name == MANIFEST or file.match(STREAM_PATTERN) for file in files)

@@ -7,7 +7,6 @@ from ledgerprobe.analysis.findings import Advice, advise, advise_on
 from ledgerprobe.analysis.phase_view import PhaseView, knows_bytes
 from ledgerprobe.analysis.report import Report
 from ledgerprobe.analysis.rows import group_rows
-from ledgerprobe.analysis.verdicts import TITLES
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.outputs import charts, report_skew
 from ledgerprobe.outputs.findings_table import above_floor, bound_words, evidence_words, saving_words, verdict_words
@@ -97,7 +96,7 @@ def _tiles(view: PhaseView, entries: Sequence[Entry]) -> Iterator[tuple[str, str
 def verdict_rows(advice: Advice) -> list[dict[str, Any]]:
     return [
         {
-            "title": TITLES[verdict.term],
+            "title": verdict.title,
             "kind": verdict.verdict,
             "words": verdict_words(verdict),
             "launches": count(verdict.launches / advice.view.steps) if verdict.launches else UNKNOWN,
