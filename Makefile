@@ -4,9 +4,10 @@ UV := .tools/uv/bin/uv
 BIN := .venv/bin
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate H100)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+VLLM := tests/adapters/vllm
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: help setup demo test test-engines test-others matrix stored-runs unit lint lock dashboards
+.PHONY: help setup demo test test-first-set test-second-set matrix stored-runs unit lint lock dashboards
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -25,30 +26,30 @@ demo: setup ## Print the ledger of Llama-3-8B's shape on vLLM, then compare a co
 
 test: setup .tools/receivers/.installed .tools/programs/.installed .venv-0.32/.installed ## Run all tests but the matrix
 	@$(BIN)/python -m compileall -q src adapters
-	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-engines test-others
+	@$(MAKE) --no-print-directory --jobs 2 --keep-going test-first-set test-second-set
 
 # Two sets of about equal length, each of which runs one engine at a time, with one thread.
-test-engines:
-	$(PYTEST) tests/integration tests/gpu
+FIRST_SET := $(VLLM)/emulated $(VLLM)/ledgers
+test-first-set:
+	$(PYTEST) $(FIRST_SET)
 
-# vLLM 0.32's tests come last in the other set, so its bytecode is compiled here.
-test-others:
+test-second-set:
 	-@.venv-0.32/bin/python -m compileall -qq .venv-0.32/lib
 	@status=0; scratch=$$(mktemp -d); \
-		$(PYTEST) --ignore tests/integration --ignore tests/gpu >.tools/tests.log 2>&1 || status=1; \
+		$(PYTEST) $(addprefix --ignore ,$(FIRST_SET)) >.tools/tests.log 2>&1 || status=1; \
 		LEDGERPROBE_EMULATOR_HOME=.tools/emulator LEDGERPROBE_DEVICE_LOG=$$scratch/device OMP_NUM_THREADS=1 \
-			$(BIN)/ledgerprobe run --emulate H100 -o $$scratch/run -- $(BIN)/pytest tests/on_device >>.tools/tests.log 2>&1 \
-			|| status=1; \
+			$(BIN)/ledgerprobe run --emulate H100 -o $$scratch/run -- $(BIN)/pytest tests/probe/on_device \
+			>>.tools/tests.log 2>&1 || status=1; \
 		rm -r $$scratch; cat .tools/tests.log; exit $$status
 
 matrix: setup ## Start vLLM on the emulated GPU for every kind of model, with the probe and without
-	$(PYTEST) tests/emulated -m engine
+	$(PYTEST) $(VLLM)/ledgers tests/emulator -m engine
 
-stored-runs: setup ## Record the runs under tests/emulated/stored again
-	PYTHONPATH=tests $(BIN)/python tests/emulated/store_runs.py
+stored-runs: setup ## Record the stored runs of vLLM again
+	PYTHONPATH=tests/support $(BIN)/python $(VLLM)/ledgers/store_runs.py
 
 unit: setup ## Run the tests that take seconds
-	$(PYTEST) tests/unit tests/emulated -m 'not engine'
+	$(PYTEST) -m 'not engine and not slow'
 
 lint: setup ## Check style, types and import rules
 	$(BIN)/ruff check .
@@ -79,7 +80,7 @@ $(UV):
 	$(UV) pip install --quiet --python .tools/receivers --no-deps -r $<
 	@touch $@
 
-.tools/programs/.installed: tests/install_programs.sh
+.tools/programs/.installed: tests/support/install_programs.sh
 	$< $(@D)
 
 # The oldest vLLM that is supported. Its tests always run on the CPU.

@@ -25,7 +25,7 @@ def serve(run):
     start = time.perf_counter()
     if run:
         os.environ["LEDGERPROBE_RUN"] = run
-        import_module("ledgerprobe_vllm.worker"), import_module("ledgerprobe_vllm.compile_cache")
+        import_module("ledgerprobe_vllm.worker"), import_module("ledgerprobe_vllm.compile_cache.watch")
     import_ms = 1e3 * (time.perf_counter() - start)
     from vllm import LLM, SamplingParams
 

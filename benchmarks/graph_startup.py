@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ledgerprobe import Probe
-from ledgerprobe.probe.graph_nodes import NodeLister
+from ledgerprobe.probe.cuda.graph_nodes import NodeLister
 from ledgerprobe.store.reader import read_run
 
 LAYERS, SIZES, HIDDEN = 80, range(1, 55), 16

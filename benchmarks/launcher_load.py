@@ -17,7 +17,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ledgerprobe.ledger.step import Pass, Step
+from ledgerprobe.ledger.step import SegmentRun, Step
 from ledgerprobe.store.reader import Run, read_run
 from ledgerprobe.store.writer import StreamWriter
 
@@ -30,7 +30,7 @@ PROMPTS = (20, 33, 47, 64)
 def record_programs(run: Path, layers: int) -> None:
     import torch
 
-    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/unit"))
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
     from ledgerprobe import Probe
     from plain_model import INTERMEDIATE, Block, Decoder
 
@@ -59,7 +59,7 @@ def record_programs(run: Path, layers: int) -> None:
 def be_the_engine(template: Path) -> None:
     """Until its input closes."""
     steps = [step for _, step in Run([template]).new_steps()]
-    unobserved = [step._replace(passes=tuple(Pass(*entry).key for entry in step.passes)) for step in steps]
+    unobserved = [step._replace(passes=tuple(SegmentRun(*entry).key for entry in step.passes)) for step in steps]
     decodes, others = unobserved[: len(BATCHES)], unobserved[len(BATCHES) :]
     writers = [StreamWriter(Path(os.environ["LEDGERPROBE_RUN"]), rank, print) for rank in range(RANKS)]
     records = [json.loads(line) for line in next(template.glob("rank-*")).read_text().splitlines()]

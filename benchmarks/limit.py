@@ -17,7 +17,7 @@ from time import perf_counter
 
 from overhead import engine_of
 
-from ledgerprobe.probe.budget import ALLOWANCE_NS
+from ledgerprobe.probe.steps.observation_limit import ALLOWANCE_NS
 
 WORKLOADS = [(8, 100), (8, 10), (1, 10), (1, 1)]  # requests at a time, and the mean of their answers' tokens
 SAMPLING = [{"temperature": 0}] * 6 + [{"top_p": 0.9}, {"temperature": 0, "logprobs": 3}, {"presence_penalty": 1}]

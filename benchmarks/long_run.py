@@ -19,7 +19,8 @@ from graph_startup import HIDDEN, Layer, resident_mb
 from torch import nn
 
 from ledgerprobe import Probe
-from ledgerprobe.probe import api, repeats
+from ledgerprobe.probe import api
+from ledgerprobe.probe.steps import repeats
 
 DAY_NS, LAYERS, STEPS_A_FLUSH = 86_400 * 10**9, 32, 87
 COMMAND = Path(sys.executable).with_name("ledgerprobe")

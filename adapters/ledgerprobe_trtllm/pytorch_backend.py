@@ -10,7 +10,7 @@ from ledgerprobe.ledger.plan import ENGINE
 from ledgerprobe.ledger.startup import CacheEvidence, Startup
 from ledgerprobe.probe.messages import say
 from ledgerprobe_trtllm import facts
-from ledgerprobe_trtllm.steps import StepHooks
+from ledgerprobe_trtllm.steps import ExecutorHooks
 from ledgerprobe_trtllm.wrapping import Call, around, engine_version
 
 _PACKAGE = "tensorrt_llm._torch.pyexecutor"
@@ -82,7 +82,7 @@ def _start_probe(call: Call) -> Probe:
         probe.library_calls += facts.attention_calls(attention)
         if not attention:
             probe.warn("no attention backend was found in this model, so KV bytes are missing")
-        StepHooks(type(call.arguments["self"]), model_engine, probe)
+        ExecutorHooks(type(call.arguments["self"]), model_engine, probe)
     except Exception as error:
         probe.turn_off(error)
     return probe

@@ -14,7 +14,7 @@ from ledgerprobe.probe.patches import Patches
 _PACKAGE = "tensorrt_llm._torch.pyexecutor"
 
 
-class StepHooks:
+class ExecutorHooks:
     """Hooks go on classes, as one on an executor would keep it and its cache alive. They serve one model engine."""
 
     def __init__(self, executor_class: type, model_engine: Any, probe: Probe) -> None:

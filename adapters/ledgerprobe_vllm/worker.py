@@ -11,15 +11,15 @@ import vllm
 
 from ledgerprobe import Probe
 from ledgerprobe.ledger.startup import Startup
+from ledgerprobe.probe.cuda.nvtx_ranges import numbered_layers
 from ledgerprobe.probe.messages import say
 from ledgerprobe.probe.patches import Patches
-from ledgerprobe.probe.ranges import numbered_layers
 from ledgerprobe.probe.secrets import scrub
 from ledgerprobe_vllm import facts, libraries
-from ledgerprobe_vllm.steps import StepHooks
+from ledgerprobe_vllm.steps.hooks import RunnerHooks
 
 if TYPE_CHECKING:
-    from ledgerprobe_vllm.compile_cache import CacheWatch
+    from ledgerprobe_vllm.compile_cache.watch import CacheWatch
 
 _MOVES_WEIGHTS = ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
 
@@ -33,7 +33,7 @@ class WorkerHooks:
         self._startup: Startup | None = None
         self._weights_ns: int | None = None
         self._probe: Probe | None = None
-        self._steps: StepHooks | None = None
+        self._steps: RunnerHooks | None = None
         self._failure: Exception | None = None
         self._patches = Patches()
         self._cache_watch: CacheWatch | None = None
@@ -82,7 +82,7 @@ class WorkerHooks:
     def _watch_cache(self) -> None:
         # It imports vLLM's compiler, which an eager engine would not.
         if self._worker.vllm_config.compilation_config.mode.name != "NONE":
-            from ledgerprobe_vllm.compile_cache import CacheWatch
+            from ledgerprobe_vllm.compile_cache.watch import CacheWatch
 
             self._cache_watch = CacheWatch(self._worker.vllm_config)
 
@@ -109,7 +109,7 @@ class WorkerHooks:
             raise self._failure
         self._map_model()
         self._probe.starting_up = True
-        self._steps = StepHooks(worker, self._probe, self._patches)
+        self._steps = RunnerHooks(worker, self._probe, self._patches)
         self._probe.library_calls += libraries.CALLS
         self._probe.table_operators |= libraries.TABLE_OPERATORS
         if worker.vllm_config.compilation_config.cudagraph_mode.name != "NONE":

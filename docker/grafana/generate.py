@@ -31,7 +31,7 @@ from parts import (
     traces,
 )
 
-from ledgerprobe.outputs import telemetry_names as n
+from ledgerprobe.telemetry import names as n
 
 DERIVED = "Logical reads and writes, derived from operands, on one rank."
 ON_A_DEVICE = "Only for recordings and runs with --kernel-timing."

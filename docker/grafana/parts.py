@@ -11,8 +11,8 @@ from grafana_foundation_sdk.models import dashboard as model
 from grafana_foundation_sdk.models.prometheus import PromQueryFormat
 from grafana_foundation_sdk.models.tempo import SearchTableType
 
-from ledgerprobe.outputs import telemetry_names as names
-from ledgerprobe.outputs.telemetry_names import Metric
+from ledgerprobe.telemetry import names
+from ledgerprobe.telemetry.names import Metric
 
 METRICS = options.DataSourceRef(type_val="prometheus", uid="${metrics}")
 TRACES = options.DataSourceRef(type_val="tempo", uid="${traces}")

@@ -22,17 +22,18 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from helpers import BIN, ROOT, clean_environment, ledgerprobe, report
 from ledgerprobe import Probe
 from ledgerprobe.doctor.installation import check_collector
-from ledgerprobe.launcher import outbox
-from ledgerprobe.launcher.exporting import Export
-from ledgerprobe.launcher.feeds import Settings
-from ledgerprobe.launcher.progress import Progress
-from ledgerprobe.outputs.otlp import destinations
 from ledgerprobe.store.reader import read_run
+from ledgerprobe.telemetry.exporting import Export
+from ledgerprobe.telemetry.feeds import ExportSettings
+from ledgerprobe.telemetry.otlp import outbox
+from ledgerprobe.telemetry.otlp.destinations import destinations
+from ledgerprobe.telemetry.progress import Progress
 from plain_model import Decoder, record
 from plain_runs import deep_model, serve
 from receivers import eventually
 from stand_in_collector import attributes_of, grpc_collector, http_collector, rebuilt_rows, reported_rows
 
+pytestmark = pytest.mark.slow
 STEPS = 12
 
 
@@ -56,7 +57,7 @@ def wrapped_engine(run, collector):
     engine = [sys.executable, Path(__file__).with_name("plain_engine.py")]
     command = [BIN / "ledgerprobe", "run", "-o", run, "--otlp", collector.url, "--span-interval", "0", "--", *engine]
     variables = {
-        "PYTHONPATH": ROOT / "tests/unit",
+        "PYTHONPATH": ROOT / "tests/support",
         "OTEL_METRIC_EXPORT_INTERVAL": 200,
         "OTEL_EXPORTER_OTLP_TIMEOUT": 60000,
     }
@@ -259,7 +260,7 @@ def test_an_answer_that_may_quote_a_credential_is_not_repeated(run, collector, m
 def test_a_stuck_signal_holds_little_memory_and_does_not_stop_the_other(run, collector, monkeypatch):
     monkeypatch.setattr(outbox, "_BYTES_HELD", 1)
     collector.answer = lambda signal: (503, {}, b"") if signal == "traces" else None
-    sending = Export(run, destinations(collector.url), Settings(0, 10**9, 0), Progress(run), print, live=True)
+    sending = Export(run, destinations(collector.url), ExportSettings(0, 10**9, 0), Progress(run), print, live=True)
     eventually(lambda: collector.total("steps") == STEPS)
     assert "1 trace and the rest of the run's (HTTP 503" in sending.unsent()[0]
     collector.answer = lambda _: None
@@ -297,7 +298,9 @@ def test_a_killed_engine_is_no_longer_reported_once_it_has_started_again(tmp_pat
     with Probe(model := Decoder(), tmp_path) as probe:
         serve(probe, model, 1)
         eventually(lambda: read_run([tmp_path]).lives == 2)
-        sending = Export(tmp_path, destinations(collector.url), Settings(0, 10**8, 0), Progress(tmp_path), print, True)
+        sending = Export(
+            tmp_path, destinations(collector.url), ExportSettings(0, 10**8, 0), Progress(tmp_path), print, True
+        )
 
         def readings(life):
             return sum(len(points) for attributes, points in collector.points("steps") if attributes["life"] == life)

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from urllib.parse import parse_qs, quote, urlsplit
 
+import pytest
 import yaml
 
 import receivers
@@ -16,6 +17,7 @@ from plain_runs import COLD, WARM, started_run
 from receivers import program
 from stand_in_collector import attributes_of
 
+pytestmark = pytest.mark.slow
 DOCKER = ROOT / "docker"
 DASHBOARDS = sorted((DOCKER / "grafana/dashboards").iterdir())
 COUNTS_ERRORS = """
@@ -157,7 +159,7 @@ def test_the_kubernetes_example_starts_its_engine_under_the_launcher(tmp_path, c
 def test_the_ci_gate_fails_a_build_that_moves_more_bytes(tmp_path):
     baseline = started_run(tmp_path / "baseline", None)
     command = [ROOT / "examples/ci_gate.sh", baseline, sys.executable, Path(__file__).with_name("plain_engine.py")]
-    variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": ROOT / "tests/unit", "TMPDIR": tmp_path}
+    variables = {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": ROOT / "tests/support", "TMPDIR": tmp_path}
     same, wider = (
         subprocess.run(command, input="3", env=clean_environment(variables | change), capture_output=True, text=True)
         for change in ({}, {"WIDTH": 160})

@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import pytest
 import torch
 
 from helpers import BIN, ledgerprobe, report, total
@@ -10,6 +11,8 @@ from ledgerprobe import Probe
 from plain_model import Decoder, record
 from plain_runs import imported_run, serve
 from receivers import terminal
+
+pytestmark = pytest.mark.slow
 
 
 def launches(screen, row):

@@ -11,11 +11,11 @@ import pytest
 from helpers import BYTE_COLUMNS, ROOT, ledgerprobe, report, select, total
 from ledgerprobe import Probe
 from ledgerprobe.ledger.startup import CacheEvidence
-from ledgerprobe.outputs import telemetry_names
-from ledgerprobe.outputs.metric_points import RankSeries
-from ledgerprobe.outputs.metrics import Reading
-from ledgerprobe.outputs.otlp_source import Source
 from ledgerprobe.store.reader import read_run
+from ledgerprobe.telemetry import names as telemetry_names
+from ledgerprobe.telemetry.identity import RankIdentity
+from ledgerprobe.telemetry.metric_points import RankSeries
+from ledgerprobe.telemetry.metrics import Reading
 from plain_model import Decoder, record
 from plain_runs import COLD, SECOND, WARM, deep_model, imported_run, serve, started_run
 from receivers import collectors_receiver
@@ -94,7 +94,7 @@ def test_kernel_timing_and_the_probes_cost_are_sent(tmp_path, collector):
 
 def test_a_counter_never_falls_and_outgrows_64_bits(tmp_path, collector):
     [log] = read_run([record(tmp_path, [3])]).ranks
-    series = RankSeries(Source(log, "run", 0), 0, resumed=False)
+    series = RankSeries(RankIdentity(log, "run", 0), 0, resumed=False)
     for at, value in enumerate([100, 90, 120, 2**70], 1):
         for request in series.requests([Reading(telemetry_names.FLOPS, (), value)], at - 1, at):
             collector.keep("metrics", request)
@@ -134,7 +134,7 @@ def test_the_collectors_own_receiver_takes_that_burst(deep, tmp_path):
 
 @pytest.mark.parametrize(("limit", "merged_by"), [(50, "kernel"), (10, "term")])
 def test_a_step_with_too_many_launches_is_merged_and_still_rebuilds(tmp_path, collector, monkeypatch, limit, merged_by):
-    monkeypatch.setattr("ledgerprobe.outputs.spans.MOST_KERNEL_SPANS", limit)
+    monkeypatch.setattr("ledgerprobe.telemetry.spans.MOST_KERNEL_SPANS", limit)
     run = record(tmp_path, [4])
     export(run, collector)
     assert attributes_of(collector.roots[0])["merged_by"] == merged_by

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import click
 
-from ledgerprobe.cli.common import PATH, tell
+from ledgerprobe.cli.shared.common import PATH, tell
 from ledgerprobe.errors import InputError
 
 
@@ -37,8 +37,8 @@ def attach(
     tp: int,
 ) -> None:
     """Take a ledger from a server that runs without the probe, through its own profiler."""
-    from ledgerprobe.attribution.architecture import read_architecture
-    from ledgerprobe.importers.importing import Options, import_recordings
+    from ledgerprobe.attribution.models.architecture import read_architecture
+    from ledgerprobe.importers.importing import ImportOptions, import_recordings
     from ledgerprobe.importers.model_config import read_config
     from ledgerprobe.launcher import attaching
     from ledgerprobe.launcher.server import Server
@@ -71,7 +71,7 @@ def attach(
         # The frontend's own trace has no launches.
         workers = [path for path in traces if "async_llm" not in path.name] or traces
         try:
-            notes = import_recordings(workers, output, Options(assumptions, model, counts_operators=True))
+            notes = import_recordings(workers, output, ImportOptions(assumptions, model, counts_operators=True))
         except InputError as error:
             if "holds no GPU kernels" not in str(error):
                 raise

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ledgerprobe.cli.common import LIFE, print_json
+from ledgerprobe.cli.shared.common import LIFE, print_json
 from ledgerprobe.errors import InputError
 
 if TYPE_CHECKING:
-    from ledgerprobe.analysis.budget import Budget, Machine
-    from ledgerprobe.analysis.findings import Advice
+    from ledgerprobe.analysis.advice.findings import Advice
+    from ledgerprobe.analysis.capacity.budget import Budget, Machine
     from ledgerprobe.attribution.gpus import Gpu
 
 _DTYPES = ("weight_dtype", "kv_dtype", "dtype")
@@ -52,7 +52,9 @@ def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
 
     CONFIG is a Hugging Face config: a file, a model directory or a Hub name. RUN is a run, a recording or a plan.
     """
-    from ledgerprobe.outputs import budget_json, budget_table, text
+    from ledgerprobe.outputs.json import budget as budget_json
+    from ledgerprobe.outputs.terminal import budget as budget_table
+    from ledgerprobe.outputs.terminal import text
 
     result, advice = _of_run(Path(source), options) if _is_run(Path(source)) else (_of_config(source, options), None)
     if format_ == "json":
@@ -73,9 +75,9 @@ def _is_run(path: Path) -> bool:
 
 
 def _of_config(source: str, options: dict[str, Any]) -> "Budget":
-    from ledgerprobe.analysis.budget import budget_of_config
-    from ledgerprobe.analysis.like_for_like import Shape
-    from ledgerprobe.attribution.architecture import read_architecture
+    from ledgerprobe.analysis.capacity.budget import budget_of_config
+    from ledgerprobe.analysis.compare.like_for_like import Shape
+    from ledgerprobe.attribution.models.architecture import read_architecture
     from ledgerprobe.importers.model_config import model_name, read_config
 
     if options["rank"] is not None:
@@ -100,13 +102,13 @@ def _of_config(source: str, options: dict[str, Any]) -> "Budget":
 
 
 def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
-    from ledgerprobe.analysis.budget import budget_of_run
-    from ledgerprobe.analysis.findings import advise
-    from ledgerprobe.analysis.like_for_like import Shape
-    from ledgerprobe.analysis.phase_view import PhaseView
-    from ledgerprobe.analysis.planned_steps import plan_of
-    from ledgerprobe.analysis.report import build_report
-    from ledgerprobe.cli.opening import open_run
+    from ledgerprobe.analysis.advice.findings import advise
+    from ledgerprobe.analysis.advice.phase_view import PhaseView
+    from ledgerprobe.analysis.capacity.budget import budget_of_run
+    from ledgerprobe.analysis.compare.like_for_like import Shape
+    from ledgerprobe.analysis.compare.planned_steps import plan_of
+    from ledgerprobe.analysis.report.ranks import build_report
+    from ledgerprobe.cli.shared.opening import open_run
 
     run = open_run([path], options["life"])
     if given := [f"--{name.replace('_', '-')}" for name in _CONFIG_ONLY if options[name]]:
@@ -135,8 +137,8 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
 
 
 def _machine(options: dict[str, Any], own: "Gpu | None") -> "Machine":
-    from ledgerprobe.analysis.bound import DEFAULT_LAUNCH_NS
-    from ledgerprobe.analysis.budget import Machine
+    from ledgerprobe.analysis.advice.bound import DEFAULT_LAUNCH_NS
+    from ledgerprobe.analysis.capacity.budget import Machine
     from ledgerprobe.attribution.gpus import GIB, GPU_NAMES, Gpu, find_gpu
 
     name, bandwidth, memory, launch_us = (options[key] for key in ("gpu", "bandwidth", "memory", "launch_us"))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import PATH, print_json, tell
+from ledgerprobe.cli.shared.common import PATH, print_json, tell
 from ledgerprobe.errors import CheckFailed, InputError
 
 
@@ -38,10 +38,12 @@ def diff(
     format_: str,
 ) -> None:
     """Compare two runs at the same batch and context."""
-    from ledgerprobe.analysis.diff import diff_runs
-    from ledgerprobe.analysis.gates import failures, left_out, parse_gate
-    from ledgerprobe.cli.opening import open_run
-    from ledgerprobe.outputs import diff_json, diff_table, text
+    from ledgerprobe.analysis.compare.diff import diff_runs
+    from ledgerprobe.analysis.compare.gates import failures, left_out, parse_gate
+    from ledgerprobe.cli.shared.opening import open_run
+    from ledgerprobe.outputs.json import diff as diff_json
+    from ledgerprobe.outputs.terminal import diff as diff_table
+    from ledgerprobe.outputs.terminal import text
 
     gates = [parse_gate(gate) for option in fail_on for gate in option.split(",")]
     if len(lives) > 2:
@@ -52,7 +54,7 @@ def diff(
     if format_ == "json":
         print_json(diff_json.diff_document(result, failed))
     elif format_ == "html":
-        from ledgerprobe.outputs.diff_html import diff_page
+        from ledgerprobe.outputs.html.diff import diff_page
 
         click.echo(diff_page(result, failed))
     else:

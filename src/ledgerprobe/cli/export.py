@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ledgerprobe.cli.common import PATH, tell
-from ledgerprobe.cli.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
+from ledgerprobe.cli.shared.common import PATH, tell
+from ledgerprobe.cli.shared.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
 from ledgerprobe.errors import CheckFailed, InputError
 
 if TYPE_CHECKING:
-    from ledgerprobe.launcher.exporting import Export
+    from ledgerprobe.telemetry.exporting import Export
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
 _OLD_SECONDS = 3600
@@ -46,9 +46,9 @@ def export(
     layer_series: int,
 ) -> None:
     """Send runs to an OpenTelemetry collector, from where the last export stopped."""
-    from ledgerprobe.launcher.exporting import Export
-    from ledgerprobe.launcher.progress import Progress
-    from ledgerprobe.outputs.otlp import destinations
+    from ledgerprobe.telemetry.exporting import Export
+    from ledgerprobe.telemetry.otlp.destinations import destinations
+    from ledgerprobe.telemetry.progress import Progress
 
     if follow and as_now:
         raise InputError("--as-now: is for a run that is over, so not for --follow")
@@ -79,9 +79,9 @@ def export(
 
 def _age_ns(directories: Sequence[Path]) -> int:
     """Since the last step of any. It also checks each run before anything is sent."""
-    from ledgerprobe.analysis.report import rank_reports
-    from ledgerprobe.launcher.feeds import has_a_clock, last_step_end_ns
+    from ledgerprobe.analysis.report.ranks import rank_reports
     from ledgerprobe.store.reader import read_run
+    from ledgerprobe.telemetry.feeds import has_a_clock, last_step_end_ns
 
     ends: list[int] = []
     for directory in directories:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import PATH, tell
+from ledgerprobe.cli.shared.common import PATH, tell
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.step import Phase
 
@@ -42,8 +42,8 @@ def import_(
     rules: Path | None,
 ) -> None:
     """Make a run from PyTorch profiler traces, Nsight recordings, or a TensorRT-LLM engine or its arguments."""
-    from ledgerprobe.attribution.architecture import read_architecture
-    from ledgerprobe.importers.importing import Options, import_recordings
+    from ledgerprobe.attribution.models.architecture import read_architecture
+    from ledgerprobe.importers.importing import ImportOptions, import_recordings
     from ledgerprobe.importers.model_config import read_config
     from ledgerprobe.ledger.trace import Assumptions
 
@@ -56,13 +56,13 @@ def import_(
     kernel_rules = _read_rules(rules) if rules else ""
     assumptions = Assumptions(config, tp, weight_dtype, kv_dtype, context, kernel_rules, batch, phase)
     name = model and (Path(model).resolve().name.removesuffix(".json") if Path(model).exists() else model)
-    for note in import_recordings(paths, output, Options(assumptions, name, gpu, capture, profile)):
+    for note in import_recordings(paths, output, ImportOptions(assumptions, name, gpu, capture, profile)):
         tell(note)
     tell(f"imported; to see it: ledgerprobe report {shlex.quote(str(output))}")
 
 
 def _read_rules(path: Path) -> str:
-    from ledgerprobe.attribution.kernel_rules import KernelRules
+    from ledgerprobe.attribution.rules.kernels import KernelRules
 
     try:
         text = path.read_text(encoding="utf-8-sig")

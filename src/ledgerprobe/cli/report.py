@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import LIFE, PATH, print_json, tell
-from ledgerprobe.cli.streams import utf8_output
+from ledgerprobe.cli.shared.common import LIFE, PATH, print_json, tell
+from ledgerprobe.cli.shared.streams import utf8_output
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.step import PHASES
 
@@ -34,12 +34,15 @@ def report(
     format_: str,
 ) -> None:
     """Print the ledger of a run or a recording. Name each node's directory if it spans several."""
-    from ledgerprobe.analysis.findings import advise_on
-    from ledgerprobe.analysis.report import build_report
-    from ledgerprobe.analysis.rows import rows_of
-    from ledgerprobe.cli.opening import open_run
-    from ledgerprobe.outputs import report_csv, report_json, report_table, text
-    from ledgerprobe.outputs.findings_table import finding_lines
+    from ledgerprobe.analysis.advice.findings import advise_on
+    from ledgerprobe.analysis.report.ranks import build_report
+    from ledgerprobe.analysis.report.rows import rows_of
+    from ledgerprobe.cli.shared.opening import open_run
+    from ledgerprobe.outputs import report_csv
+    from ledgerprobe.outputs.json import report as report_json
+    from ledgerprobe.outputs.terminal import report as report_table
+    from ledgerprobe.outputs.terminal import text
+    from ledgerprobe.outputs.terminal.findings import finding_lines
 
     run = open_run(runs, life)
     if timed:
@@ -49,7 +52,7 @@ def report(
             log.keep_timed_steps()
     ledger = build_report(run, rank, phase, layer)
     if format_ == "html":
-        from ledgerprobe.outputs.report_html import report_page
+        from ledgerprobe.outputs.html.report import report_page
 
         click.echo(report_page(ledger))
         return

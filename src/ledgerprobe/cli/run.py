@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ledgerprobe.cli.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, tell
-from ledgerprobe.cli.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
+from ledgerprobe.cli.shared.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, tell
+from ledgerprobe.cli.shared.telemetry import LAYER_SERIES, SPAN_INTERVAL, settings_of
 from ledgerprobe.errors import InputError
 from ledgerprobe.probe.settings import DEFAULT_MAX_OVERHEAD, MAX_OVERHEAD, OBSERVE_MODES, percentage
 
 if TYPE_CHECKING:
-    from ledgerprobe.launcher.exporting import Export
+    from ledgerprobe.telemetry.exporting import Export
 
 
 @click.command(context_settings=WRAPS_A_COMMAND)
@@ -79,9 +79,9 @@ def run(
 def _plan_export(url: str | None, span_interval: float, layer_series: int) -> "Callable[[Path], Export] | None":
     if url is None and not any(name.startswith("OTEL_") for name in os.environ):
         return None
-    from ledgerprobe.launcher.exporting import Export
-    from ledgerprobe.launcher.progress import Progress
-    from ledgerprobe.outputs.otlp import destinations
+    from ledgerprobe.telemetry.exporting import Export
+    from ledgerprobe.telemetry.otlp.destinations import destinations
+    from ledgerprobe.telemetry.progress import Progress
 
     try:
         if not (collectors := destinations(url)):
@@ -106,7 +106,7 @@ def _finish(export: "Export", with_url: bool) -> None:
 
 def _summary(directory: Path, export: "Export | None", own_status: int | None) -> str:
     """`own_status` is None if the user stopped the command."""
-    from ledgerprobe.outputs.text import plural
+    from ledgerprobe.outputs.terminal.text import plural
     from ledgerprobe.store.reader import read_run
 
     to_see_them = f"to see them: ledgerprobe report {shlex.quote(str(directory))}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, print_json, tell
+from ledgerprobe.cli.shared.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, print_json, tell
 from ledgerprobe.errors import CheckFailed
 
 
@@ -28,12 +28,14 @@ def warm_cold(
     command: tuple[str, ...],
 ) -> None:
     """Start COMMAND with an empty compile cache and again with a full one, and compare."""
-    from ledgerprobe.analysis.warm_cold import Start, judge_starts
+    from ledgerprobe.analysis.compare.warm_cold import Start, judge_starts
     from ledgerprobe.emulator.environment import prepare_emulation
     from ledgerprobe.launcher.cache_trial import check_uses_our_caches, run_trial
     from ledgerprobe.launcher.child import check_command
     from ledgerprobe.launcher.server import server_of
-    from ledgerprobe.outputs import diff_json, diff_table, text
+    from ledgerprobe.outputs.json import diff as diff_json
+    from ledgerprobe.outputs.terminal import diff as diff_table
+    from ledgerprobe.outputs.terminal import text
     from ledgerprobe.store.directory import create_empty_directory
     from ledgerprobe.store.reader import read_run
 

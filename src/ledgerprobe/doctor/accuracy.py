@@ -4,14 +4,14 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ledgerprobe.analysis.report import build_report
+from ledgerprobe.analysis.report.ranks import build_report
 from ledgerprobe.doctor.trials import Check, TaskFailed, check, run_task
 from ledgerprobe.errors import InputError
-from ledgerprobe.importers.importing import Options, import_recordings
-from ledgerprobe.importers.windows import read_windows
+from ledgerprobe.importers.importing import ImportOptions, import_recordings
+from ledgerprobe.importers.timing_traces import read_windows
 from ledgerprobe.ledger.figures import Figures, total
 from ledgerprobe.ledger.trace import Assumptions
-from ledgerprobe.outputs.text import duration, scaled
+from ledgerprobe.outputs.terminal.text import duration, scaled
 from ledgerprobe.store.reader import read_run
 
 _DRAM_OVER_OPERANDS = (0.8, 1.25)  # weights are nearly all of the model's bytes, and each is read once
@@ -71,5 +71,5 @@ def _per_step(directory: Path, only_timed: bool = False) -> tuple[Figures, list[
 
 def _imported(recording: Path, counts_operators: bool = False) -> Figures:
     run = recording.with_suffix(".run")
-    import_recordings([recording], run, Options(Assumptions(), counts_operators=counts_operators))
+    import_recordings([recording], run, ImportOptions(Assumptions(), counts_operators=counts_operators))
     return total(build_report(read_run([run])).entries)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ledgerprobe.doctor.trials import Check, check
-from ledgerprobe.outputs import otlp
+from ledgerprobe.telemetry.otlp import destinations as otlp
 
 _OLDEST_TORCH = (2, 11)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ledgerprobe.errors import InputError
-from ledgerprobe.importers import ncu, nsys_csv
-from ledgerprobe.importers.host_operators import with_operators_as_kernels
-from ledgerprobe.importers.kineto import read_kineto
-from ledgerprobe.importers.nsight_tools import export_counters
-from ledgerprobe.importers.nsys_sqlite import SQLITE, read_nsys_report, read_nsys_sqlite
-from ledgerprobe.importers.source import Source, with_numbers_in_order
-from ledgerprobe.importers.tables import TableFile
-from ledgerprobe.importers.timeline import Recording
+from ledgerprobe.importers.input_file import InputFile, with_numbers_in_order
+from ledgerprobe.importers.kineto.host_operators import with_operators_as_kernels
+from ledgerprobe.importers.kineto.reader import read_kineto
+from ledgerprobe.importers.nsight import ncu, nsys_csv
+from ledgerprobe.importers.nsight.nsys_sqlite import SQLITE, read_nsys_report, read_nsys_sqlite
+from ledgerprobe.importers.nsight.programs import export_counters
+from ledgerprobe.importers.nsight.tables import TableFile
+from ledgerprobe.importers.timeline.events import Recording
 
 _NSYS_REPORT = b"NVIDIA Tegra Profiler Report"
 _NCU_REPORT = b"NVR\0"
@@ -31,7 +31,7 @@ class Inputs:
     counts_operators: bool = False
     counters: list[ncu.Counters] = field(default_factory=list)
     skipped: list[InputError] = field(default_factory=list)
-    _reports: list[nsys_csv.Report] = field(default_factory=list)
+    _reports: list[nsys_csv.StatsReport] = field(default_factory=list)
     _exports: dict[Path, Path] = field(default_factory=dict)  # Nsight Systems recordings, by their name less its suffix
 
     def read(self, paths: Iterable[Path], needs_kernels: bool = True, taken: Container[Path] = ()) -> None:
@@ -53,7 +53,7 @@ class Inputs:
                 self.skipped.append(InputError(f"{path}: its export {export.name} is read in its place"))
                 continue
             with reading(path):
-                self._hand_on(self._read_file(Source(path)), needs_kernels)
+                self._hand_on(self._read_file(InputFile(path)), needs_kernels)
         for recording in nsys_csv.join_reports(self._reports, self._exports, self.skipped.append):
             with reading(recording.source):
                 self._hand_on([recording], needs_kernels)
@@ -66,7 +66,7 @@ class Inputs:
                 raise InputError(f"{recording.source}: holds no GPU kernels{_why_none(recording)}")
             self.take(recording)
 
-    def _read_file(self, source: Source) -> list[Recording]:
+    def _read_file(self, source: InputFile) -> list[Recording]:
         head, path = source.head(), source.path
         if not head:
             raise InputError(f"{path}: is empty{', or cut off at its start' * source.cut_off}")
@@ -76,7 +76,7 @@ class Inputs:
             return recordings
         if head.startswith(_NCU_REPORT) or (path.suffix in (".ncu-rep", ".ncu-repz") and b"\0" in head):
             with TemporaryDirectory() as scratch:
-                self._read_tables(Source(export_counters(path, Path(scratch, path.name))), path)
+                self._read_tables(InputFile(export_counters(path, Path(scratch, path.name))), path)
             return []
         text = head.removeprefix(b"\xef\xbb\xbf").lstrip()
         if text.startswith(b"{") or (text.startswith(b"[") and text[1:].lstrip()[:1] in (b"{", b"[", b"]")):
@@ -84,7 +84,7 @@ class Inputs:
         self._read_tables(source, path)
         return []
 
-    def _read_tables(self, source: Source, path: Path) -> None:
+    def _read_tables(self, source: InputFile, path: Path) -> None:
         file = TableFile(source, lambda header: ncu.is_ncu_header(header) or bool(nsys_csv.report_kind(header)))
         if not file.next_header:
             nearly = TableFile(source, lambda header: nsys_csv.missing_column(header) is not None).next_header

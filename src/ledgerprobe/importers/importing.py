@@ -7,16 +7,16 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
-from ledgerprobe.attribution.dram import DramJoin
-from ledgerprobe.attribution.kernel_rules import KernelRules
+from ledgerprobe.attribution.rules.kernels import KernelRules
+from ledgerprobe.attribution.traced.dram import DramJoin
 from ledgerprobe.errors import InputError
-from ledgerprobe.importers import ncu
-from ledgerprobe.importers.capture import Captures
 from ledgerprobe.importers.formats import Inputs, files_in
-from ledgerprobe.importers.plans import Plans, RankPlan
-from ledgerprobe.importers.rank_stream import Extent, RankStream
-from ledgerprobe.importers.steps import Steps
-from ledgerprobe.importers.timeline import Recording, Timeline
+from ledgerprobe.importers.nsight import ncu
+from ledgerprobe.importers.rank_stream import RankStream, RecordedPeriod
+from ledgerprobe.importers.tensorrt.plans import Plans, RankPlan
+from ledgerprobe.importers.timeline.capture import Captures
+from ledgerprobe.importers.timeline.events import Recording, Timeline
+from ledgerprobe.importers.timeline.steps import TimelineSteps
 from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.trace import Assumptions, DramSample
 from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, create_run
@@ -27,7 +27,7 @@ _OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # events hold no cycles, and searching
 
 
 @dataclass(frozen=True)
-class Options:
+class ImportOptions:
     assumptions: Assumptions
     model_name: str | None = None
     gpu: str | None = None
@@ -36,7 +36,7 @@ class Options:
     counts_operators: bool = False  # in a trace that has no GPU
 
 
-def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> list[str]:
+def import_recordings(paths: Sequence[Path], run: Path, options: ImportOptions) -> list[str]:
     """Returns notes, such as on the files that were skipped. A failed import leaves no run behind."""
     existed = run.exists()
     create_run(run)
@@ -57,7 +57,7 @@ def import_recordings(paths: Sequence[Path], run: Path, options: Options) -> lis
 
 
 class _Import:
-    def __init__(self, run: Path, options: Options) -> None:
+    def __init__(self, run: Path, options: ImportOptions) -> None:
         self._run = run
         self._options = options
         self._rules = KernelRules(options.assumptions.kernel_rules)
@@ -137,8 +137,8 @@ class _Import:
             append_records(stream, [("dram", samples)])
 
     def _write(self, recording: Recording) -> None:
-        steps = Steps(recording.timeline or Timeline(), self._rules, self._captures)
-        extent = Extent.of(recording, steps.marks)
+        steps = TimelineSteps(recording.timeline or Timeline(), self._rules, self._captures)
+        extent = RecordedPeriod.of(recording, steps.marks)
         stream = next((each for each in self._streams.values() if each.is_continued_by(extent)), None)
         if stream:
             self._notes.append(f"{recording.source}: continues rank {stream.worker.rank}, being of the same process")

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ledgerprobe.attribution.model_settings import is_wrapper
-from ledgerprobe.attribution.quantisation import BESIDE
+from ledgerprobe.attribution.models.quantisation import BESIDE
+from ledgerprobe.attribution.models.settings import is_wrapper
 from ledgerprobe.errors import InputError
 
 _LARGEST_BYTES = 16 << 20

@@ -6,8 +6,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ledgerprobe.importers.annotations import Mark
-from ledgerprobe.importers.timeline import Recording
+from ledgerprobe.importers.timeline.events import Recording
+from ledgerprobe.importers.timeline.step_marks import StepMark
 from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import Activities, Activity, TracedStep
@@ -16,7 +16,7 @@ from ledgerprobe.store.writer import append_records, stream_path
 _Record = tuple[str, object]
 
 
-class Extent(NamedTuple):
+class RecordedPeriod(NamedTuple):
     """Whose a recording is, and what it covers."""
 
     worker: object
@@ -25,12 +25,12 @@ class Extent(NamedTuple):
     phases: set[Phase]
 
     @staticmethod
-    def of(recording: Recording, marks: Sequence[Mark]) -> "Extent | None":
+    def of(recording: Recording, marks: Sequence[StepMark]) -> "RecordedPeriod | None":
         if recording.process is None or recording.timeline is None or not recording.timeline.calls:
             return None
         starts = [recording.started_ns + call.start_ns for call in recording.timeline.calls]
         worker = (recording.process, recording.rank, recording.device)
-        return Extent(worker, min(starts), max(starts), {mark.batch.phase for mark in marks})
+        return RecordedPeriod(worker, min(starts), max(starts), {mark.batch.phase for mark in marks})
 
 
 class RankStream:
@@ -38,14 +38,14 @@ class RankStream:
         self.worker = worker
         self._path = stream_path(run, worker.rank)
         self._ids: dict[Activity, int] = {}
-        self._extents: list[Extent] = []
+        self._extents: list[RecordedPeriod] = []
         append_records(self._path, [("worker", worker), *described])
 
     @property
     def kernel_names(self) -> set[str]:
         return {activity.name for activity in self._ids if activity.kind == "kernel"}
 
-    def is_continued_by(self, new: Extent | None) -> bool:
+    def is_continued_by(self, new: RecordedPeriod | None) -> bool:
         """SGLang writes a file for each phase, and a profiler's schedule one for each cycle."""
         return bool(new and self._extents) and all(
             new
@@ -55,7 +55,7 @@ class RankStream:
         )
 
     def add(
-        self, recording: Recording, steps: Iterable[tuple[TracedStep, list[Activity]]], extent: Extent | None
+        self, recording: Recording, steps: Iterable[tuple[TracedStep, list[Activity]]], extent: RecordedPeriod | None
     ) -> None:
         self._extents += [extent] if extent else []
         append_records(self._path, self._records(recording, steps))

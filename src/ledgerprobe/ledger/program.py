@@ -60,7 +60,7 @@ class Program(Record):
     launches: tuple[Launch, ...]
 
 
-class Key(Record):
+class SegmentPath(Record):
     """A path through a segment, which is expected to run one program."""
 
     id: int

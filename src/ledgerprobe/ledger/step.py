@@ -21,7 +21,7 @@ class Context(NamedTuple):
     pairs: int  # query-key pairs under the causal mask
 
 
-class Pass(NamedTuple):
+class SegmentRun(NamedTuple):
     """A segment that had a size of its own or was observed. Any other is stored as its bare key."""
 
     key: int
@@ -37,17 +37,17 @@ class Step(NamedTuple):
     padded_tokens: int
     requests: int
     contexts: tuple[Context, ...]
-    passes: tuple[int | Pass, ...]
+    passes: tuple[int | SegmentRun, ...]
 
-    def full_passes(self) -> list[Pass]:
-        return [Pass(entry) if isinstance(entry, int) else entry for entry in self.passes]
+    def full_passes(self) -> list[SegmentRun]:
+        return [SegmentRun(entry) if isinstance(entry, int) else entry for entry in self.passes]
 
     @property
     def observed(self) -> bool:
         return any(not isinstance(entry, int) and entry.observation is not None for entry in self.passes)
 
 
-class Outline(NamedTuple):
+class StepTemplate(NamedTuple):
     """All of a step but its times and contexts. Decode steps share theirs for as long as the batch stays."""
 
     phase: Phase
@@ -55,7 +55,7 @@ class Outline(NamedTuple):
     padded_tokens: int
     requests: int
     windows: tuple[int, ...]
-    passes: tuple[int | Pass, ...]
+    passes: tuple[int | SegmentRun, ...]
 
     def step(self, numbers: Sequence[int]) -> Step:
         """From its start, its wall time, and the tokens and pairs of each window."""
@@ -63,12 +63,12 @@ class Outline(NamedTuple):
         return Step(numbers[0], numbers[1], *self[:4], contexts, self.passes)
 
 
-def split_step(step: Step) -> tuple[Outline, tuple[int, ...]]:
+def split_step(step: Step) -> tuple[StepTemplate, tuple[int, ...]]:
     windows, numbers = [], [step.start_ns, step.wall_ns]
     for window, tokens, pairs in step.contexts:
         windows.append(window)
         numbers += (tokens, pairs)
-    return Outline(*step[2:6], tuple(windows), step.passes), tuple(numbers)
+    return StepTemplate(*step[2:6], tuple(windows), step.passes), tuple(numbers)
 
 
 def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:

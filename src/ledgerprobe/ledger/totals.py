@@ -7,7 +7,7 @@ from operator import add
 from typing import NamedTuple
 
 from ledgerprobe.ledger.record import Record
-from ledgerprobe.ledger.step import Context, Pass, Phase, Step
+from ledgerprobe.ledger.step import Context, Phase, SegmentRun, Step
 
 
 @dataclass
@@ -84,13 +84,13 @@ class Totals:
         if steps:
             self.latest_ns = max(self.latest_ns, steps[-1].start_ns + steps[-1].wall_ns)
 
-    def add_alike(self, count: int, summed: Step, passes: list[Pass]) -> None:
+    def add_alike(self, count: int, summed: Step, passes: list[SegmentRun]) -> None:
         self.phases[summed.phase].add(summed, None, count)
         self.observed_steps[summed.phase] += count * summed.observed
         for key, size, observation in passes:
             self.passes[summed.phase, key, observation].add(summed, size, count)
 
-    def passes_of(self, step: Step) -> list[Pass]:
+    def passes_of(self, step: Step) -> list[SegmentRun]:
         return step.full_passes()
 
     def roll_up(self, samples: Iterable[Step]) -> Rollup:

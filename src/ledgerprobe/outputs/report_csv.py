@@ -4,11 +4,11 @@ import csv
 from string import digits
 from typing import TextIO
 
-from ledgerprobe.analysis.report import Report
-from ledgerprobe.analysis.rows import RowKey
+from ledgerprobe.analysis.report.ranks import Report
+from ledgerprobe.analysis.report.rows import RowKey
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, COLUMNS, Figures
-from ledgerprobe.outputs.report_json import row_documents
-from ledgerprobe.outputs.text import printable
+from ledgerprobe.outputs.json.report import row_documents
+from ledgerprobe.outputs.terminal.text import printable
 
 _WITH_BASIS = ("kernels", *BYTE_COLUMNS)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 
-from ledgerprobe.analysis.phase_view import PRODUCTS
+from ledgerprobe.analysis.advice.phase_view import PRODUCTS
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
-from ledgerprobe.outputs.text import UNKNOWN
+from ledgerprobe.outputs.terminal.text import UNKNOWN
 
 
 def has_all_bytes(figures: Figures) -> bool:

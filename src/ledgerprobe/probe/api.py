@@ -14,19 +14,20 @@ from ledgerprobe.ledger.model import CacheLayer, ExpertLayer, Model, Worker
 from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NO_WINDOW, Outline, Phase, contexts_of, phase_of
-from ledgerprobe.probe import arguments, ranges, settings
-from ledgerprobe.probe.budget import Budget
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, StepTemplate, contexts_of, phase_of
+from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.compiles import CompileWatch
-from ledgerprobe.probe.glances import Glances
-from ledgerprobe.probe.kernel_timing import KernelTiming
+from ledgerprobe.probe.cuda import nvtx_ranges as ranges
+from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
+from ledgerprobe.probe.cuda.step_timer import StepTimer
 from ledgerprobe.probe.messages import cause_of, say
-from ledgerprobe.probe.passes import Passes
-from ledgerprobe.probe.recording import Meter, Recording
-from ledgerprobe.probe.repeats import Repeats
-from ledgerprobe.probe.schedule import RecheckTimer
-from ledgerprobe.probe.step_timer import StepTimer
-from ledgerprobe.probe.tensors import TensorMap
+from ledgerprobe.probe.observe.call_log import CallLog, Meter
+from ledgerprobe.probe.observe.tensors import TensorMap
+from ledgerprobe.probe.steps.glances import Glances
+from ledgerprobe.probe.steps.observation_limit import ObservationLimit
+from ledgerprobe.probe.steps.repeats import Repeats
+from ledgerprobe.probe.steps.schedule import RecheckTimer
+from ledgerprobe.probe.steps.segment_runs import Passes
 from ledgerprobe.store.writer import StreamWriter
 
 
@@ -62,7 +63,7 @@ class Probe:
         self._origin_ns = perf_counter_ns()
         self._recheck = RecheckTimer(recheck_seconds, self._origin_ns)
         self._device = device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-        self.budget = Budget(runs_ahead=device.type != "cpu")
+        self.budget = ObservationLimit(runs_ahead=device.type != "cpu")
         self._in_step = self._has_served = False
         self._phase: Phase = "unknown"
         self._model: Model | None = None
@@ -253,9 +254,9 @@ class Probe:
         self._in_step = False
         self._safely(self._end_step, False, False)
 
-    def new_recording(self, meter: Meter | None) -> Recording:
+    def new_recording(self, meter: Meter | None) -> CallLog:
         self._compiles.listen()
-        return Recording(self._tensors, self._device.type == "cpu", meter)
+        return CallLog(self._tensors, self._device.type == "cpu", meter)
 
     def on_capture(self, replaces_graph: bool) -> None:
         self._passes.disturb()
@@ -309,7 +310,7 @@ class Probe:
         if counts:
             wall_ns = perf_counter_ns() - self._start_ns
             sizes, windows = (passes.tokens, passes.padded_tokens, passes.requests), (NO_WINDOW, *self.windows)
-            outline = Outline(self._phase, *sizes, windows, tuple(passes.noted))
+            outline = StepTemplate(self._phase, *sizes, windows, tuple(passes.noted))
             numbers = (self._start_ns - self._origin_ns, wall_ns, *self._contexts)
             self._writer.add_row((outline, numbers))
             self._has_served = True

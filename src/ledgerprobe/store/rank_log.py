@@ -9,9 +9,9 @@ import msgspec
 from ledgerprobe.ledger.model import Model, Worker
 from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.plan import Plan
-from ledgerprobe.ledger.program import CapturedGraph, Key, Observation, Program
+from ledgerprobe.ledger.program import CapturedGraph, Observation, Program, SegmentPath
 from ledgerprobe.ledger.startup import LateCompile, Startup
-from ledgerprobe.ledger.step import Pass, Step
+from ledgerprobe.ledger.step import SegmentRun, Step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, StepTimes, TimedStep
 from ledgerprobe.ledger.totals import Rollup, Tally, Totals
 from ledgerprobe.ledger.trace import Activities, Activity, Assumptions, DramSample, TracedStep
@@ -26,7 +26,7 @@ class Line(msgspec.Struct):
     startup: Startup | None = None
     compile: LateCompile | None = None
     graph: CapturedGraph | None = None
-    key: Key | None = None
+    key: SegmentPath | None = None
     program: Program | None = None
     observation: Observation | None = None
     steps: tuple[Step, ...] = ()
@@ -56,7 +56,7 @@ class RankLog(Totals):
     overhead: Overhead | None = None
     late_compiles: list[LateCompile] = field(default_factory=list)
     graphs: list[CapturedGraph] = field(default_factory=list)
-    keys: dict[int, Key] = field(default_factory=dict)
+    keys: dict[int, SegmentPath] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
     observations: dict[int, Observation] = field(default_factory=dict)
     recent_decodes: dict[int, deque[Step]] = field(default_factory=dict)  # by batch size
@@ -109,16 +109,16 @@ class RankLog(Totals):
         if line.traced_step:
             self._take_traced_step(line.traced_step)
 
-    def passes_of(self, step: Step) -> list[Pass]:
+    def passes_of(self, step: Step) -> list[SegmentRun]:
         """Less those whose key was lost. One whose observation was lost counts as unobserved."""
         if not 0 < step.tokens <= step.padded_tokens or step.requests < 1:
             raise ValueError("impossible step")
         passes = [entry for entry in step.full_passes() if entry.key in self.keys]
         for entry in passes:
             self._check_size(entry.key, (0, 0) if entry.size is None else entry.size)
-        return [Pass(entry.key, entry.size, self.observation_of(entry)) for entry in passes]
+        return [SegmentRun(entry.key, entry.size, self.observation_of(entry)) for entry in passes]
 
-    def observation_of(self, entry: Pass) -> int | None:
+    def observation_of(self, entry: SegmentRun) -> int | None:
         observation = self.observations.get(-1 if entry.observation is None else entry.observation)
         return entry.observation if observation and observation.key == entry.key else None
 
@@ -169,7 +169,7 @@ class RankLog(Totals):
                 totals.phases[stored.phase] = stored.tally()
             elif stored.key in self.keys:
                 self._check_size(stored.key, stored.size)
-                observation = self.observation_of(Pass(stored.key, None, stored.observation))
+                observation = self.observation_of(SegmentRun(stored.key, None, stored.observation))
                 totals.passes.setdefault((stored.phase, stored.key, observation), Tally()).merge(stored.tally())
         if not {phase for phase, _, _ in totals.passes} <= totals.phases.keys():
             raise ValueError("passes of no step")

@@ -9,14 +9,14 @@ from io import FileIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ledgerprobe.ledger.step import Outline, Step
+from ledgerprobe.ledger.step import Step, StepTemplate
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, TimedStep
 from ledgerprobe.store.directory import run_file, share, steps_path
 
 if TYPE_CHECKING:
     from ledgerprobe.ledger.totals import Totals
 
-Row = tuple[Outline, tuple[int, ...]]
+Row = tuple[StepTemplate, tuple[int, ...]]
 
 STEP_BYTES_PER_FILE = 2_000_000
 _FILES_KEPT = 2
@@ -45,7 +45,7 @@ def write_all(file: FileIO, data: bytes) -> None:
 _encode_passes = lru_cache(maxsize=1024)(_encode)
 
 
-def _template(outline: Outline) -> str:
+def _template(outline: StepTemplate) -> str:
     """A step's JSON with its numbers left open, which is several times quicker to fill than to encode."""
     phase, tokens, padded_tokens, requests, windows, passes = outline
     contexts = ",%d,%d],[".join(map(str, windows))
@@ -55,7 +55,9 @@ def _template(outline: Outline) -> str:
 class StepFiles:
     def __init__(self, stream: Path) -> None:
         self._stream = stream
-        self._unsummed: dict[Outline, tuple[str, array[int]]] = {}  # this file's steps: a template, and their numbers
+        self._unsummed: dict[
+            StepTemplate, tuple[str, array[int]]
+        ] = {}  # this file's steps: a template, and their numbers
         self._samples: list[Step] = []
         self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
         self._sample_due_ns: dict[str, int] = {}

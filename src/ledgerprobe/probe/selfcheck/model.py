@@ -18,7 +18,7 @@ class Norm(nn.Module):
         return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.weight
 
 
-class Layer(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.input_norm, self.mlp_norm = Norm(), Norm()
@@ -41,7 +41,7 @@ class Decoder(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.embed = nn.Embedding(VOCABULARY, HIDDEN)
-        self.layers = nn.ModuleList(Layer() for _ in range(LAYERS))
+        self.layers = nn.ModuleList(DecoderLayer() for _ in range(LAYERS))
         self.norm, self.lm_head = Norm(), nn.Linear(HIDDEN, VOCABULARY, bias=False)
         self.register_buffer("rope_cos", torch.ones(_HEAD_SIZE))
         self.register_buffer("rope_sin", torch.zeros(_HEAD_SIZE))

@@ -1,0 +1,1 @@
+"""Follows vLLM's compile cache during start-up."""

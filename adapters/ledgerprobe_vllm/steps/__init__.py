@@ -1,0 +1,1 @@
+"""Marks vLLM's steps, and tells their sizes and paths."""

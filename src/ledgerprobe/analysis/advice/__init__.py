@@ -1,0 +1,1 @@
+"""What bounds a step, what is fused, and what to change first."""

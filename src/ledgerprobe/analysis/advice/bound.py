@@ -1,0 +1,77 @@
+"""What holds a step back: the host, its launches, memory bandwidth or arithmetic."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from ledgerprobe.analysis.advice.phase_view import PhaseView, knows_bytes, launches_of, time_of
+from ledgerprobe.attribution.gpus import Gpu
+from ledgerprobe.ledger.figures import Entry, total
+
+DEFAULT_LAUNCH_NS = 5000
+_IDLE_FROM = 1 / 3  # of the step
+_SHORT_KERNEL_NS = 5000  # such a kernel's time is mostly that of starting it
+
+Limit = Literal["host", "launch", "bandwidth", "compute", "unknown"]
+
+
+class Bound(NamedTuple):
+    limit: Limit
+    basis: Literal["measured", "predicted"] | None
+    reason: str
+
+
+def floors_ns(entries: Sequence[Entry], gpu: Gpu | None) -> dict[Limit, float]:
+    """The least time that these bytes and these FLOPs can take, for those of the two that are known."""
+    if gpu is None or not knows_bytes(entries):
+        return {}
+    figures = total(entries)
+    pairs: dict[Limit, tuple[int | None, float | None]] = {
+        "bandwidth": (figures.bytes, gpu.bytes_per_second),
+        "compute": (figures.get("flops"), gpu.flops_per_second),
+    }
+    return {limit: 1e9 * amount / rate for limit, (amount, rate) in pairs.items() if amount and rate}
+
+
+def judge_bound(view: PhaseView) -> Bound:
+    if view.missing_share:
+        return Bound("unknown", None, "the recording lacks some of the kernels, so the GPU's idle time is unknown")
+    floors = floors_ns(view.entries, view.gpu)
+    if view.sums.busy_ns and view.sums.idle_ns is not None:
+        return _measured(view, view.sums.busy_ns, view.sums.idle_ns, floors)
+    if (idle := view.idle_between_steps_ns) and idle >= _IDLE_FROM * view.device_ns:
+        return Bound("host", "measured", f"the GPU waits between steps for {idle / view.device_ns:.0%} of the time")
+    if not floors:
+        moved, flops = view.bytes, view.whole.get("flops")
+        intensity = f", at {flops / moved:.3g} FLOPs a byte" if moved and flops else ""
+        lacking, advice = ("no bytes", "") if view.gpu else ("no known GPU", "; try `budget --gpu NAME`")
+        return Bound("unknown", None, f"the run has no GPU timeline and {lacking}{intensity}{advice}")
+    floors["launch"] = DEFAULT_LAUNCH_NS * (view.whole.get("host_launches") or 0)
+    limit = max(floors, key=floors.__getitem__)
+    times = ", ".join(f"{name} {time / view.steps / 1e6:.3g} ms" for name, time in floors.items() if time)
+    return Bound(limit, "predicted", f"at the GPU's peaks and {DEFAULT_LAUNCH_NS / 1000:g} µs a launch: {times}")
+
+
+def _measured(view: PhaseView, busy: int, idle: int, floors: dict[Limit, float]) -> Bound:
+    if (idle_share := idle / (busy + idle)) >= _IDLE_FROM:
+        waiting = f"the GPU is idle for {idle_share:.0%} of the step"
+        if view.mostly_in_graphs is False:
+            return Bound("launch", "measured", f"{waiting}, while the host launches kernels one by one")
+        return Bound(
+            "host", "measured", waiting + ", although graphs replay most kernels" * bool(view.mostly_in_graphs)
+        )
+    working = f"the GPU is busy for {1 - idle_share:.0%} of the step"
+    short = time_of(entry for entry in view.entries if time_of([entry]) < _SHORT_KERNEL_NS * launches_of([entry]))
+    if 2 * short > view.kernel_ns > 0:
+        share, length = short / view.kernel_ns, _SHORT_KERNEL_NS / 1000
+        return Bound("launch", "measured", f"{working}, but {share:.0%} of that is in kernels under {length:g} µs")
+    if not floors:
+        lacking = "its bytes need `import --model`" if view.gpu else "its peaks need `import --gpu`"
+        return Bound("unknown", None, f"{working}, so the host keeps up; {lacking}")
+    limit = max(floors, key=floors.__getitem__)
+    partial = view.whole.partial & ({"flops"} if limit == "compute" else {"weight_bytes", "kv_bytes"})
+    peak = "peak bandwidth" if limit == "bandwidth" else "16-bit peak"
+    return Bound(
+        limit,
+        "measured",
+        f"{working}, and reaches {'at least ' * bool(partial)}{floors[limit] / busy:.0%} of its {peak}",
+    )

@@ -1,0 +1,124 @@
+"""One phase of one rank, as the verdicts and findings look at it."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from ledgerprobe.analysis.compare.planned_steps import settings_of
+from ledgerprobe.analysis.report.phases import NEGLIGIBLE_LOSS
+from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.attribution.gpus import find_gpu
+from ledgerprobe.ledger.figures import Entry, total
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.timing import StepTimes
+
+PRODUCTS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm"})
+_TABLE_FROM = 8  # times the activations of the largest product
+
+
+def launches_of(entries: Iterable[Entry]) -> int:
+    return sum(entry.figures.get("kernels") or 0 for entry in entries)
+
+
+def time_of(entries: Iterable[Entry]) -> int:
+    return sum((entry.figures.get("device_ns") or 0) + (entry.figures.get("copy_ns") or 0) for entry in entries)
+
+
+def activations_of(entries: Iterable[Entry]) -> int | None:
+    """None unless every launch's are known."""
+    sizes = [entry.figures.get("activation_bytes") for entry in entries]
+    return None if None in sizes else sum(filter(None, sizes))
+
+
+def knows_bytes(entries: Sequence[Entry]) -> bool:
+    """Whether the layers' weights are known, without which a sum of bytes says little of the step."""
+    kinds = [[entry for entry in entries if term in entry.terms] for term in PRODUCTS - {"gemm"}]
+    return all(any(e.figures.get("weight_bytes") for e in own) for own in [*filter(None, kinds), entries])
+
+
+def names_of(entries: Iterable[Entry]) -> Counter[str]:
+    names: Counter[str] = Counter()
+    for entry in entries:
+        names[entry.name] += entry.figures.get("kernels") or entry.figures.get("copies") or 0
+    return +names
+
+
+class PhaseView:
+    def __init__(self, rank: RankReport, phase: Phase) -> None:
+        self.rank, self.phase = rank, phase
+        self.sums = rank.phases[phase]
+        self.steps = self.sums.steps or 1  # without whole steps, figures are for the whole recording
+        self.entries = [entry for entry in rank.entries if entry.phase == phase]
+        self.whole = total(self.entries)
+        self.bytes = self.whole.bytes if knows_bytes(self.entries) else None
+        self.gpu = find_gpu(rank.log.worker.device)
+        self.settings = settings_of(rank)
+        self.missing_share = rank.traces.missing_share(phase)
+        self.has_layers = any(entry.layer is not None for entry in self.entries)
+
+    @cached_property
+    def kernel_ns(self) -> int:
+        """0 where that is unknown, so that nothing is given as a share of only some kernels."""
+        return 0 if self.missing_share > NEGLIGIBLE_LOSS else time_of(self.entries)
+
+    @cached_property
+    def _sampled(self) -> StepTimes | None:
+        return next((times for times in self.rank.log.step_times if times.phase == self.phase and times.steps), None)
+
+    @property
+    def idle_between_steps_ns(self) -> float | None:
+        """In a live run, from the steps that CUDA events timed."""
+        return self.steps * self._sampled.idle_ns / self._sampled.gaps if self._sampled and self._sampled.gaps else None
+
+    @property
+    def device_ns(self) -> float:
+        """The steps' time on the device, idle time included; 0 where that was not measured."""
+        if self._sampled:
+            return self.steps * self._sampled.device_ns / self._sampled.steps + (self.idle_between_steps_ns or 0)
+        return (self.sums.busy_ns and self.sums.wall_ns) or 0
+
+    @property
+    def step_ns(self) -> float:
+        """The whole of which a saving is a share; 0 where no launch and no gap was timed."""
+        return max(self.device_ns or (self.kernel_ns and self.sums.wall_ns) or 0, self.kernel_ns)
+
+    @property
+    def mostly_in_graphs(self) -> bool | None:
+        replayed = self.whole.get("graph_kernels")
+        return None if replayed is None else 2 * replayed >= launches_of(self.entries)
+
+    @cached_property
+    def blocks(self) -> list[list[Entry]]:
+        """The launches of one layer in one program, in order. They all ran equally often."""
+        blocks: list[list[Entry]] = []
+        latest: dict[tuple[str, int | None], list[Entry]] = {}
+        for entry in self.entries:
+            block = latest.get((entry.segment, entry.layer))
+            if block is None or entry.position <= block[-1].position:
+                block = latest[entry.segment, entry.layer] = []
+                blocks.append(block)
+            block.append(entry)
+        return blocks
+
+    def oversized(self, term: str) -> list[Entry]:
+        """Launches that move too much for it to be the step's own tokens, and so move a table."""
+
+        def each(entry: Entry) -> float:
+            return (activations_of([entry]) or 0) / (launches_of([entry]) or entry.figures.get("copies") or 1)
+
+        largest = max((each(entry) for entry in self.entries if PRODUCTS & set(entry.terms)), default=0)
+        return [entry for entry in self.entries if entry.terms == (term,) and each(entry) > _TABLE_FROM * largest > 0]
+
+    @cached_property
+    def element_bytes(self) -> float | None:
+        """Of the model's activations, which is that of its unquantised weights."""
+        if model := self.rank.traces.model:
+            return model.activation_bytes
+        sizes = Counter(
+            operand.item_bytes
+            for program in self.rank.log.programs.values()
+            for launch in program.launches
+            for operand in launch.operands
+            if "float" in operand.dtype and operand.item_bytes > 1 and (operand.tensor or "").endswith("weight")
+        )
+        return sizes.most_common(1)[0][0] if sizes else None

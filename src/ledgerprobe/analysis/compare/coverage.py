@@ -1,0 +1,74 @@
+"""Which launches of a step have unknown figures, and so whether two sums of them can be compared."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from ledgerprobe.analysis.compare.like_for_like import SameStep
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, in_term_order, total
+
+_BULK = {
+    "kv_bytes": {"attention", "linear_attention"},
+    "weight_bytes": {"attn_proj", "mlp_proj", "moe", "gemm", "lm_head"},
+}
+Unknown = Counter[tuple[tuple[str, ...], str]]  # launches, by their terms and the column that they lack
+
+
+def is_whole(figures: Figures, columns: Sequence[str]) -> bool:
+    return all(column in figures.values and column not in figures.partial for column in columns)
+
+
+def forget_context(step: SameStep) -> None:
+    """For two sides whose contexts differ or are unknown."""
+    for entry in (*step.before, *step.after):
+        for column in ("kv_bytes", "flops") if "attention" in entry.terms else ():
+            entry.figures.values.pop(column, None)
+            entry.figures.basis.pop(column, None)
+
+
+def cover_the_same(step: SameStep, columns: Sequence[str]) -> bool:
+    return _unknown(step.before, columns) == _unknown(step.after, columns)
+
+
+def terms_without_bytes(entries: Iterable[Entry]) -> str:
+    return ", ".join(in_term_order(term for terms, _ in _unknown(entries, BYTE_COLUMNS) for term in terms))
+
+
+def why_bytes_are_not_comparable(step: SameStep) -> str | None:
+    """Two sums compare if each is whole, or both lack the same few launches."""
+    if not (step.before and step.after):
+        return "one run has no launches in it"
+    if not _knows_the_bulk(step, "weight_bytes"):
+        return "the weights of some products are unknown; import with --model"
+    if not _knows_the_bulk(step, "kv_bytes"):
+        return "the KV bytes are unknown; import both with --model and one --context"
+    return None if cover_the_same(step, BYTE_COLUMNS) else "the runs know the bytes of different launches"
+
+
+def comparable_flops(step: SameStep) -> list[int | None]:
+    """Each side's. Where they know those of different launches, only the products', which are nearly all."""
+    if not _knows_the_bulk(step, "weight_bytes"):
+        return [None, None]
+    everything = cover_the_same(step, ["flops"])
+    return [
+        total(entry for entry in side if everything or _BULK["weight_bytes"].intersection(entry.terms)).get("flops")
+        for side in (step.before, step.after)
+    ]
+
+
+def _knows_the_bulk(step: SameStep, column: str) -> bool:
+    """Whether both sides know it for the terms that can hold most of a step's bytes."""
+    return all(
+        total(entries).get(column) is not None
+        for side in (step.before, step.after)
+        for term in _BULK[column]
+        if (entries := [entry for entry in side if term in entry.terms])
+    )
+
+
+def _unknown(entries: Iterable[Entry], columns: Sequence[str]) -> Unknown:
+    unknown: Unknown = Counter()
+    for entry in entries:
+        for column in columns:
+            if not is_whole(entry.figures, [column]):
+                unknown[entry.terms, column] += entry.figures.get("kernels") or 1
+    return unknown

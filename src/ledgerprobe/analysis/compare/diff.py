@@ -1,0 +1,256 @@
+"""What differs between two runs, rank by rank."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ledgerprobe.analysis.compare.coverage import comparable_flops, is_whole, terms_without_bytes
+from ledgerprobe.analysis.compare.like_for_like import SameStep, same_step
+from ledgerprobe.analysis.compare.planned_steps import plan_of, same_planned_step, settings_of
+from ledgerprobe.analysis.compare.recorded_steps import compare_recorded_time, same_recorded_step
+from ledgerprobe.analysis.compare.step_time import FEWEST_STEPS, TimeChange, compare_step_time
+from ledgerprobe.analysis.report.cache_state import explain_miss, name_causes
+from ledgerprobe.analysis.report.fingerprint import KernelUse
+from ledgerprobe.analysis.report.layout import run_warnings
+from ledgerprobe.analysis.report.ranks import RankReport, rank_reports
+from ledgerprobe.analysis.report.rows import model_order
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, TERMS, Figures, group, in_term_order, total
+from ledgerprobe.ledger.model import NOT_EMULATED
+from ledgerprobe.ledger.program import COMBO
+from ledgerprobe.ledger.startup import FactorChange, changed_factors, is_another_model
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.store.reader import Run
+
+_COMPARED_PHASES: tuple[Phase, ...] = ("decode", "prefill")
+_FLOPS_TOLERANCE = 0.01
+_PREDICTED = "predicted launches"
+
+
+class KernelChange(NamedTuple):
+    kind: Literal["kernel_added", "kernel_removed", "kernel_changed"]
+    name: str
+    terms: tuple[str, ...]
+    before: int  # launches in a forward pass
+    after: int
+
+
+class Fusion(NamedTuple):
+    launches: int
+    fused_with: tuple[str, ...]
+
+
+class FusionChange(NamedTuple):
+    term: str
+    before: Fusion
+    after: Fusion
+
+    @property
+    def verdict(self) -> str:
+        more_launches = self.after.launches - self.before.launches
+        more_partners = len(self.after.fused_with) - len(self.before.fused_with)
+        if not (self.before.launches and self.after.launches):
+            return "added" if self.after.launches else "removed"
+        if more_launches >= 0 >= more_partners and more_launches != more_partners:
+            return "unfused"
+        return "fused" if more_launches <= 0 <= more_partners and more_launches != more_partners else "regrouped"
+
+
+class RowChange(NamedTuple):
+    phase: Phase
+    layer: int | None
+    terms: tuple[str, ...]
+    before: Figures
+    after: Figures
+
+
+@dataclass(frozen=True)
+class RankDiff:
+    before: RankReport
+    after: RankReport
+    kernels: list[KernelChange]
+    fusions: list[FusionChange]
+    steps: list[SameStep]
+    rows: list[RowChange]
+    time: TimeChange | None
+    settings: list[FactorChange]
+    key_changes: list[FactorChange]
+    why_cold: str | None
+
+    @property
+    def rank(self) -> int:
+        return self.before.log.rank
+
+    @property
+    def same_kernels(self) -> bool:
+        return self.before.fingerprint is not None and self.before.fingerprint == self.after.fingerprint
+
+    def gaps_in_steps(self) -> Iterator[str]:
+        for phase in _COMPARED_PHASES:
+            if not any(step.shape.phase == phase for step in self.steps):
+                in_both = all(phase in side.phases or plan_of(side) for side in (self.before, self.after))
+                yield f"{phase}: {'the runs share no step of a known size' if in_both else 'one run has no such step'}"
+        for step in self.steps:
+            yield from step.caveats
+            if terms := terms_without_bytes([*step.before, *step.after]):
+                yield f"bytes in {step.shape.phase} that a run does not know, in launches of {terms}"
+
+
+@dataclass(frozen=True)
+class Diff:
+    ranks: list[RankDiff]
+    same_kernels: bool
+    not_compared: list[str]
+    warnings: list[str]
+    lone_ranks: list[int]  # that only one run has
+    damaged_files: list[Path]
+
+    @property
+    def against_plan(self) -> bool:
+        """An engine beside its own prediction, where kernels' names are bound to differ."""
+        return any(
+            (_counted(rank.before) == _PREDICTED) != (_counted(rank.after) == _PREDICTED)
+            and rank.before.log.worker.engine == rank.after.log.worker.engine
+            and rank.steps
+            for rank in self.ranks
+        )
+
+
+def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | None = None) -> Diff:
+    old, new = ({report.log.rank: report for report in rank_reports(run)} for run in (before, after))
+    ranks = [_diff_rank(old[rank], new[rank], batch, context) for rank in sorted(old.keys() & new.keys())]
+    lone_ranks = sorted(old.keys() ^ new.keys())
+    not_compared = [f"rank {rank}: only one run has it" for rank in lone_ranks]
+    not_compared += dict.fromkeys(gap for rank in ranks for gap in _gaps(rank))
+    warnings = list(dict.fromkeys(warning for rank in ranks for warning in _warnings(rank)))
+    warnings += (f"{side}: {warning}" for side, run in (("A", before), ("B", after)) for warning in run_warnings(run))
+    # An empty file is a worker's that was killed before it recorded anything.
+    damaged = [path for run in (before, after) for path in run.unreadable_files if path.stat().st_size]
+    same_kernels = not lone_ranks and all(rank.same_kernels for rank in ranks)
+    return Diff(ranks, same_kernels, not_compared, warnings, lone_ranks, damaged)
+
+
+def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context: int | None) -> RankDiff:
+    kernels = before.kernels, after.kernels
+    has_plan = bool(plan_of(before) or plan_of(after))
+    if has_plan:
+        steps, time = [same_planned_step(before, after, phase, batch, context) for phase in _COMPARED_PHASES], None
+    elif before.is_recording or after.is_recording:
+        steps = [same_recorded_step(before, after, phase, batch) for phase in _COMPARED_PHASES]
+        time = compare_recorded_time(before, after, steps[0])
+    else:
+        steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
+        time = compare_step_time(before.log, after.log, batch)
+    if _emulated_sides(before, after):
+        time = None  # the host's alone
+    comparable = all(kernels) and _counted(before) == _counted(after)
+    startups = [report.log.startup for report in (before, after)]
+    settings = [settings for settings in map(settings_of, (before, after)) if settings]
+    # Two backends name different things, and a file of arguments leaves out the defaults.
+    if len(settings) == 2 and (
+        settings[0].get("backend") != settings[1].get("backend") or (has_plan and any(startups))
+    ):
+        settings = [{name: side[name] for name in settings[0].keys() & settings[1].keys()} for side in settings]
+    caches = [startup.cache for startup in startups if startup and startup.cache]
+    key_changes = changed_factors(caches[0].factors, caches[1].factors) if len(caches) == 2 else []
+
+    why_cold = None
+    if len(caches) == 2 and after.cache.state in ("cold", "partial"):
+        if caches[0].key == caches[1].key:
+            why_cold = "its key is the other run's, so the entry was absent: another cache directory, or a failed save"
+        else:
+            why_cold = (
+                name_causes(key_changes)
+                if key_changes and not is_another_model(key_changes)
+                else explain_miss(caches[1])
+            )
+    return RankDiff(
+        before,
+        after,
+        kernels=list(_kernel_changes(*kernels)) if comparable else [],
+        fusions=list(_fusion_changes(*kernels)) if comparable or (has_plan and all(kernels)) else [],
+        steps=[step for step in steps if step],
+        rows=[row for step in steps if step for row in _row_changes(step)],
+        time=time,
+        settings=changed_factors(*settings) if len(settings) == 2 else [],
+        key_changes=key_changes,
+        why_cold=why_cold,
+    )
+
+
+def _emulated_sides(before: RankReport, after: RankReport) -> list[str]:
+    return [side for side, report in (("A", before), ("B", after)) if report.log.worker.emulated]
+
+
+def _counted(report: RankReport) -> str:
+    """What a launch is on this side."""
+    if plan := plan_of(report):
+        return "TensorRT's layers" if plan.plan.layers else _PREDICTED
+    return "device kernels" if report.is_recording else "operators"
+
+
+def _kernel_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[KernelChange]:
+    for name in sorted({kernel.name for kernel in (before - after) + (after - before)}):
+        old, new = (sum(count for kernel, count in side.items() if kernel.name == name) for side in (before, after))
+        terms = in_term_order(term for kernel in before + after if kernel.name == name for term in kernel.terms)
+        yield KernelChange(
+            "kernel_changed" if old and new else "kernel_added" if new else "kernel_removed", name, terms, old, new
+        )
+
+
+def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[FusionChange]:
+    def fusion(kernels: Counter[KernelUse], term: str) -> Fusion:
+        own = [kernel for kernel in kernels if term in kernel.terms]
+        partners = in_term_order(
+            t for kernel in own if not kernel.name.endswith(COMBO) for t in kernel.terms if t != term
+        )
+        return Fusion(sum(kernels[kernel] for kernel in own), partners)
+
+    for term in TERMS:
+        # Some engines run the head in their forward pass, and others after it.
+        if term != "lm_head" and (old := fusion(before, term)) != (new := fusion(after, term)):
+            yield FusionChange(term, old, new)
+
+
+def _row_changes(step: SameStep) -> Iterator[RowChange]:
+    before, after = (group(side, lambda entry: (entry.layer, entry.terms)) for side in (step.before, step.after))
+    columns = [column for column in ("kernels", *BYTE_COLUMNS) if total(step.before).get(column) is not None]
+    nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
+    for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
+        old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
+        alike = (column for column in columns if is_whole(old, [column]) == is_whole(new, [column]))
+        pairs = ((old.get(column), new.get(column)) for column in alike)
+        if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+            yield RowChange(step.shape.phase, layer, terms, old, new)
+
+
+def _gaps(diff: RankDiff) -> Iterator[str]:
+    if None in (diff.before.fingerprint, diff.after.fingerprint):
+        yield "kernels: one run never observed a forward pass"
+    yield from diff.gaps_in_steps()
+    counted, has_plan = (_counted(diff.before), _counted(diff.after)), plan_of(diff.before) or plan_of(diff.after)
+    if counted[0] != counted[1] and has_plan:
+        yield f"kernel names: A counts {counted[0]} and B {counted[1]}"
+    elif counted[0] != counted[1]:
+        yield "kernels and launch counts: one run counts operators and the other device kernels"
+    if _emulated_sides(diff.before, diff.after):
+        yield "time: an emulated GPU takes none"
+        return
+    if has_plan:
+        yield "step time: a plan has none"
+    elif diff.time is None:
+        yield f"step time: the runs share no batch size and context with {FEWEST_STEPS} unobserved decode steps each"
+    if not any(step.times for step in diff.steps):
+        yield "time by layer and term: it needs two GPU recordings of one step size"
+
+
+def _warnings(diff: RankDiff) -> Iterator[str]:
+    if sides := _emulated_sides(diff.before, diff.after):
+        yield f"{' and '.join(sides)} ran on an emulated GPU, where these are not real: {NOT_EMULATED}"
+    for step in diff.steps[:1]:
+        old, new = comparable_flops(step)
+        if old and new and abs(new / old - 1) > _FLOPS_TOLERANCE:
+            yield f"FLOPs differ by {new / old - 1:+.1%} in the same step, so these are different models or shards"
+    for side, report in (("A", diff.before), ("B", diff.after)):
+        yield from (f"{side}, rank {diff.rank}: {message}" for message in report.warnings())

@@ -1,0 +1,71 @@
+"""The checks behind `diff --fail-on`."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ledgerprobe.analysis.compare.coverage import why_bytes_are_not_comparable
+from ledgerprobe.analysis.compare.diff import Diff, RankDiff
+from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.figures import total
+
+
+class Gate(NamedTuple):
+    measure: str
+    percent: float = 0.0
+
+
+def parse_gate(text: str) -> Gate:
+    if text == "kernels":
+        return Gate(text)
+    measure, _, limit = text.partition("=")
+    try:
+        percent = float(limit.removesuffix("%"))
+    except ValueError:
+        percent = math.nan
+    if measure not in ("bytes", "time") or not 0 <= percent < math.inf:
+        raise InputError(f"--fail-on {text}: expected kernels, bytes=PCT or time=PCT")
+    return Gate(measure, percent)
+
+
+def failures(diff: Diff, gate: Gate) -> Iterator[str]:
+    """A gate that cannot be checked fails: passing it would hide a regression."""
+    for path in diff.damaged_files:
+        yield f"{gate.measure} could not be compared: {path} is damaged, and may be of the latest engine"
+    if gate.measure == "kernels":
+        if not diff.same_kernels:
+            yield "the kernels are not the same"
+        return
+    for number in diff.lone_ranks:
+        yield f"rank {number}: {gate.measure} could not be compared, as only one run has this rank"
+    check = _bytes_failures if gate.measure == "bytes" else _time_failures
+    for rank in diff.ranks:
+        yield from (f"rank {rank.rank}: {failure}" for failure in check(rank, gate.percent))
+
+
+def left_out(diff: Diff, gates: list[Gate]) -> list[str]:
+    """What a gate on bytes passed without seeing."""
+    if all(gate.measure != "bytes" for gate in gates):
+        return []
+    return list(dict.fromkeys(gap for rank in diff.ranks for gap in rank.gaps_in_steps()))
+
+
+def _bytes_failures(rank: RankDiff, most_percent: float) -> Iterator[str]:
+    has_decode = any("decode" in side.phases for side in (rank.before, rank.after))
+    if not rank.steps:
+        yield "bytes could not be compared"
+    elif has_decode and all(step.shape.phase != "decode" for step in rank.steps):
+        yield "decode bytes could not be compared, as the runs share no such step"
+    for step in rank.steps:
+        old, new, phase = total(step.before).bytes, total(step.after).bytes, step.shape.phase
+        if (cause := why_bytes_are_not_comparable(step)) or not (old and new):
+            yield f"{phase} bytes could not be compared: {cause or 'none are known'}"
+        elif (percent := 100 * (new / old - 1)) > most_percent:
+            yield f"{phase} bytes grew by {percent:.2f}%, over {most_percent:g}%"
+
+
+def _time_failures(rank: RankDiff, most_percent: float) -> Iterator[str]:
+    if rank.time is None or rank.time.noise_percent is None:
+        yield "time could not be compared"
+    elif rank.time.percent > max(most_percent, rank.time.noise_percent):
+        yield f"decode time grew by {rank.time.percent:.1f}%, over {most_percent:g}%"

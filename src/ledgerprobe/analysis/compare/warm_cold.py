@@ -1,0 +1,80 @@
+"""The verdict on a series of cold and warm starts."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ledgerprobe.analysis.compare.diff import Diff, diff_runs
+from ledgerprobe.analysis.report.cache_state import capacity_change
+from ledgerprobe.analysis.report.ranks import RankReport, rank_reports
+from ledgerprobe.store.reader import Run
+
+Outcome = Literal["same", "different", "unstable", "inconclusive"]
+
+
+class Start(NamedTuple):
+    name: str
+    intended: Literal["cold", "warm"]
+    run: Run
+
+
+class Comparison(NamedTuple):
+    before: Start
+    after: Start
+    diff: Diff
+
+    @property
+    def is_control(self) -> bool:
+        return self.before.intended == self.after.intended
+
+    @property
+    def same(self) -> bool:
+        return self.diff.same_kernels and not any(rank.rows for rank in self.diff.ranks)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    starts: list[tuple[Start, list[RankReport]]]
+    comparisons: list[Comparison]
+    outcome: Outcome
+    verdict: str
+
+
+def judge_starts(starts: Sequence[Start]) -> Experiment:
+    cold, warm = ([start for start in starts if start.intended == kind] for kind in ("cold", "warm"))
+    pairs = [*zip(cold, warm, strict=True), *((kind[0], other) for kind in (cold, warm) for other in kind[1:])]
+    comparisons = [Comparison(before, after, diff_runs(before.run, after.run)) for before, after in pairs]
+    reports = [(start, rank_reports(start.run)) for start in starts]
+    return Experiment(reports, comparisons, *_verdict(reports, comparisons))
+
+
+def startup_ns(ranks: Sequence[RankReport]) -> int | None:
+    return max((rank.log.startup.wall_ns for rank in ranks if rank.log.startup), default=None)
+
+
+def _verdict(starts: list[tuple[Start, list[RankReport]]], comparisons: list[Comparison]) -> tuple[Outcome, str]:
+    for start, ranks in starts:
+        for rank in ranks:
+            # Ranks that start together share Inductor's cache, so a late one can find an early one's graphs.
+            helped = len(ranks) > 1 and (start.intended, rank.cache.state) == ("cold", "partial")
+            if rank.cache.state != start.intended and not helped:
+                state = rank.cache.state or "of unknown state"
+                return "inconclusive", f"No comparison: {start.name} was {state} ({rank.cache.reason})."
+
+    cold, warm = (
+        statistics.median(startup_ns(ranks) or 0 for start, ranks in starts if start.intended == kind) / 1e9
+        for kind in ("cold", "warm")
+    )
+    times = f"Start-up took {cold:.1f} s cold and {warm:.1f} s warm."
+    changes = (capacity_change(r.before.log.startup, r.after.log.startup) for c in comparisons for r in c.diff.ranks)
+    capacity = next(filter(None, changes), None)
+    times = f"{capacity} {times}" if capacity else times
+    for comparison in sorted(comparisons, key=lambda comparison: not comparison.is_control):
+        if not comparison.same:
+            names = f"{comparison.before.name} and {comparison.after.name}"
+            if comparison.is_control:
+                return "unstable", f"The ledger varies from start to start whatever the cache: {names} differ. {times}"
+            return "different", f"Cold and warm starts differ: see the diff of {names}. {times}"
+    lead = "Cold" if capacity else "No difference: cold"
+    return "same", f"{lead} and warm starts launch the same kernels and move the same bytes. {times}"

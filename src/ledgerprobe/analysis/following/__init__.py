@@ -1,0 +1,1 @@
+"""Keeps a ledger up to date while its run grows."""

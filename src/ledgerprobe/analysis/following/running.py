@@ -1,0 +1,160 @@
+"""A rank's ledger by term and by layer, kept up to date while its run grows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ledgerprobe.analysis.report.phases import PhaseSums, phase_sums
+from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.store.reader import RankLog
+
+_IDLE_PASSES_REVISED = 8  # in one update; the rest wait their turn
+_Passes = tuple[Phase, int, int | None]
+_Layers = tuple[int | None, ...]
+
+
+@dataclass
+class Sums:
+    by_terms: dict[tuple[Phase, tuple[str, ...]], Figures] = field(default_factory=lambda: defaultdict(Figures))
+    estimated_bytes: Counter[Phase] = field(default_factory=Counter)
+    # Layers repeat, so figures that hold for each of several layers are kept once.
+    _in_each_of: dict[tuple[Phase, _Layers], Figures] = field(default_factory=lambda: defaultdict(Figures))
+
+    def add_launches(self, phase: Phase, terms: tuple[str, ...], layers: _Layers, each: Figures) -> None:
+        self.by_terms[phase, terms].add(each.times(len(layers)) if len(layers) > 1 else each)
+        self._in_each_of[phase, layers].add(each)
+        estimated = (each.values.get(column, 0) for column in BYTE_COLUMNS if each.basis.get(column) == "estimated")
+        self.estimated_bytes[phase] += sum(estimated) * len(layers)
+
+    def add(self, other: "Sums") -> None:
+        for terms, figures in other.by_terms.items():
+            self.by_terms[terms].add(figures)
+        for layers, figures in other._in_each_of.items():
+            self._in_each_of[layers].add(figures)
+        self.estimated_bytes.update(other.estimated_bytes)
+
+    def swap(self, old: "Sums", new: "Sums") -> bool:
+        """Put one part in another's place. That fails unless they differ only in their values."""
+        if old._form() != new._form():
+            return False
+        for (whole, figures), (before, _) in zip(self._beside(new), old._beside(new), strict=True):
+            for column, value in figures.values.items():
+                whole.values[column] += value - before.values[column]
+        self.estimated_bytes.subtract(old.estimated_bytes)
+        self.estimated_bytes.update(new.estimated_bytes)
+        return True
+
+    def accrue_estimated_time(self, earlier: "Sums", new_share: float, exact: bool) -> None:
+        """A timed step revises the estimate for all the past. Only new passes take it up, or rates would leap."""
+        for before, figures in earlier._beside(self):
+            if figures.basis.get("device_ns") == "estimated" and ("device_ns" in before.values or not exact):
+                for column in ("device_ns", "copy_ns"):
+                    figures.values[column] = before.values.get(column, 0) + round(figures.values[column] * new_share)
+
+    def _beside(self, other: "Sums") -> Iterator[tuple[Figures, Figures]]:
+        """Each of the other's figures, after ours for the same launches."""
+        yield from ((self.by_terms.get(key) or Figures(), theirs) for key, theirs in other.by_terms.items())
+        yield from ((self._in_each_of.get(key) or Figures(), theirs) for key, theirs in other._in_each_of.items())
+
+    def _form(self) -> object:
+        rows = (*self.by_terms.items(), *self._in_each_of.items())
+        return [(key, figures.values.keys(), figures.basis, figures.partial) for key, figures in rows]
+
+    def by_layer(self, together: int = 1) -> dict[tuple[Phase, int | None], Figures]:
+        """`together` neighbouring layers are summed under the first one's number."""
+        parts = list(self._in_each_of.values())
+        made_of: dict[tuple[Phase, int | None], list[int]] = defaultdict(list)
+        for at, (phase, layers) in enumerate(self._in_each_of):
+            for layer in layers:
+                made_of[phase, layer and layer - layer % together].append(at)
+        sums = {distinct: Figures() for distinct in map(tuple, made_of.values())}
+        for distinct, figures in sums.items():
+            for at in distinct:
+                figures.add(parts[at])
+        return {row: sums[tuple(members)] for row, members in made_of.items()}
+
+    def by_phase(self) -> dict[Phase, Figures]:
+        sums: dict[Phase, Figures] = defaultdict(Figures)
+        for (phase, _), figures in self.by_terms.items():
+            sums[phase].add(figures)
+        return sums
+
+    @property
+    def layers(self) -> int:
+        return max((layer + 1 for _, layers in self._in_each_of for layer in layers if layer is not None), default=0)
+
+
+class _Part(NamedTuple):
+    passes: int
+    evidence: object  # what had been observed and timed when it was worked out
+    sums: Sums
+
+
+class RunningLedger:
+    """An update works out only the passes that ran since the last one, so its cost does not grow with the run."""
+
+    def __init__(self, log: RankLog) -> None:
+        self.log = log
+        self._rank, self._known = RankReport(log), self._what_is_known()
+        self._whole = Sums()
+        self._parts: dict[_Passes, _Part] = {}
+
+    @property
+    def rank(self) -> RankReport:
+        """Its fingerprint is that of the programs seen so far."""
+        if self._known != self._what_is_known():
+            ledger, self._rank, self._known = self._rank.ledger, RankReport(self.log), self._what_is_known()
+            self._rank.ledger = ledger
+        return self._rank
+
+    @property
+    def phases(self) -> dict[Phase, PhaseSums]:
+        return phase_sums(self.log, self.rank.traces)
+
+    def update(self, exact: bool = False) -> Sums:
+        """The result holds until the next update.
+
+        A later observation can revise passes that no longer run. Only `exact` revisits them all at once.
+        """
+        if self.rank.is_recording:
+            whole = Sums()
+            for entry in self.rank.entries:
+                whole.add_launches(entry.phase, entry.terms, (entry.layer,), entry.figures)
+            return whole
+        passes, parts = self.log.passes, self._parts
+        is_in_step = parts.keys() <= passes.keys()
+        for gone in parts.keys() - passes.keys():
+            del parts[gone]
+        timed = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
+        revisions = 0
+        for identity, tally in passes.items():
+            evidence, before = (timed, identity[2] is None and len(self.log.observations)), parts.get(identity)
+            if before and before.passes == tally.count:
+                if before.evidence == evidence or (revisions >= _IDLE_PASSES_REVISED and not exact):
+                    continue
+                revisions += 1
+            sums = self._sums_of(identity)
+            parts[identity] = _Part(tally.count, evidence, sums)
+            if before:
+                sums.accrue_estimated_time(before.sums, max(1 - before.passes / tally.count, 0), exact)
+                is_in_step = is_in_step and self._whole.swap(before.sums, sums)
+            else:
+                self._whole.add(sums)
+        if not is_in_step:
+            self._whole = Sums()
+            for part in parts.values():
+                self._whole.add(part.sums)
+        return self._whole
+
+    def _what_is_known(self) -> object:
+        log = self.log
+        return len(log.programs), len(log.traced_steps), log.startup is None, log.plan is None, log.closed
+
+    def _sums_of(self, passes: _Passes) -> Sums:
+        (phase, key, observation), sums = passes, Sums()
+        for each, alike in self._rank.ledger.alike_of(phase, self.log.keys[key], self.log.passes[passes], observation):
+            sums.add_launches(phase, alike.terms, alike.layers, each)
+        return sums

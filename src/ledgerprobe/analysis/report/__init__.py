@@ -1,0 +1,1 @@
+"""What one run's ledgers add up to."""

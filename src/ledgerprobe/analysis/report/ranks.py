@@ -1,0 +1,138 @@
+"""Gathers what `report` shows: a run's entries, the state of its ranks, and what to beware of."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from ledgerprobe.analysis.report.attributed import Attributed, attributed, impossible_bandwidths
+from ledgerprobe.analysis.report.cache_state import CacheVerdict, judge_cache
+from ledgerprobe.analysis.report.fingerprint import KernelUse, fingerprint, kernel_set, traced_kernel_set
+from ledgerprobe.analysis.report.layout import run_warnings
+from ledgerprobe.analysis.report.phases import PhaseSums, phase_sums
+from ledgerprobe.analysis.report.skew import Skew, find_skews
+from ledgerprobe.analysis.report.weights_seen import LayerWeights, weights_seen
+from ledgerprobe.attribution.live.ledger import RankLedger
+from ledgerprobe.attribution.traced.ledger import TraceLedger
+from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.figures import Entry, total
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.store.reader import RankLog, Run
+
+_OTHER_SHARE_TO_WARN = 0.01
+
+
+class RankReport:
+    def __init__(self, log: RankLog) -> None:
+        self.log = log
+        self.ledger = RankLedger(log)
+        self.traces = TraceLedger(log)
+
+    @property
+    def is_recording(self) -> bool:
+        return self.log.worker.source is not None
+
+    @cached_property
+    def phases(self) -> dict[Phase, PhaseSums]:
+        return phase_sums(self.log, self.traces)
+
+    @cached_property
+    def attributed(self) -> Attributed | None:
+        return attributed(self.entries)
+
+    @cached_property
+    def kernels(self) -> Counter[KernelUse]:
+        return traced_kernel_set(self.traces) if self.is_recording else kernel_set(self.ledger)
+
+    @property
+    def cache(self) -> CacheVerdict:
+        return judge_cache(self.log.startup, self.log.plan)
+
+    @cached_property
+    def fingerprint(self) -> str | None:
+        return fingerprint(self.kernels, self.log)
+
+    @cached_property
+    def weights(self) -> list[LayerWeights]:
+        return weights_seen(self.ledger)
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        return self.traces.entries() if self.is_recording else self.ledger.entries()
+
+    def warnings(self) -> Iterator[str]:
+        log = self.log
+        yield from log.warnings
+        if log.rank != log.worker.rank:
+            yield f"this is a second engine in the same run; its own rank is {log.worker.rank}"
+        if not self.phases:
+            yield "the engine ran no step"
+        if not log.closed:
+            fate = "was killed" if log.has_ended else "is still running or was killed"
+            yield f"the engine {fate}, so its last moments may be missing"
+        if log.damaged_records:
+            yield f"damaged records were skipped ({log.damaged_records}), so steps may be missing"
+        if log.overhead and log.overhead.dropped_steps:
+            yield f"{log.overhead.dropped_steps:,} steps are missing, as the disk took nothing for a while"
+        if log.overhead and log.overhead.skipped_observations:
+            skipped = log.overhead.skipped_observations
+            yield f"to keep its cost down the probe left {skipped:,} new passes unobserved, and they are estimated"
+        if log.overhead and log.overhead.estimated_steps:
+            some = f"{log.overhead.estimated_steps:,} of {sum(tally.count for tally in log.phases.values()):,} steps"
+            yield f"to stay within --max-overhead the probe took only the sizes of {some}, so figures are estimated"
+        if log.startup and log.startup.cache and log.startup.cache.failed_saves:
+            yield "the engine failed to save its compiled model, so the next start will compile again"
+        if log.late_compiles:
+            names = ", ".join(dict.fromkeys(late.function or "unnamed" for late in log.late_compiles))
+            yield f"compiling while serving took {sum(late.wall_ns for late in log.late_compiles) / 1e9:.1f} s: {names}"
+        if hidden := [name for layer in self.weights for name in layer.unseen]:
+            more = f" and {len(hidden) - 1} more" if len(hidden) > 1 else ""
+            yield f"some parameters were not seen being read, so are unused or missing here: {hidden[0]}{more}"
+        if self.is_recording:
+            yield from self._warnings_of_recording()
+            return
+        other = total(entry for entry in self.entries if entry.terms == ("other",)).bytes
+        if other and (share := other / (total(self.entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
+            yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
+
+    def _warnings_of_recording(self) -> Iterator[str]:
+        yield from self.traces.warnings()
+        yield from impossible_bandwidths(self.entries, self.log.worker.device)
+
+
+@dataclass(frozen=True)
+class Report:
+    ranks: list[RankReport]
+    phases: dict[tuple[int, Phase], PhaseSums]
+    entries: list[Entry]
+    warnings: list[str]
+    skews: list[Skew] = field(default_factory=list)
+
+
+def rank_reports(run: Run) -> list[RankReport]:
+    if not run.ranks:
+        cause = "its rank files are damaged" if run.unreadable_files else "no engine was seen"
+        raise InputError(f"{run.directories[0]}: holds no ledger, as {cause}")
+    return [RankReport(log) for log in run.ranks]
+
+
+def build_report(run: Run, rank: int | None = None, phase: str | None = None, layer: int | None = None) -> Report:
+    """Filters that are None keep everything."""
+    everyone = rank_reports(run)
+    ranks = [report for report in everyone if rank in (None, report.log.rank)]
+    phases = {
+        (report.log.rank, name): sums
+        for report in ranks
+        for name, sums in report.phases.items()
+        if phase in (None, name)
+    }
+    entries = [e for report in ranks for e in report.entries if phase in (None, e.phase) and layer in (None, e.layer)]
+    for kind, wanted, found in (("rank", rank, ranks), ("phase", phase, phases), ("layer", layer, entries)):
+        if wanted is not None and not found:
+            in_life = f" in life {run.life} of {run.lives}; --life N chooses another" * (run.lives > 1)
+            raise InputError(f"{run.directories[0]}: has no {kind} {wanted}{in_life}")
+
+    warnings = list(run_warnings(run))
+    warnings += [f"rank {report.log.rank}: {message}" for report in ranks for message in report.warnings()]
+    skews = find_skews([report.log for report in ranks], phases, entries, whole_steps=layer is None)
+    return Report(ranks, phases, entries, warnings, skews)

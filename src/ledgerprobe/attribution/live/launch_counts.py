@@ -1,0 +1,54 @@
+"""What one launch is on the device: its kernels and copies where those are known, and else by its operator."""
+
+from typing import NamedTuple
+
+from ledgerprobe.attribution.live.operator_kernels import work_of
+from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.kernels import function_name
+from ledgerprobe.ledger.program import COMBO, Launch, Node, Observation
+from ledgerprobe.store.reader import RankLog
+
+
+class Counts(NamedTuple):
+    kernels: int | None
+    copies: int | None
+    in_graph: bool
+    host_launches: int
+    basis: str
+    hides_kernels: bool = False  # in a child or conditional graph, or an operator whose kernels follow its sizes
+
+
+def counts_of(observation: Observation, log: RankLog) -> list[Counts]:
+    """A replay is one host launch, which its first launch carries."""
+    program, on_cpu = log.programs[observation.program], log.worker.device == "cpu"
+    counts, previous_graph = [], None
+    for index, (launch, extents) in enumerate(
+        zip(program.launches, observation.extents_by_launch(program), strict=True)
+    ):
+        in_graph, nodes = launch.graph is not None, observation.nodes_of(index)
+        host_launches = int(not in_graph or launch.graph != previous_graph)
+        previous_graph = launch.graph
+        if launch.kind == "graph":
+            counts.append(Counts(None, None, True, host_launches, "operators"))
+        elif nodes is None and on_cpu:
+            counts.append(Counts(1, 0, in_graph, host_launches, "operators"))
+        elif nodes is None:
+            kernels, copies, has_more = work_of(launch, extents, log.model)
+            basis = "kernels" if launch.kind in ("compiled", "triton", "copy") else "operators"
+            counts.append(Counts(kernels, copies, in_graph, host_launches if in_graph else kernels, basis, has_more))
+        else:
+            kinds = [node.kind for node in nodes]
+            copies = kinds.count("memcpy") + kinds.count("memset")
+            counts.append(Counts(kinds.count("kernel"), copies, True, host_launches, "kernels", "nested" in kinds))
+    return counts
+
+
+def launch_name(launch: Launch, nodes: list[Node] | None, timed_kernels: tuple[str, ...] | None) -> str:
+    """An operator is followed by its kernels, where those are known."""
+    if launch.kind in ("compiled", "triton"):
+        return launch.name
+    if launch.kind == "node":
+        return function_name(launch.name)
+    kernels = [node.name for node in nodes if node.kind == "kernel"] if nodes else timed_kernels
+    name = f"{launch.name} > {', '.join(dict.fromkeys(map(function_name, kernels)))}" if kernels else launch.name
+    return name + COMBO * rules.is_quantising_product(launch.name)

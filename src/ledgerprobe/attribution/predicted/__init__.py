@@ -1,0 +1,1 @@
+"""Launches that are predicted from a config, with no engine running."""

@@ -1,0 +1,1 @@
+"""The rule table, which tells a launch's terms from its names."""

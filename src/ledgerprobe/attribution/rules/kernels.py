@@ -1,0 +1,111 @@
+"""Loads kernels.toml and a user's additions, and answers from them."""
+
+import re
+from collections.abc import Iterable
+from functools import cache
+from importlib.resources import files
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from ledgerprobe.ledger.figures import TERMS
+
+_RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")
+_ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
+_MANGLED_PART = re.compile(r"L?(\d+)")
+_LONGEST_NAME_SEARCHED = 8192
+
+
+class _KernelRule(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    template: str = ""
+    terms: frozenset[str] = frozenset()
+    shape: str = ""
+
+
+class Idiom(msgspec.Struct, forbid_unknown_fields=True):
+    letters: str
+    terms: frozenset[str]
+
+
+class OperatorSignature(msgspec.Struct, forbid_unknown_fields=True):
+    operator: str
+    uses: str
+    result: Literal["first", "product", "rows", "index", "sum", "broadcast"] | None = None
+
+
+class _UserRules(msgspec.Struct, forbid_unknown_fields=True):
+    kernels: list[_KernelRule] = []
+
+
+class _Rules(_UserRules):
+    besides: list[_KernelRule] = []
+    idioms: list[Idiom] = []
+    signatures: list[OperatorSignature] = []
+
+
+class KernelFamily(NamedTuple):
+    terms: frozenset[str] = frozenset()
+    shape: str = ""
+
+
+_RULES = msgspec.toml.decode(files(__package__).joinpath("kernels.toml").read_bytes(), type=_Rules)
+IDIOMS = _RULES.idioms
+
+
+class KernelRules:
+    def __init__(self, users_toml: str = "") -> None:
+        """Raises ValueError, with the cause, if the user's rules cannot be used."""
+        try:
+            users = msgspec.toml.decode(users_toml, type=_UserRules).kernels
+            for rule in users:
+                re.compile(rule.name), re.compile(rule.template)
+                if unknown := rule.terms - set(TERMS):
+                    raise ValueError(f"{min(unknown)!r} is not a term; the terms are {', '.join(TERMS)}")
+        except (msgspec.DecodeError, re.error, RecursionError) as error:
+            raise ValueError(str(error)) from error
+        self._users = users
+        self._unused = list(users)
+        self._known: dict[str, KernelFamily] = {}
+
+    def family(self, name: str) -> KernelFamily:
+        if name not in self._known:
+            function, whole = function_name(name), name[:_LONGEST_NAME_SEARCHED]
+            own = function.rpartition("::")[2]
+            searched = [(rule, function) for rule in self._users]
+            searched += [(rule, function if "::" in rule.name else own) for rule in _RULES.kernels]
+            matching = (
+                rule
+                for rule, text in searched
+                if re.search(rule.name, text, re.IGNORECASE) and re.search(rule.template, whole, re.IGNORECASE)
+            )
+            first = next(matching, None)
+            self._unused = [rule for rule in self._unused if rule is not first]
+            besides = [] if first in self._users else [r.terms for r in _RULES.besides if re.search(r.name, own)]
+            self._known[name] = KernelFamily(first.terms.union(*besides), first.shape) if first else KernelFamily()
+        return self._known[name]
+
+    def unused_patterns(self, names: Iterable[str]) -> list[str]:
+        """Of the user's rules that decide none of these names, nor any that was asked about before."""
+        for name in names if self._unused else ():
+            self.family(name)
+        return [rule.name for rule in self._unused]
+
+
+def function_name(name: str) -> str:
+    """Without its return type, template arguments and parameters, which name other things."""
+    name = name[:_LONGEST_NAME_SEARCHED]
+    if not name.startswith("_Z"):
+        return re.split(r"[<(]", _ANONYMOUS.sub("", _RETURN_TYPE.sub("", name)))[0][:300] or name[:300]
+    parts, at = [], 3 if name.startswith("_ZN") else 2
+    while (length := _MANGLED_PART.match(name, at)) and len(length[1]) < 4:
+        at = length.end() + int(length[1])
+        parts.append(name[length.end() : at])
+        if not name.startswith("_ZN"):
+            break
+    return "::".join(parts)[:300] or name[:300]
+
+
+@cache
+def signature_of(operator: str) -> OperatorSignature | None:
+    return next((rule for rule in _RULES.signatures if re.search(rule.operator, operator, re.IGNORECASE)), None)

@@ -1,0 +1,1 @@
+"""The ledger of a recording, whose kernels are placed by their order."""

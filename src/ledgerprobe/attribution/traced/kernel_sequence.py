@@ -1,0 +1,93 @@
+"""A step's kernels in order, with the terms that their names and operators give them."""
+
+import re
+from collections.abc import Sequence, Set
+
+from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.kernels import IDIOMS, KernelRules
+from ledgerprobe.attribution.tensorrt.layer_names import NVTX_PREFIX
+from ledgerprobe.ledger.trace import Activity
+
+Terms = frozenset[str]
+
+MIXING = frozenset({"attention", "kv_write", "linear_attention"})
+FEED_FORWARD = frozenset({"activation", "routing", "moe"})
+PRODUCTS = frozenset({"gemm", "moe"})
+_NOTHING: Terms = frozenset()
+
+
+class KernelSequence:
+    """Positions count kernels alone; `indices` leads back to the activities, which include copies."""
+
+    def __init__(self, activities: Sequence[Activity], kernel_rules: KernelRules, ordered: bool = True) -> None:
+        self.indices = [index for index, activity in enumerate(activities) if activity.kind == "kernel"]
+        self.kernels = [activities[index] for index in self.indices]
+        families = [kernel_rules.family(kernel.name) for kernel in self.kernels]
+        self.shapes = [family.shape for family in families]
+        self.terms = [
+            _with_operators(family.terms, kernel) if kernel.operators else family.terms
+            for family, kernel in zip(families, self.kernels, strict=True)
+        ]
+        if ordered:
+            self._mark_idioms()
+        # Plain attention is two products around a softmax.
+        self.has_attention_kernels = any(terms & MIXING for terms in self.terms)
+
+    def __len__(self) -> int:
+        return len(self.terms)
+
+    def first(self, wanted: Set[str], start: int, end: int) -> int | None:
+        return self._search(wanted, range(start, end))
+
+    def last(self, wanted: Set[str], start: int, end: int) -> int | None:
+        return self._search(wanted, range(end - 1, start - 1, -1))
+
+    def has(self, wanted: Set[str], start: int, end: int) -> bool:
+        return self.first(wanted, start, end) is not None
+
+    def products(self, start: int, end: int, wanted: Set[str] = frozenset({"gemm"})) -> list[int]:
+        return [at for at in range(start, end) if not self.terms[at].isdisjoint(wanted) and self.shapes[at] != "g"]
+
+    def is_unknown(self, at: int) -> bool:
+        """No rule knows it, so it may be anything, a product included."""
+        return not (self.terms[at] or self.shapes[at])
+
+    def start_of_norm(self, at: int, limit: int) -> int:
+        """An unfused norm is several kernels."""
+        while at > limit and self.shapes[at] in set("pmrsaxc") and self.terms[at - 1] == self.terms[at]:
+            at -= 1
+        return at
+
+    def _search(self, wanted: Set[str], positions: range) -> int | None:
+        for at in positions:  # several times quicker than a generator, over so few
+            if not self.terms[at].isdisjoint(wanted):
+                return at
+        return None
+
+    def _mark_idioms(self) -> None:
+        letters = "".join(
+            "G" if "gemm" in terms else "Q" if terms == {"quant"} else "." if terms or not shape else shape
+            for terms, shape in zip(self.terms, self.shapes, strict=True)
+        )
+        for idiom in IDIOMS:
+            for match in re.finditer(idiom.letters, letters):
+                self.terms[match.start() : match.end()] = [idiom.terms] * len(match[0])
+
+
+def _operators(activity: Activity) -> list[str]:
+    """TensorRT's layers are named by module path, which the rules for operators would misread."""
+    return [name for name in activity.operators if not name.startswith(NVTX_PREFIX)]
+
+
+def operator_terms(activity: Activity) -> Terms:
+    return next(filter(None, map(rules.operator_terms, reversed(_operators(activity)))), _NOTHING)
+
+
+def _with_operators(terms: Terms, kernel: Activity) -> Terms:
+    """A kernel's name is the more exact; its operator speaks for one that could serve anything."""
+    if terms - {"gemm", "softmax"} or kernel.name.startswith("triton_"):
+        return terms
+    if not terms:
+        return operator_terms(kernel)
+    enclosing = _NOTHING.union(*map(rules.operator_terms, _operators(kernel)))
+    return enclosing & MIXING or terms

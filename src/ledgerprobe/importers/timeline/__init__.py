@@ -1,0 +1,1 @@
+"""Cuts any reader's events into steps."""

@@ -1,0 +1,84 @@
+"""A diff as one HTML page, with a view for each rank and step compared."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from ledgerprobe.analysis.advice.findings import advise
+from ledgerprobe.analysis.advice.phase_view import PhaseView
+from ledgerprobe.analysis.compare.coverage import cover_the_same
+from ledgerprobe.analysis.compare.diff import Diff, RankDiff
+from ledgerprobe.analysis.compare.like_for_like import SameStep
+from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.attribution.gpus import find_gpu
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, in_term_order
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.outputs.html import charts
+from ledgerprobe.outputs.html.page import Cell, render
+from ledgerprobe.outputs.html.report import verdict_rows
+from ledgerprobe.outputs.terminal import diff as diff_table
+from ledgerprobe.outputs.terminal.text import count, kernel_name
+
+
+def diff_page(diff: Diff, gate_failures: Sequence[str]) -> str:
+    several = len(diff.ranks) > 1
+    views = []
+    for rank in diff.ranks:
+        views += [_view(rank, step, several) for step in rank.steps] or [_view(rank, None, several)]
+    for view in views[:1]:
+        view["is_first"] = True
+    notes = [("Not compared", diff.not_compared), ("Warnings", diff.warnings)]
+    return render("diff.html", title=diff_table.headline(diff), views=views, notes=notes, gate_failures=gate_failures)
+
+
+def _view(rank: RankDiff, step: SameStep | None, names_rank: bool) -> dict[str, Any]:
+    sides = [("A", step.before), ("B", step.after)] if step else []
+    gpus = {find_gpu(side.log.worker.device) for side in (rank.before, rank.after)}
+    phase = step.shape.phase if step else None
+    return {
+        "label": f"rank {rank.rank} " * names_rank + (phase or "kernels"),
+        "is_first": False,
+        "shape": diff_table.describe_shape(step.shape) if step else "the runs share no step",
+        "sides": list(diff_table.side_rows(rank)),
+        "totals": [*(diff_table.step_rows(step) if step else ()), *diff_table.time_rows(rank)],
+        "why_cold": rank.why_cold and f"B was {rank.after.cache.state}: {rank.why_cold}",
+        "bars": charts.byte_bars(sides, 1),
+        "roofline": charts.roofline(sides, gpus.pop() if len(gpus) == 1 else None),
+        "heat_maps": _heat_maps(step) if step else [],
+        "verdicts": list(zip(_verdicts(rank.before, phase), _verdicts(rank.after, phase), strict=False)),
+        "kernel_headings": ["kernel", "terms", "status", "launches in A", "launches in B", "change"],
+        "kernel_rows": _kernel_rows(rank),
+    }
+
+
+def _heat_maps(step: SameStep) -> list[charts.HeatMap]:
+    """Where only one side knows a launch's bytes, they would show as a change."""
+    maps = charts.heat_maps(step.after, 1, step.before)
+    return [each for each in maps if each.measure != "bytes" or cover_the_same(step, BYTE_COLUMNS)]
+
+
+def _verdicts(side: RankReport, phase: Phase | None) -> list[dict[str, Any]]:
+    phase = phase or next(iter(side.phases), None)
+    return verdict_rows(advise(PhaseView(side, phase))) if phase else []
+
+
+def _kernel_rows(rank: RankDiff) -> list[list[Cell]]:
+    """Launches in one forward pass, the changed kernels first."""
+    old: Counter[str] = Counter()
+    new: Counter[str] = Counter()
+    terms: dict[str, set[str]] = {}
+    for counts, side in ((old, rank.before), (new, rank.after)):
+        for kernel, launches in side.kernels.items():
+            counts[kernel.name] += launches
+            terms.setdefault(kernel.name, set()).update(kernel.terms)
+    changes = {change.name: change.kind.removeprefix("kernel_") for change in rank.kernels}
+    return [
+        [
+            Cell(kernel_name(name), None, name),
+            Cell(" ".join(in_term_order(terms[name]))),
+            Cell(changes.get(name, "same" if old[name] == new[name] else "")),
+            *(Cell(count(launches), launches) for launches in (old[name], new[name])),
+            Cell(f"{change:+,}" if (change := new[name] - old[name]) else "0", change),
+        ]
+        for name in sorted(terms, key=lambda name: (name not in changes, -abs(new[name] - old[name]), name))
+    ]

@@ -1,0 +1,1 @@
+"""JSON documents, which docs/schema.json describes."""

@@ -1,0 +1,115 @@
+"""A report as JSON. docs/schema.json describes it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ledgerprobe.analysis.advice.findings import advise_on
+from ledgerprobe.analysis.compare.planned_steps import settings_of
+from ledgerprobe.analysis.report.cache_state import explain_miss
+from ledgerprobe.analysis.report.ranks import RankReport, Report
+from ledgerprobe.analysis.report.rows import RowKey, divisor
+from ledgerprobe.ledger.figures import COLUMNS, Figures
+from ledgerprobe.outputs.json.findings import advice_documents
+from ledgerprobe.outputs.terminal.launches import launch_documents, probe_document
+from ledgerprobe.outputs.terminal.skew import skew_documents
+
+SCHEMA = 1
+Json = dict[str, Any]
+
+
+def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None) -> Json:
+    first = report.ranks[0].log.worker
+    documents = row_documents(report, rows, per)
+    whole = Figures()
+    for figures in rows.values():
+        whole.add(figures)
+    totals = figures_document(whole)
+    if per:
+        known = {column: [row[column] for row in documents if row[column] is not None] for column in whole.values}
+        totals |= {column: sum(values) if values else None for column, values in known.items()}
+        totals["weight_bytes_range"] = None
+    return {
+        "schema": SCHEMA,
+        "per": per or "run",
+        "run": {name: getattr(first, name) for name in ("engine", "engine_version", "model", "device", "emulated")},
+        "ranks": [rank_document(rank) for rank in report.ranks],
+        "phases": [{"rank": rank, "phase": phase, **asdict(sums)} for (rank, phase), sums in report.phases.items()],
+        "rows": documents,
+        "totals": totals,
+        **advice_documents(advise_on(report)),
+        "launches": launch_documents(report),
+        "skew": skew_documents(report),
+        "warnings": report.warnings,
+    }
+
+
+def row_documents(report: Report, rows: dict[RowKey, Figures], per: str | None) -> list[Json]:
+    return [
+        {
+            "rank": at.rank,
+            "phase": at.phase,
+            "layer": at.layer,
+            "terms": list(at.terms),
+            **({} if at.name is None else {"name": at.name}),
+            **figures_document(figures, divisor(report, at, per)),
+        }
+        for at, figures in rows.items()
+    ]
+
+
+def figures_document(figures: Figures, per: int | None = 1) -> Json:
+    def divided(value: int | None) -> float | None:
+        if value is None or per is None:
+            return None
+        return value // per if value % per == 0 else value / per
+
+    weights, (below, above) = figures.get("weight_bytes") or 0, figures.weight_spread
+    return {
+        **{column: divided(figures.get(column)) for column in COLUMNS},
+        "weight_bytes_range": [divided(weights - below), divided(weights + above)] if below or above else None,
+        "bytes_per_second": figures.bytes_per_second,
+        "basis": dict(figures.basis),
+        "partial": sorted(figures.partial),
+    }
+
+
+def rank_document(rank: RankReport) -> Json:
+    log, startup = rank.log, rank.log.startup
+    return {
+        "rank": log.rank,
+        **{name: getattr(log.worker, name) for name in ("engine", "engine_version", "model", "device", "host")},
+        "emulated": log.worker.emulated,
+        "not_real": log.worker.not_real,
+        "life": log.life,
+        "source": log.worker.source,
+        "layers": rank.traces.layers_found or len(rank.weights) or None,
+        "attributed": rank.attributed
+        and {**rank.attributed._asdict(), "largest_unknown": [k._asdict() for k in rank.attributed.largest_unknown]},
+        "compile_cache": _cache_document(rank),
+        "fingerprint": rank.fingerprint,
+        "startup_ns": startup and startup.wall_ns,
+        "weights_load_ns": startup and startup.weights_ns,
+        "kv_cache_tokens": startup and startup.kv_cache_tokens,
+        "settings": settings_of(rank),
+        "compiles_while_serving": [asdict(late) for late in log.late_compiles],
+        "weights_seen": [{**asdict(layer), "share": layer.share} for layer in rank.weights],
+        **probe_document(rank),
+    }
+
+
+def _cache_document(rank: RankReport) -> Json:
+    cache = rank.log.startup.cache if rank.log.startup else None
+    counts = ("artifacts_loaded", "artifacts_built", "graphs_loaded", "graphs_compiled")
+    return {
+        "state": rank.cache.state,
+        "reason": rank.cache.reason,
+        "evidence": cache
+        and {name: getattr(cache, name) for name in (*counts, "autotuner_hits", "autotuner_misses", "load_failures")},
+        "save_failed": cache and cache.failed_saves > 0,
+        "compile_ns": cache and cache.compile_ns,
+        "load_ns": cache and cache.load_ns,
+        "key": cache and cache.key,
+        "why_cold": explain_miss(cache),
+        "miss_causes": [asdict(change) for change in cache.nearest_changes] if cache else [],
+        "factors": cache.factors if cache else {},
+    }

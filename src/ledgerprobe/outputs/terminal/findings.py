@@ -1,0 +1,110 @@
+"""Bounds, fusion verdicts and findings in words, and for the terminal."""
+
+from collections.abc import Iterator, Sequence
+from textwrap import wrap
+
+from rich.console import Console
+
+from ledgerprobe.analysis.advice.bound import Bound
+from ledgerprobe.analysis.advice.findings import Advice, Finding
+from ledgerprobe.analysis.advice.verdicts import Verdict
+from ledgerprobe.outputs.shares import has_all_bytes
+from ledgerprobe.outputs.terminal import text
+from ledgerprobe.outputs.terminal.text import count, duration, say, scaled
+
+_PROSE_WIDTH = 120
+
+
+def bound_words(bound: Bound) -> str:
+    if bound.limit == "unknown":
+        return f"Bound unknown: {bound.reason}."
+    return f"{bound.limit.capitalize()}-bound, {bound.basis}: {bound.reason}."
+
+
+def evidence_words(advice: Advice) -> str:
+    return f"from the launches {'predicted' if advice.view.whole.basis.get('kernels') == 'config' else 'seen'}"
+
+
+def verdict_words(verdict: Verdict) -> str:
+    if not verdict.launches:
+        return "not seen"
+    partners = "+".join(verdict.fused_with)
+    part = f" in {verdict.fused_launches / verdict.launches:.0%}" * (verdict.fused_launches < verdict.launches)
+    if verdict.verdict == "fused_with":
+        return f"fused with {partners}{part}"
+    return verdict.verdict.replace("_", " ") + f"; with {partners}{part}" * bool(partners)
+
+
+def above_floor(advice: Advice, verdict: Verdict) -> list[str]:
+    """Launches and bytes, and time where it was measured."""
+    amounts = (verdict.launches_above_floor, verdict.bytes_above_floor, verdict.time_above_floor_ns)
+    launches, moved, time = (amount and amount / advice.view.steps for amount in amounts)
+    return [count(launches), scaled(moved, "B"), *["0" if time == 0 else duration(time)] * bool(advice.view.kernel_ns)]
+
+
+def saving_words(advice: Advice, finding: Finding) -> str:
+    time, moved, launches = (amount and amount / advice.view.steps for amount in finding.saving)
+    shares = advice.shares(finding.saving)
+    parts = []
+    if time:
+        parts.append(f"{duration(time)} ({shares.time_ns:.1%} of the step)")
+    if launches:
+        parts.append(f"{count(launches)} launch{'es' * (launches != 1)}" + f" ({shares.launches:.0%})" * (not time))
+    if moved:
+        share, known = shares.activation_bytes, "known " * (not has_all_bytes(advice.view.whole))
+        of_all = "" if time or share is None else f" ({share:.2%} of the {known}bytes)"
+        parts.append(f"{scaled(moved, 'B')} of activations{of_all}")
+    return f"saves at most {', '.join(parts)}" if parts else "its worth needs device times"
+
+
+def finding_lines(advice: Sequence[Advice]) -> Iterator[str]:
+    for own in advice:
+        place = f"rank {own.view.rank.log.rank}, {own.view.phase}"
+        yield f"{place}: {bound_words(own.bound)}"
+        yield from (f"{place}: {finding.title}: {saving_words(own, finding)}" for finding in own.findings)
+
+
+def print_advice(advice: Advice, output: Console) -> None:
+    unit = f"{advice.view.phase}, {'per step' if advice.view.sums.steps else 'in all'}"
+    if any(verdict.launches for verdict in advice.verdicts):
+        say(output, f"fusion in {unit}, {evidence_words(advice)}", "bold")
+        _print_verdicts(advice, output)
+        say(output)
+    say(output, f"findings in {unit}", "bold")
+    _paragraph(output, bound_words(advice.bound), 0)
+    print_findings(advice, output)
+    say(output)
+
+
+def print_findings(advice: Advice, output: Console) -> None:
+    for number, finding in enumerate(advice.findings, 1):
+        say(output, f"{number:>2}. {finding.title}: {saving_words(advice, finding)}")
+        _paragraph(output, finding.detail, 4, "dim")
+        if finding.setting:
+            _paragraph(output, f"try: {finding.setting}", 4, "cyan")
+    if not advice.findings:
+        say(output, "No change was found that would save 1% of the step.")
+
+
+def _paragraph(output: Console, words: str, indent: int, style: str = "") -> None:
+    for line in wrap(words, max(min(output.width, _PROSE_WIDTH) - indent, 20), break_on_hyphens=False):
+        say(output, " " * indent + line, style)
+
+
+def _print_verdicts(advice: Advice, output: Console) -> None:
+    headings = ["launches", "launches\nabove floor", "bytes\nabove floor"]
+    table = text.new_table(["term", "verdict", "shown by"], headings + ["time\nat most"] * bool(advice.view.kernel_ns))
+    for verdict in advice.verdicts:
+        if verdict.launches:
+            proof = _proof([name for name, _ in verdict.kernels.most_common()])
+            launches = count(verdict.launches / advice.view.steps)
+            cells = [verdict.title, verdict_words(verdict), proof, launches, *above_floor(advice, verdict)]
+            text.add_row(table, cells)
+    output.print(table)
+    if unseen := [verdict.title for verdict in advice.verdicts if not verdict.launches]:
+        say(output, f"unknown, as no launch was seen: {', '.join(unseen)}", "dim")
+
+
+def _proof(names: Sequence[str]) -> str:
+    more = f" +{len(names) - 1}" * (len(names) > 1)
+    return text.kernel_name(names[0], 44 - len(more)) + more

@@ -1,0 +1,88 @@
+"""The launch term, the overlap of host and device, and the probe's own cost: as JSON, and for the terminal."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from ledgerprobe.analysis.report.graph_coverage import GraphCoverage, launch_term, overlaps_scheduling
+from ledgerprobe.analysis.report.ranks import RankReport, Report
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.timing import StepTimes
+from ledgerprobe.outputs.terminal.text import count, duration, plural
+
+
+def launch_documents(report: Report) -> list[dict[str, Any]]:
+    ranks = {rank.log.rank: rank for rank in report.ranks}
+    documents = []
+    for number, phase in report.phases:
+        times = _step_times(ranks[number], phase)
+        overlap = times and {name: value for name, value in times._asdict().items() if name != "phase"}
+        term = launch_term(ranks[number], phase)
+        documents.append({"rank": number, "phase": phase, **term._asdict(), "device_time": overlap})
+    return documents
+
+
+def probe_document(rank: RankReport) -> dict[str, Any]:
+    log = rank.log
+    return {
+        "overlapped_scheduling": overlaps_scheduling(rank),
+        "graphs_captured": None if rank.is_recording else len(log.graphs),
+        "capture_ns": log.startup and log.startup.capture_ns,
+        "timed_steps": None if rank.is_recording else len(log.timed_steps),
+        "overhead": log.overhead and asdict(log.overhead),
+    }
+
+
+def probe_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
+    log = rank.log
+    if log.graphs:
+        took = f" in {duration(log.startup.capture_ns)}" if log.startup and log.startup.capture_ns else ""
+        yield "CUDA graphs", f"{len(log.graphs):,} captured{took}"
+    if (overlaps := overlaps_scheduling(rank)) is not None:
+        yield "scheduling", "overlaps the device's work" if overlaps else "does not overlap the device's work"
+    if log.timed_steps:
+        yield "kernel timing", f"from {plural(len(log.timed_steps), 'step')}; --timed shows those alone, as measured"
+    steps = sum(tally.count for tally in log.phases.values())
+    if (overhead := log.overhead) and steps:
+        each = duration((overhead.counting_ns + overhead.writing_ns) / steps)
+        observing = duration(overhead.observing_ns + overhead.kernel_timing_ns)
+        yield "probe's cost", f"{each} a step to count, and at most {observing} in all to observe, measured"
+
+
+def describe_launches(rank: RankReport, phase: Phase) -> Iterator[str]:
+    term = launch_term(rank, phase)
+    if term.steps and term.graph_steps is not None and (term.graph_steps or rank.log.worker.device != "cpu"):
+        yield from _describe_graphs(term, term.steps, term.graph_steps, rank, phase)
+    if times := _step_times(rank, phase):
+        idle = f", then idle {duration(times.idle_ns / times.gaps)}" if times.gaps else ""
+        yield (
+            f"device: {duration(times.device_ns / times.steps)} a step{idle}; it hid "
+            f"{duration(times.hidden_ns / times.steps)} of the host's {duration(times.host_ns / times.steps)} "
+            f"(measured on {plural(times.steps, 'step')})"
+        )
+
+
+def _describe_graphs(
+    term: GraphCoverage, steps: int, graph_steps: int, rank: RankReport, phase: Phase
+) -> Iterator[str]:
+    bases = {entry.figures.basis.get("kernels") for entry in rank.entries if entry.phase == phase}
+    counted = " and ".join(basis for basis in ("kernels", "operators") if basis in bases) or "launches"
+    parts, padded_tokens = [], rank.phases[phase].padded_tokens
+    if term.kernels and term.host_launches is not None:
+        parts.append(f"{count(term.host_launches / steps)} host launches for {count(term.kernels / steps)} {counted}")
+    if graph_steps and term.kernels and term.graph_kernels:
+        parts.append(
+            f"in graphs: {graph_steps / steps:.0%} of steps, {term.graph_kernels / term.kernels:.0%} of {counted}"
+        )
+    if term.padding_tokens and padded_tokens:
+        parts.append(f"{term.padding_tokens / padded_tokens:.1%} of rows are padding")
+    if parts:
+        yield "; ".join(parts)
+    if term.eager_steps:
+        yield "ran eagerly: " + "; ".join(f"{plural(n, 'step')} ({why})" for why, n in term.eager_steps.items())
+    if graph_steps and term.eager_kernels:
+        yield "outside graphs: " + ", ".join(f"{count(n / steps)} in {at}" for at, n in term.eager_kernels.items())
+
+
+def _step_times(rank: RankReport, phase: Phase) -> StepTimes | None:
+    return next((times for times in rank.log.step_times if times.phase == phase and times.steps > 0), None)

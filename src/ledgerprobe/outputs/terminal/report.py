@@ -1,0 +1,213 @@
+"""A report for the terminal."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from rich.console import Console
+
+from ledgerprobe.analysis.advice.findings import advise_on
+from ledgerprobe.analysis.compare.planned_steps import settings_of
+from ledgerprobe.analysis.report.cache_state import explain_miss
+from ledgerprobe.analysis.report.phases import PhaseSums
+from ledgerprobe.analysis.report.ranks import RankReport, Report
+from ledgerprobe.analysis.report.rows import RowKey, divisor
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.outputs.shares import Shares
+from ledgerprobe.outputs.terminal import text
+from ledgerprobe.outputs.terminal.findings import print_advice
+from ledgerprobe.outputs.terminal.launches import describe_launches, probe_facts
+from ledgerprobe.outputs.terminal.settings_line import describe_settings
+from ledgerprobe.outputs.terminal.skew import print_skew
+from ledgerprobe.outputs.terminal.text import count, duration, layer_label, plural, say, scaled
+
+_HEADINGS = {
+    "kernels": "engine's\nlaunches",
+    "host_launches": "from the\nhost",
+    "copies": "copies",
+    "weight_bytes": "engine's\nweights",
+    "activation_bytes": "engine's\nactivations",
+    "kv_bytes": "engine's\nKV",
+    "dram_bytes": "measured\nDRAM",
+    "flops": "model's\nFLOPs",
+    "device_ns": "device\ntime",
+    "copy_ns": "in\ncopies",
+}
+_ALWAYS = ("kernels", *BYTE_COLUMNS, "dram_bytes")
+_FOLDED_ON = ("kernels", "copies", *BYTE_COLUMNS, "flops")
+_MARKS = {"estimated": "~", "config": "*"}
+_Rows = list[tuple[RowKey, Figures]]
+
+
+def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str, output: Console) -> None:
+    advice = {own.view.rank: own for own in advise_on(report)}
+    for rank in report.ranks:
+        _print_rank(rank, output)
+        own = [row for row in rows.items() if row[0].rank == rank.log.rank]
+        for phase, grouped in groupby(own, lambda row: row[0].phase):
+            in_phase = list(grouped)
+            unit = per if divisor(report, in_phase[0][0], per) else None
+            say(output)
+            say(output, f"{phase}, per {unit}" if unit else f"{phase}, in all", "bold")
+            say(output, describe_steps(report.phases[rank.log.rank, phase]), "dim")
+            for line in describe_launches(rank, phase):
+                say(output, line, "dim")
+            _print_rows(report, in_phase, by, unit, output)
+        say(output)
+        if rank in advice:
+            print_advice(advice[rank], output)
+        if rank.attributed and rank.attributed.largest_unknown:
+            say(output, "Largest kernels with no term, which `import --rules` can name:")
+            for kernel in rank.attributed.largest_unknown:
+                say(output, f"  {duration(kernel.device_ns):>8}  {text.kernel_name(kernel.name)}")
+            say(output)
+    print_skew(report, output)
+    if rows:
+        bases = {figures.basis.get("kernels") for figures in rows.values()}
+        if "estimated" in bases and not any(rank.is_recording for rank in report.ranks):
+            bases.add("operators")  # the probe estimates from its own observations
+        counted = "operators and compiled kernels" if "operators" in bases else "device kernels"
+        if bases == {"config"}:
+            counted = "the kernels that a plan predicts"
+        if "operators" in bases and any(figures.get("graph_kernels") for figures in rows.values()):
+            counted = "kernels in graphs whose nodes were listed, and elsewhere operators and compiled kernels"
+        say(
+            output,
+            f"Launches count {counted}. Unless marked, bytes are derived from operands and times measured.",
+            "dim",
+        )
+        say(output, "Folded layers show one layer.  ~ estimated  * from the config  + partial  - unknown", "dim")
+    for warning in report.warnings:
+        say(output, f"warning: {warning}", "yellow")
+
+
+def _print_rank(rank: RankReport, output: Console) -> None:
+    say(output, describe_rank(rank), "bold")
+    for label, value in rank_facts(rank):
+        say(output, f"  {label:<14} {value}")
+
+
+def describe_rank(rank: RankReport) -> str:
+    worker = rank.log.worker
+    engine = " ".join(filter(None, (worker.engine, worker.engine_version)))
+    model = worker.source if worker.source and worker.model == "unknown" else worker.model
+    known = (f"{model} on {engine}" if engine != "unknown" else model, worker.device_label, f"rank {rank.log.rank}")
+    return ", ".join(part for part in known if part != "unknown")
+
+
+def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
+    if not_real := rank.log.worker.not_real:
+        yield "not real", not_real
+    if startup := rank.log.startup:
+        cache = startup.cache
+        yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"
+        if why := explain_miss(cache):
+            yield "why", why
+        stages = {"weights": startup.weights_ns}
+        if cache:
+            stages |= {
+                "torch.compile": cache.compile_ns,
+                "cache load": cache.load_ns if cache.artifacts_loaded else None,
+            }
+        parts = "".join(f", {name} {duration(time)}" for name, time in stages.items() if time)
+        yield "start-up", f"{duration(startup.wall_ns)} measured{parts}"
+        if startup.kv_cache_tokens is not None:
+            yield "KV capacity", plural(startup.kv_cache_tokens, "token")
+    elif rank.cache.state:
+        yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"
+    if settings := settings_of(rank):
+        yield "settings", describe_settings(settings)
+    yield from probe_facts(rank)
+    yield "fingerprint", rank.fingerprint or text.UNKNOWN
+    if rank.traces.layers_found:
+        yield "layers found", str(rank.traces.layers_found)
+    if shares := rank.attributed:
+        roleless = f", and {shares.gemm_share:.1%} is products of unknown role" * (shares.gemm_share >= 0.0005)
+        yield "attributed", f"{shares.share:.1%} of kernel time has a term{roleless}"
+    by_share: dict[str, list[int]] = {}
+    for layer in rank.weights:
+        by_share.setdefault("100%" if layer.share == 1 else f"{min(layer.share, 0.999):.1%}", []).append(layer.layer)
+    if by_share:
+        yield "weights seen", "; ".join(f"{share} in layers {layer_label(at)}" for share, at in by_share.items())
+
+
+def describe_steps(sums: PhaseSums) -> str:
+    steps, timed_on_device = sums.steps or 1, sums.busy_ns is not None
+    sizes = {"tokens": sums.tokens, "requests": sums.requests, "context": sums.context_tokens}
+    times = {"GPU busy": sums.busy_ns, "idle": sums.idle_ns} if timed_on_device else {"host time": sums.wall_ns}
+    facts = [f"{name} {count(size / steps)}" for name, size in sizes.items() if size is not None]
+    facts += [f"{name} {duration(time / steps)}" for name, time in times.items() if time is not None]
+    lead = f"{plural(sums.steps, 'step')}" if sums.steps else "not whole steps"
+    return f"{lead}; {'on average ' * bool(sums.steps)}{', '.join(facts)}" if facts else lead
+
+
+def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: Console) -> None:
+    labels = {"layer": ["layer", "term"], "term": ["term"], "kernel": ["launch", "term"]}[by]
+    whole = _sum(figures for _, figures in rows)
+    shares = Shares(((at.terms, figures) for at, figures in rows), of_time=whole.get("device_ns") is not None)
+    columns = [c for c in _HEADINGS if whole.get(c) or (c in _ALWAYS and whole.get(c) is not None)]
+    if whole.get("host_launches") == whole.get("kernels"):
+        columns = [column for column in columns if column != "host_launches"]
+    compares_dram = "dram_bytes" in columns and whole.bytes is not None
+    has_rates = any(figures.bytes_per_second for _, figures in rows)
+    extras = ["DRAM over\noperands"] * compares_dram + ["bytes\na second"] * has_rates + [f"share of\n{shares.measure}"]
+    table = text.new_table(labels, [*(_HEADINGS[column] for column in columns), *extras])
+
+    for layers, block in fold_layers(rows):
+        for index, (at, figures) in enumerate(block):
+            first = {
+                "layer": ["" if index else layer_label(layers)],
+                "term": [],
+                "kernel": [text.kernel_name(at.name or "")],
+            }[by]
+            cells = cells_of(figures, columns, len(layers) * (divisor(report, at, per) or 1))
+            ratio = [_ratio(figures.get("dram_bytes"), figures.bytes, ".2f")] * compares_dram
+            ratio += [scaled(figures.bytes_per_second, "B")] * has_rates
+            text.add_row(table, [*first, "+".join(at.terms), *cells, *ratio, shares.cell(figures)])
+        table.add_section()
+    for unit in (per, {"step": "token", "token": "step"}[per]) if per else (None,):
+        if size := divisor(report, rows[0][0], unit):
+            label = [""] * (len(labels) - 1) + [f"per {unit}" if unit else "in all"]
+            text.add_row(table, [*label, *cells_of(whole, columns, size)], "bold")
+    output.print(table)
+
+
+def _sum(parts: Iterable[Figures]) -> Figures:
+    whole = Figures()
+    for figures in parts:
+        whole.add(figures)
+    return whole
+
+
+def _ratio(part: int | None, whole: int | None, style: str) -> str:
+    return format(part / whole, style) if part is not None and whole else text.UNKNOWN
+
+
+def fold_layers(rows: _Rows) -> list[tuple[list[int | None], _Rows]]:
+    """Layers whose rows are identical, times aside, become one block that holds their sums."""
+    blocks: dict[object, list[_Rows]] = {}
+    for position, (layer, grouped) in enumerate(groupby(rows, lambda row: row[0].layer)):
+        block = list(grouped)
+        content = tuple((at.terms, at.name, *map(figures.get, _FOLDED_ON)) for at, figures in block)
+        blocks.setdefault(position if layer is None else content, []).append(block)
+    return [
+        (
+            [block[0][0].layer for block in alike],
+            [(same[0][0], _sum(figures for _, figures in same)) for same in zip(*alike, strict=True)],
+        )
+        for alike in blocks.values()
+    ]
+
+
+def cells_of(figures: Figures, columns: list[str], per: int) -> Iterator[str]:
+    for column in columns:
+        value = figures.get(column)
+        if value is None:
+            yield text.UNKNOWN
+            continue
+        if column.endswith("_ns"):
+            shown = duration(value / per) if value else "0"
+        else:
+            unit = "B" if column.endswith("bytes") else "" if column == "flops" else None
+            shown = count(value / per) if unit is None else scaled(value / per, unit)
+        mark = _MARKS.get(figures.basis.get(column, ""), "") if value else ""
+        yield mark + shown + "+" * (column in figures.partial)

@@ -1,0 +1,1 @@
+"""What needs a CUDA device: graphs and their nodes, device time and NVTX ranges."""

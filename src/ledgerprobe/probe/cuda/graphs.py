@@ -1,0 +1,200 @@
+"""Hooks `torch.cuda.CUDAGraph`: observes each graph while it is captured, and then only notes its replays."""
+
+import hashlib
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache, partial, wraps
+from itertools import chain, compress
+from threading import get_ident
+from typing import Any, Protocol
+
+import torch
+
+from ledgerprobe.ledger.program import CapturedGraph
+from ledgerprobe.probe.cuda.graph_nodes import NodeLister
+from ledgerprobe.probe.cuda.node_mapping import TiedGraph
+from ledgerprobe.probe.messages import cause_of
+from ledgerprobe.probe.observe.call_log import CallLog, Meter, Notes, Scope
+from ledgerprobe.probe.observe.observer import Observer
+from ledgerprobe.probe.observe.signatures import signature
+from ledgerprobe.probe.observe.tensors import TensorMap
+from ledgerprobe.probe.patches import Patches
+
+_REPLAYS_NOTED = 4096  # bounds those that happen outside any step
+_GRAPHS_RECORDED = 20_000
+
+
+class Owner(Protocol):
+    active: bool
+    starting_up: bool
+
+    def new_recording(self, meter: Meter | None) -> CallLog: ...
+    def record(self, kind: str, record: object) -> None: ...
+    def warn(self, message: str) -> None: ...
+    def turn_off(self, error: Exception) -> None: ...
+    def on_capture(self, replaces_graph: bool) -> None: ...
+
+
+class ObservedGraph:
+    """Kept on the engine's graph object, and gone with it."""
+
+    __slots__ = ("broke_in", "notes")
+
+    def __init__(self, notes: Notes, broke_in: Scope | None = None) -> None:
+        self.notes = notes
+        self.broke_in = broke_in  # the wrapper operator inside which its capture ended
+
+
+_UNSEEN = ObservedGraph(
+    Notes(TensorMap(torch.nn.Module()), [(signature("unobserved graph", "graph", None, ()), Scope(), 0)])
+)
+_text_of = lru_cache(maxsize=4096)(repr)
+
+
+class GraphWatch:
+    def __init__(self, owner: Owner, observer: Observer, device: int) -> None:
+        self.captures = 0
+        self.replayed: deque[ObservedGraph] = deque(maxlen=_REPLAYS_NOTED)
+        self._owner = owner
+        self._observer = observer
+        self._device = device
+        self._lister: NodeLister | None = None
+        self._warned: set[str] = set()
+        self._shared: dict[Any, Any] = {}
+        self._summaries: dict[tuple[int, int, bool], CapturedGraph] = {}
+        self._capture: tuple[CallLog, CallLog | None] | None = None  # and the recording that it interrupts
+        self._started_observer = self._in_break = False
+        self._patches = Patches()
+        graph_class = torch.cuda.CUDAGraph
+        self._patches.wrap(graph_class, "capture_begin", self._begin_hook)
+        self._patches.wrap(graph_class, "capture_end", self._end_hook)
+        self._patches.wrap(graph_class, "replay", self._replay_hook)
+
+    @property
+    def is_capturing(self) -> bool:
+        return self._capture is not None
+
+    def close(self) -> None:
+        self._patches.undo()
+
+    def _replay_hook(self, replay: Callable[[Any], None]) -> Callable[[Any], None]:
+        note, observer = self.replayed.append, self._observer
+
+        @wraps(replay)
+        def hooked(graph: Any) -> None:
+            note(seen := getattr(graph, "_ledgerprobe", _UNSEEN))
+            if observer.recording is None:
+                return replay(graph)
+            return self._observe_replay(seen, partial(replay, graph))
+
+        return hooked
+
+    def _observe_replay(self, graph: ObservedGraph, replay: Callable[[], None]) -> None:
+        observer = self._observer
+        if observer.thread != get_ident():
+            return replay()
+        observer.replay(graph.notes, replay)
+        # Between breakable graphs the engine calls the operator's body itself, so no scope would show.
+        if graph.broke_in or self._in_break:
+            observer.scope, self._in_break = graph.broke_in or Scope(), graph.broke_in is not None
+        if graph is _UNSEEN:
+            self._warn_once("a graph was captured before the probe could see it, so its kernels are missing")
+        return None
+
+    def _begin_hook(self, capture_begin: Callable[..., None]) -> Callable[..., None]:
+        @wraps(capture_begin)
+        def hooked(graph: Any, *args: Any, **kwargs: Any) -> None:
+            capture_begin(graph, *args, **kwargs)
+            if self._owner.active:
+                self._safely(self._begin, graph)
+
+        return hooked
+
+    def _end_hook(self, capture_end: Callable[..., None]) -> Callable[..., None]:
+        @wraps(capture_end)
+        def hooked(graph: Any, *args: Any, **kwargs: Any) -> None:
+            if self._observer.thread == get_ident():
+                self._safely(self._end, graph)
+                # Inside an operator torch has lifted the mode, so leaving it must wait for a later graph's end.
+                if self._started_observer and not self._observer.depth:
+                    self._started_observer = False
+                    self._safely(self._observer.stop)
+            capture_end(graph, *args, **kwargs)
+
+        return hooked
+
+    def _safely(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            self._owner.turn_off(error)
+
+    def _begin(self, graph: Any) -> None:
+        observer = self._observer
+        self._owner.on_capture(vars(graph).pop("_ledgerprobe", None) is not None)
+        if observer.thread is None:
+            self._started_observer = True
+            observer.start()
+        if observer.thread == get_ident():
+            self._capture = (self._owner.new_recording(self._working_lister()), observer.recording)
+            observer.recording = self._capture[0]
+
+    def _end(self, graph: Any) -> None:
+        observer, capture, self._capture = self._observer, self._capture, None
+        if capture is None:
+            return
+        recording, observer.recording = capture
+        if observer.error:
+            raise observer.error
+        self.captures += 1
+        notes = self._notes_of(recording)
+        graph._ledgerprobe = ObservedGraph(
+            notes, observer.scope if observer.depth and observer.scope.wrappers else None
+        )
+        if self.captures <= _GRAPHS_RECORDED:
+            self._owner.record("graph", self._summary(notes))
+
+    def _notes_of(self, recording: CallLog) -> Notes:
+        if self._lister and recording.meter:
+            try:
+                tied = TiedGraph(recording, self._lister.topology(), self._observer.scope)
+                return recording.packed(tied.calls, tied.nodes, self._shared)
+            except Exception as error:
+                self._cannot_list(error)
+        return recording.packed(recording.calls, None, self._shared)
+
+    def _summary(self, notes: Notes) -> CapturedGraph:
+        identity = (id(notes.calls), id(notes.nodes), self._owner.starting_up)  # `_shared` keeps both alive
+        if identity not in self._summaries:
+            calls = notes.calls if notes.nodes is None else list(compress(notes.calls, notes.nodes))
+            nodes = list(chain.from_iterable(notes.nodes or ()))
+            if any(node.kind == "nested" for node in nodes):
+                self._warn_once("some graphs hold child or conditional graphs, whose kernels are not counted")
+            content = " ".join([*(called.code or called.name for called, _, _ in calls), *map(_text_of, nodes)])
+            kernels = None if notes.nodes is None else sum(node.kind == "kernel" for node in nodes)
+            digest = hashlib.sha256(content.encode()).hexdigest()[:12]
+            self._summaries[identity] = CapturedGraph(len(calls), kernels, digest, self._owner.starting_up)
+        return self._summaries[identity]
+
+    def _working_lister(self) -> NodeLister | None:
+        if self._lister is None and "cannot list" not in self._warned:
+            try:
+                lister = NodeLister(self._device)
+                lister.topology()
+                self._lister = lister
+            except Exception as error:
+                self._cannot_list(error)
+        return self._lister
+
+    def _cannot_list(self, error: Exception) -> None:
+        cause = cause_of(error)
+        self._warn_once(
+            f"graph nodes cannot be listed, so graphs count operators, not kernels ({cause})", "cannot list"
+        )
+
+    def _warn_once(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._warned:
+            self._warned.add(topic or message)
+            with suppress(Exception):
+                self._owner.warn(message)

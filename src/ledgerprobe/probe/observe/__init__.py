@@ -1,0 +1,1 @@
+"""Watches one run of a segment, and notes every launch with its operands."""

@@ -1,0 +1,78 @@
+"""Puts watchers on the calls that go past PyTorch's dispatcher: compiled kernels, Triton and kernel libraries."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial, wraps
+from types import ModuleType
+from typing import Any
+
+from ledgerprobe.probe.observe import inductor, libraries, triton_kernels, undefined_tensors
+from ledgerprobe.probe.observe.signatures import Describe, Signature
+from ledgerprobe.probe.patches import Patches
+
+Watch = Callable[[Signature | Describe, Callable[..., Any], Sequence[Any], Mapping[str, Any]], Any]
+
+
+class DirectCalls:
+    """The watchers exist only while something is observed. Nothing is imported to put one on."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.library_calls = list(libraries.CALLS)
+        self._watch = watch
+        self._patches = Patches()
+        self._watched: set[ModuleType | str] = set()
+        self._held = False
+
+    def patch(self) -> None:
+        if self._held and self._watched:
+            return
+        if not self._patches.placed:
+            undefined_tensors.restore_for_callers(self._patches)
+        modules = set(inductor.compiled_modules()) - self._watched
+        self._watched |= modules
+        for module, kernel in inductor.kernels_of(modules):
+            self._patches.wrap(module, kernel.name, partial(self._watcher, kernel))
+        for target, describe in triton_kernels.CALLS.items():
+            if found := self._unwatched(target):
+                self._patches.wrap(*found, partial(self._watcher, describe))
+        for target, name in self.library_calls:
+            if found := self._unwatched(target):
+                self._patches.wrap(*found, partial(self._library_watcher, name))
+
+    def unpatch(self) -> None:
+        if not self._held:
+            self._patches.undo()
+            self._watched.clear()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Spares thousands of captures from each putting them on and taking them off."""
+        self._held = True
+        try:
+            yield
+        finally:
+            self._held = False
+
+    def _unwatched(self, target: str) -> tuple[Any, str] | None:
+        module, _, path = target.partition(":")
+        owner: Any = sys.modules.get(module)
+        *parents, name = path.split(".")
+        for parent in parents:
+            owner = getattr(owner, parent, None)
+        if target in self._watched or getattr(owner, name, None) is None:
+            return None
+        self._watched.add(target)
+        return owner, name
+
+    def _library_watcher(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+        return self._watcher(partial(libraries.launch, name, original), original)
+
+    def _watcher(self, what: Signature | Describe, original: Callable[..., Any]) -> Callable[..., Any]:
+        watch = self._watch
+
+        @wraps(original)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            return watch(what, original, args, kwargs)
+
+        return watched

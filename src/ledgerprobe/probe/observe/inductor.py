@@ -1,0 +1,60 @@
+"""Finds Inductor's C++ kernels, which are called past the dispatcher, and reads their signatures."""
+
+import hashlib
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+
+from ledgerprobe.ledger.program import Access
+from ledgerprobe.probe.observe.signatures import Signature, signature
+
+_DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''(.*?)'''\)", re.MULTILINE | re.DOTALL)
+_SIGNATURE = re.compile(r'extern "C"\s+void\s+\w+\((.*?)\)\s*\{', re.DOTALL)
+
+
+def compiled_modules() -> list[ModuleType]:
+    codecache = sys.modules.get("torch._inductor.codecache")  # absent until something is compiled
+    return list(codecache.PyCodeCache.modules) if codecache else []
+
+
+def kernels_of(modules: Iterable[ModuleType]) -> Iterator[tuple[ModuleType, Signature]]:
+    for module in modules:
+        for kernel in _kernels_in(module.__file__):
+            yield module, kernel
+
+
+def autotuner_lookups(modules: Iterable[ModuleType]) -> tuple[int | None, int | None]:
+    """Hits and misses of Triton kernels in the autotuner's cache, or None for both where none looked."""
+    kernels = {
+        id(value): value
+        for module in modules
+        for value in vars(module).values()
+        if type(value).__name__.endswith("Autotuner")
+    }
+    states = [(kernel.autotune_cache_info or {}).get("autotune_cache_state") for kernel in kernels.values()]
+    hits, misses = states.count("hit"), states.count("miss")
+    return (hits, misses) if hits or misses else (None, None)
+
+
+@cache
+def _kernels_in(path: str) -> list[Signature]:
+    return [parse_kernel(name, source) for name, source in _DEFINITION.findall(Path(path).read_text(encoding="utf-8"))]
+
+
+def parse_kernel(name: str, source: str) -> Signature:
+    declared = _SIGNATURE.search(source)
+    if declared is None:
+        raise ValueError(f"cannot read the signature of the compiled kernel {name}")
+    parameters = []
+    for declaration in declared[1].split(","):
+        parameter = declaration.split()[-1].lstrip("*")
+        access: Access = "read" if "const" in declaration else "mutate" if parameter.startswith("in_out") else "write"
+        # Loop counters are x0, x1...; an index that holds a tmpN was itself loaded from memory.
+        indices = re.findall(rf"\b{parameter}(?:\[| \+ )(.*?)(?:\]|, |;)", source[declared.end() :])
+        parameters.append((parameter, access, bool(indices) and all("tmp" in index for index in indices)))
+    # Older versions include their header by its path in the cache.
+    code = hashlib.sha256(re.sub(r"#include .*", "", source).encode()).hexdigest()[:12]
+    return signature(name, "compiled", code, tuple(parameters))

@@ -1,0 +1,1 @@
+"""Follows each step: its segments, the paths they take, and which of them to observe."""

@@ -1,0 +1,1 @@
+"""Sends a run over OpenTelemetry, as metrics and spans."""

@@ -1,0 +1,228 @@
+"""Decides what to send of a run as it is read: which steps become traces, and when metrics are taken."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ledgerprobe.analysis.following.running import RunningLedger
+from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.ledger.step import Phase, Step
+from ledgerprobe.store.reader import RankLog
+from ledgerprobe.telemetry import spans
+from ledgerprobe.telemetry.identity import RankIdentity
+from ledgerprobe.telemetry.metric_points import MILLISECOND, RankSeries
+from ledgerprobe.telemetry.metrics import readings
+from ledgerprobe.telemetry.otlp.outbox import Outbox, Parcel
+from ledgerprobe.telemetry.progress import Checkpoint, Progress
+
+_STARTUP = -1  # its trace's position, before every step's
+_FIRST_REAL_TIME_NS = 10**18  # 2001; an earlier time is on some clock other than the calendar's
+_IDLE_NS = 3600 * 10**9  # a killed engine cannot be told from an idle one, and must not be reported for ever
+_FLUSH_LAG_NS = 10**9
+
+
+@dataclass(frozen=True)
+class ExportSettings:
+    span_interval_ns: int
+    metric_interval_ns: int
+    layer_series: int
+    shift_ns: int = 0
+
+
+class Ledgers:
+    """Feeds share them, as working a program out is the dearest part of an export."""
+
+    def __init__(self) -> None:
+        self._by_log: dict[int, RunningLedger] = {}
+
+    def of(self, log: RankLog) -> RunningLedger:
+        if id(log) not in self._by_log:
+            self._by_log[id(log)] = RunningLedger(log)
+        return self._by_log[id(log)]
+
+
+class _Sampler:
+    """The first step of each phase in each interval. It needs no memory of a run's past to choose the same again."""
+
+    def __init__(self, interval_ns: int) -> None:
+        self._interval_ns = max(interval_ns, 1)
+        self._latest: dict[Phase, int] = {}
+
+    def chosen(self, steps: Sequence[Step]) -> Iterator[Step]:
+        for step in steps:
+            if self._latest.get(step.phase) != (interval := step.start_ns // self._interval_ns):
+                self._latest[step.phase] = interval
+                yield step
+
+
+@dataclass
+class _Rank:
+    key: str
+    source: RankIdentity
+    ledger: RunningLedger
+    sampler: _Sampler
+    mark: Checkpoint | None  # of what has been queued, by this export or an earlier one
+    taken_ns: int = -1  # the start of the last step that was seen
+    series: RankSeries = field(init=False)
+    due_ns: int = 0
+    exact_at: int | None = None  # the step count at the last exact reading
+
+    @property
+    def report(self) -> RankReport:
+        return self.ledger.rank
+
+
+def recorded_span_ns(log: RankLog) -> tuple[int, int]:
+    """From the first step's start to the last one's end, counted from the worker's start."""
+    steps = log.traced_steps
+    ends = (step.start_ns + (step.wall_ns or sum(filter(None, step.times_ns))) for step in steps)
+    return min((step.start_ns for step in steps), default=0), max(ends, default=0)
+
+
+def has_a_clock(log: RankLog) -> bool:
+    return log.worker.started_ns + recorded_span_ns(log)[0] >= _FIRST_REAL_TIME_NS
+
+
+class Feed:
+    """Steps may be shown to a feed again, by a new reader of the same run."""
+
+    def __init__(self, outbox: Outbox, progress: Progress, settings: ExportSettings, ledgers: Ledgers) -> None:
+        self._ledgers = ledgers
+        self.outbox = outbox
+        self._progress = progress
+        self._settings = settings
+        self._ranks: dict[tuple[str, int, int, int], _Rank] = {}
+
+    def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
+        """Yields wherever it can be paused, as does `caught_up`."""
+        raise NotImplementedError
+
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        """All that the rank has written is read."""
+        raise NotImplementedError
+
+    def _rank(self, log: RankLog) -> _Rank:
+        worker = log.worker
+        identity = (worker.host, worker.started_ns, worker.rank, log.serial)
+        if identity not in self._ranks:
+            key = "/".join(map(str, identity))
+            origin_ns = worker.started_ns + self._settings.shift_ns
+            if not has_a_clock(log):
+                origin_ns = time.time_ns() - recorded_span_ns(log)[1]
+            run = self._progress.run if worker.host == "unknown" else f"{worker.host}/{self._progress.run}"
+            source = RankIdentity(log, run, self._progress.origin_ns(key, origin_ns))
+            mark = self._progress.mark(self.outbox.destination.label, key)
+            rank = self._ranks[identity] = _Rank(
+                key, source, self._ledgers.of(log), _Sampler(self._settings.span_interval_ns), mark
+            )
+            self._begin(rank)
+        rank = self._ranks[identity]
+        if rank.source.log is not log:
+            rank.source.log, rank.ledger = log, self._ledgers.of(log)
+            rank.sampler = _Sampler(self._settings.span_interval_ns)
+        return rank
+
+    def _begin(self, rank: _Rank) -> None:
+        pass
+
+
+class TraceFeed(Feed):
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        rank = self._rank(log)
+        self._send_startup(rank)
+        # A recording is short and was made to be looked at, so all its steps are sent.
+        for index, step in enumerate(log.traced_steps if rank.report.is_recording else ()):
+            if _is_new(rank, index):
+                self._send(rank, index, spans.recorded_trace(rank.source, rank.report, index, step))
+                yield
+
+    def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
+        rank = self._rank(log)
+        for step in rank.sampler.chosen(steps):
+            if _is_new(rank, step.start_ns):
+                self._send_startup(rank)
+                self._send(rank, step.start_ns, spans.step_trace(rank.source, rank.report, step))
+                yield
+
+    def _send_startup(self, rank: _Rank) -> None:
+        if (startup := rank.source.log.startup) and _is_new(rank, _STARTUP):
+            self._send(rank, _STARTUP, spans.startup_trace(rank.source, rank.report, startup))
+
+    def _send(self, rank: _Rank, position: int, request: bytes) -> None:
+        rank.mark = Checkpoint(position)
+        self.outbox.put(Parcel(rank.key, request, rank.mark))
+
+
+def _is_new(rank: _Rank, position: int) -> bool:
+    return rank.mark is None or position > rank.mark.position
+
+
+class MetricFeed(Feed):
+    """Points are stamped with the run's own times, so a run that is sent later draws the same graphs."""
+
+    links_traces = False
+
+    def caught_up(self, log: RankLog, live: bool) -> Iterator[None]:
+        rank = self._rank(log)
+        if not (log.startup or rank.ledger.phases):
+            return
+        end_ns = rank.source.origin_ns + last_step_end_ns(log)
+        if live and not log.has_ended:
+            now = time.time_ns() - _FLUSH_LAG_NS
+            if rank.due_ns <= now < end_ns + _IDLE_NS:
+                self._send(rank, max(now, end_ns))
+                yield
+            if now < end_ns + _IDLE_NS:
+                return
+        if rank.exact_at != _steps(log):
+            if rank.report.is_recording:
+                self._add_recorded_steps(rank)
+            self._send(rank, end_ns, exact=True)
+            yield
+
+    def _begin(self, rank: _Rank) -> None:
+        start_ns = rank.source.origin_ns + recorded_span_ns(rank.source.log)[0]
+        rank.series = RankSeries(rank.source, start_ns, resumed=rank.mark is not None)
+        rank.due_ns = rank.mark.position + self._settings.metric_interval_ns if rank.mark else 0
+        rank.exact_at = rank.mark.steps if rank.mark else None
+
+    def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
+        rank = self._rank(log)
+        if not (steps := [step for step in steps if step.start_ns > rank.taken_ns]):
+            return
+        rank.taken_ns, origin_ns = steps[-1].start_ns, rank.source.origin_ns
+        rank.series.add_steps((step.phase, step.wall_ns) for step in steps)
+        for step in rank.sampler.chosen(steps) if self.links_traces else ():
+            end_ns = origin_ns + step.start_ns + step.wall_ns
+            rank.series.link_trace(step.phase, rank.source.trace_id(step.start_ns), end_ns, step.wall_ns)
+        if origin_ns + log.latest_ns >= rank.due_ns:
+            self._send(rank, origin_ns + log.latest_ns)
+            yield
+
+    def _add_recorded_steps(self, rank: _Rank) -> None:
+        for index, step in enumerate(rank.source.log.traced_steps):
+            if step.form == "step" and step.wall_ns is not None:
+                rank.series.add_steps([(step.batch.phase, step.wall_ns)])
+                if self.links_traces:
+                    end_ns = rank.source.origin_ns + step.start_ns + step.wall_ns
+                    rank.series.link_trace(step.batch.phase, rank.source.trace_id(index), end_ns, step.wall_ns)
+
+    def _send(self, rank: _Rank, time_ns: int, exact: bool = False) -> None:
+        log = rank.source.log
+        previous_ns = rank.mark.position if rank.mark else rank.source.origin_ns + recorded_span_ns(log)[0]
+        time_ns = max(time_ns, previous_ns + MILLISECOND)
+        taken = readings(rank.ledger, self._settings.layer_series, exact)
+        *first, last = rank.series.requests(taken, previous_ns, time_ns)
+        rank.exact_at = _steps(log) if exact else None
+        rank.mark, rank.due_ns = Checkpoint(time_ns, rank.exact_at), time_ns + self._settings.metric_interval_ns
+        for request in first:
+            self.outbox.put(Parcel(rank.key, request, None))
+        self.outbox.put(Parcel(rank.key, last, rank.mark))
+
+
+def _steps(log: RankLog) -> int:
+    return sum(tally.count for tally in log.phases.values()) + len(log.traced_steps)
+
+
+def last_step_end_ns(log: RankLog) -> int:
+    return recorded_span_ns(log)[1] if log.worker.source is not None else log.latest_ns

@@ -1,0 +1,1 @@
+"""Delivers OTLP requests to a collector."""

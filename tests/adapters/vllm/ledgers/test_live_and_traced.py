@@ -1,0 +1,60 @@
+"""The same launch has the same terms and costs the same, whether the probe saw it or a trace did."""
+
+import math
+
+from cases import for_cases
+from ledgerprobe.attribution.costs.shapes import call_cost
+from ledgerprobe.attribution.live.ledger import RankLedger
+from ledgerprobe.attribution.rules.kernels import KernelRules
+from ledgerprobe.ledger.program import COMBO
+from ledgerprobe.ledger.trace import Activity, Argument
+from ledgerprobe.store.reader import read_run
+
+CASES = ("dense", "fp8", "experts", "gpt-oss", "latent", "hybrid", "breakable", "lora", "tensor-parallel")
+
+
+def decode_launches(directory):
+    """Each launch of a decode step's graph, with its operands' sizes, its kernels, its terms and its cost."""
+    log = read_run([directory / "run"]).ranks[0]
+    observation = next(
+        o for o in log.observations.values() if log.keys[o.key].variant.startswith("decode FULL") and o.nodes
+    )
+    placed = RankLedger(log).placed(observation)
+    sizes, costs = observation.extents_by_launch(placed.program), placed.costs(observation)
+    for index, (launch, extents) in enumerate(zip(placed.launches, sizes, strict=True)):
+        kernels = [node.name for node in observation.nodes_of(index) if node.kind == "kernel"]
+        yield launch, extents, kernels, placed.places[index].terms, costs[index]
+
+
+@for_cases(*CASES)
+def test_a_kernel_whose_name_tells_its_terms_has_those_terms(directory):
+    rules, compared = KernelRules(), 0
+    for launch, _, kernels, terms, _ in decode_launches(directory):
+        for by_name in map(rules.family, kernels):
+            # A trace tells a product's role, and whether Inductor put an add in a norm, from their places.
+            if by_name.terms - {"gemm"} and "prepare_varlen" not in kernels[0]:
+                assert by_name.terms == set(terms) - ({"residual"} if by_name.shape == "I" else set()), launch.name
+                compared += 1
+    assert compared > 10
+
+
+@for_cases(*CASES)
+def test_a_call_whose_shapes_a_trace_records_costs_the_same(directory):
+    compared = 0
+    for launch, extents, _, terms, live in decode_launches(directory):
+        given = [
+            (o, e)
+            for o, e in zip(launch.operands, extents, strict=True)
+            if (o.argument, o.access) != ("result", "write")
+        ]
+        # A trace has no library calls, and does not show which tensors are one, or are changed in place by Inductor.
+        in_place = launch.kind == "compiled" and any(operand.access == "mutate" for operand, _ in given)
+        if launch.kind == "library" or in_place or not all(extent.elements for _, extent in given):
+            continue
+        arguments = tuple(Argument(o.dtype, o.item_bytes, e.shape, math.prod(e.shape)) for o, e in given)
+        call = Activity("", "kernel", operators=(launch.name.removesuffix(COMBO),), arguments=arguments)
+        if traced := call_cost(call, terms):
+            assert (traced.weight_bytes, traced.activation_bytes) == live[:2], launch.name
+            assert traced.flops in (None, live.flops)
+            compared += 1
+    assert compared > 10

@@ -1,0 +1,51 @@
+"""`doctor` on this machine's real packages."""
+
+import json
+import venv
+
+import pytest
+
+from helpers import free_port, ledgerprobe
+from ledgerprobe.doctor import accuracy
+from ledgerprobe.probe.selfcheck import installation
+from plain_model import LAYER_WEIGHT_BYTES, LAYERS, record
+
+pytestmark = pytest.mark.slow
+
+
+def outcomes(path):
+    return {check["name"]: (check["outcome"], check["detail"]) for check in json.loads(path.read_text())["checks"]}
+
+
+def test_it_finds_vllms_hooks_and_agrees_with_the_profiler(tmp_path):
+    result = ledgerprobe("doctor", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""})
+    checks = outcomes(tmp_path / "ledgerprobe-doctor.json")
+    assert checks["vllm"] == ("ok", "0.35.0; 10 of 10 hooks found")
+    assert [checks[name][0] for name in ("eager: launches", "eager: output", "graphed")] == ["ok", "ok", "skipped"]
+    assert len(result.stdout.splitlines()) == len(checks)
+
+
+def test_a_python_without_torch_and_a_collector_that_is_down_fail(tmp_path):
+    venv.create(tmp_path / "bare")
+    options = ("--python", tmp_path / "bare/bin/python", "--otlp", f"http://127.0.0.1:{free_port()}")
+    result = ledgerprobe("doctor", *options, "-o", tmp_path / "found.json", status=1)
+    failed = {name for name, (outcome, _) in outcomes(tmp_path / "found.json").items() if outcome == "failed"}
+    assert failed == {"torch", "collector, traces", "collector, metrics"}
+    assert result.stderr.count("\n") == 1
+
+
+def test_a_missing_hook_is_named():
+    assert installation._why_absent(("json:gone", "json:JSONDecoder.decode")) is None
+    assert "gone" in installation._why_absent(("json:gone", "nowhere:gone"))
+
+
+@pytest.mark.parametrize(("dram_bytes", "outcome"), [(LAYER_WEIGHT_BYTES * LAYERS * 1.1, "ok"), (10**9, "failed")])
+def test_operand_bytes_are_held_against_ncus(tmp_path, monkeypatch, dram_bytes, outcome):
+    rows = f'''"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"
+"0","gemm","dram__bytes_read.sum","byte","{dram_bytes:.0f}"
+"0","gemm","dram__bytes_write.sum","byte","0"'''
+    stand_in = tmp_path / "ncu"
+    stand_in.write_text(f"#!/bin/sh\necho '{rows}' > \"$3\"\necho null > result.json\n")
+    stand_in.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert accuracy.check_bytes("python", tmp_path / "counters", record(tmp_path / "run", [1])).outcome == outcome

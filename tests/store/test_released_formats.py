@@ -1,0 +1,46 @@
+"""Runs that a release wrote must open, whole, in every later one. Add to these; never write them again."""
+
+from pathlib import Path
+
+import pytest
+
+from helpers import diff, ledgerprobe, report, total
+from ledgerprobe.store.reader import read_run
+
+FORMAT_1 = Path(__file__).with_name("format-1")
+# Steps, tokens, kernels, those in graphs, weight bytes and KV bytes.
+FIGURES = {
+    "vllm": (9, 28, 556, 0, 15_460_352, 499_712),  # a compiled tiny GPT-2 on vLLM 0.35
+    "graphs": (5, 28, 340, 186, 778_240, 138_240),  # stand-in graphs, timed, with old steps rolled up
+    "recording": (3, 6, 129, 82, 1_419_648, 156_672),  # of a made-up trace
+    "plan": (1, 1, 35, 0, 473_344, 26_112),  # of a made-up engine
+}
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_a_run_of_format_1_opens_whole(name):
+    run = FORMAT_1 / name
+    document = report(run)
+    sizes = [total(document["phases"], size) for size in ("steps", "tokens")]
+    figures = [document["totals"][column] for column in ("kernels", "graph_kernels", "weight_bytes", "kv_bytes")]
+    assert (*sizes, *figures) == FIGURES[name]
+    assert [(log.damaged_records, log.closed) for log in read_run([run]).ranks] == [(0, True)]
+    assert diff(run, run)["same_kernels"]
+    assert "<html" in ledgerprobe("report", run, "--format", "html").stdout
+
+
+def test_it_keeps_its_start_up_its_graphs_and_its_times():
+    (vllm,), (graphs,), (plan,) = (report(FORMAT_1 / name)["ranks"] for name in ("vllm", "graphs", "plan"))
+    assert (vllm["compile_cache"]["state"], vllm["fingerprint"]) == ("cold", "18d924799d4d574d")
+    assert "VLLM_MAX_STOP_TOKEN_IDS" in vllm["compile_cache"]["why_cold"]
+    assert (graphs["graphs_captured"], graphs["timed_steps"], graphs["fingerprint"]) == (4, 4, "524e17dad463942f")
+    assert plan["compile_cache"]["state"] == "build-time"
+    assert report(FORMAT_1 / "recording")["totals"]["device_ns"] == 258_000
+
+
+def test_a_run_opens_although_its_config_is_now_refused(tmp_path):
+    for path in (FORMAT_1 / "recording").iterdir():
+        (tmp_path / path.name).write_text(path.read_text().replace('"model_type"', '"draft_vocab_size":9,"model_type"'))
+    document = report(tmp_path)
+    assert document["totals"]["kernels"]
+    assert any("the config was not used" in warning for warning in document["warnings"])
