@@ -20,14 +20,19 @@ def without_this_machine(line):
     return json.dumps(record, separators=(",", ":"))
 
 
+def archive_text(archive, name, text):
+    member = tarfile.TarInfo(name)
+    member.size = len(text.encode())
+    archive.addfile(member, io.BytesIO(text.encode()))
+
+
 def store(name, directory):
     STORED.mkdir(exist_ok=True)
     with tarfile.open(STORED / f"{name}.tar.xz", "w:xz") as archive:
-        for path in (directory / "counts.json", *sorted((directory / "run").iterdir())):
-            content = "".join(f"{without_this_machine(line)}\n" for line in path.read_text().splitlines()).encode()
-            member = tarfile.TarInfo(str(path.relative_to(directory)))
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+        archive_text(archive, "counts.json", (directory / "counts.json").read_text())
+        for path in sorted((directory / "run").iterdir()):
+            lines = map(without_this_machine, path.read_text().splitlines())
+            archive_text(archive, f"run/{path.name}", "".join(f"{line}\n" for line in lines))
 
 
 if __name__ == "__main__":

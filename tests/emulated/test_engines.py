@@ -9,7 +9,7 @@ from cases import CASES, fresh_start
 from device_log import served_lines
 from helpers import report
 
-pytestmark = pytest.mark.parametrize("case", map(fresh_start, CASES))
+pytestmark = pytest.mark.parametrize("case", [fresh_start(name) for name in CASES])
 
 
 def test_the_engine_launches_the_same_with_the_probe_as_without(started, case):

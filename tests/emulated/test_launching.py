@@ -89,9 +89,7 @@ def test_cold_and_warm_are_compared_in_full_and_keep_out_of_a_scripts_own_cache(
     write_model(tmp_path / "model", LLAMA_8B)
     script = (ROOT / "examples/without_weights.py").read_text()
     script = script.replace("import sys", "import os, sys; os.environ['TRITON_CACHE_DIR'] = 'own'")
-    (tmp_path / "script.py").write_text(
-        script.replace("max_num_seqs=32", "enable_extensible_kv_cache=False, max_num_seqs=4")
-    )
+    (tmp_path / "script.py").write_text(script.replace('"max_num_seqs": 32', '"max_num_seqs": 4'))
     command = ("warm-cold", "--emulate", "H100", "-o", "starts", "--repeats", 1, "--format", "json", "--")
     output = offline(tmp_path, "ledgerprobe", *command, "python", "script.py", "model")
     document = checked_json(output[output.index("{") :], "warm-cold")

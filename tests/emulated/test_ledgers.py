@@ -140,11 +140,13 @@ def test_adapters_are_a_term_of_their_own(directory):
 
 @for_cases("drafts")
 def test_a_drafter_stays_apart_from_the_layers(directory):
-    rows = report(directory / "run", "--phase", "decode", "--per", "step")["rows"]
+    document = report(directory / "run", "--phase", "decode", "--per", "step")
+    rows, steps = document["rows"], document["phases"][0]["steps"]
+    passes = DRAFT_TOKENS - (DRAFT_TOKENS - 1) * 5 / steps  # the last step of each of five batches drafts once
     (draft,) = select(rows, "draft")
     layer, head = (total(select(rows, **where), "weight_bytes") for where in ({"layer": 1}, {"term": "lm_head"}))
     assert draft["layer"] is None
-    assert draft["weight_bytes"] == pytest.approx(DRAFT_TOKENS * (layer + head + 2 * 2 * 4096 * 4096), rel=0.1)
+    assert draft["weight_bytes"] == pytest.approx(passes * (layer + head + 2 * 2 * 4096 * 4096), rel=0.001)
 
 
 @for_cases("dense")

@@ -52,7 +52,10 @@ def test_a_call_whose_shapes_a_trace_records_costs_the_same(directory):
         if launch.kind == "library" or in_place or not all(extent.elements for _, extent in given):
             continue
         arguments = tuple(Argument(o.dtype, o.item_bytes, e.shape, math.prod(e.shape)) for o, e in given)
-        call = Activity("", "kernel", operators=(launch.name.removesuffix(COMBO),), arguments=arguments)
+        operator = launch.name.removesuffix(COMBO)
+        if operator == "aten::linear" and len(arguments) == 2:  # a trace has the product that it calls
+            operator, arguments = "aten::mm", (arguments[0], arguments[1]._replace(shape=arguments[1].shape[::-1]))
+        call = Activity("", "kernel", operators=(operator,), arguments=arguments)
         if traced := call_cost(call, terms):
             assert (traced.weight_bytes, traced.activation_bytes) == live[:2], launch.name
             assert traced.flops in (None, live.flops)

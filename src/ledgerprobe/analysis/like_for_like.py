@@ -97,7 +97,7 @@ def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
             for side, ledger in enumerate((before, after))
         ]
         if not all(
-            ledger.fit_covers(*_passes_at(ledger, shape, segment, pair[side]))
+            _is_exact(ledger, *_passes_at(ledger, shape, segment, pair[side]))
             for side, ledger in enumerate((before, after))
             for pair in pairs
         ):
@@ -141,7 +141,13 @@ def _variants(ledger: RankLedger, phase: Phase, segment: Segment) -> Counter[str
 
 
 def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> list[Entry]:
-    return list(ledger.entries_of(shape.phase, *_passes_at(ledger, shape, segment, variant)))
+    key, tally = _passes_at(ledger, shape, segment, variant)
+    seen = None if ledger.fit_covers(key, tally) or segment != "forward" else ledger.observation_at(key, tally)
+    return list(ledger.entries_of(shape.phase, key, tally, seen))
+
+
+def _is_exact(ledger: RankLedger, key: Key, tally: Tally) -> bool:
+    return ledger.fit_covers(key, tally) or (key.segment == "forward" and ledger.observation_at(key, tally) is not None)
 
 
 def _passes_at(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> tuple[Key, Tally]:

@@ -61,6 +61,11 @@ def _fused_all_reduce(call: _Call) -> DeviceWork:
     return DeviceWork(1, has_more=call.extents[0].elements * call.operands[0].item_bytes > _ALWAYS_ONE_SHOT_BYTES)
 
 
+def _custom_all_reduce(_call: _Call) -> DeviceWork:
+    """Outside a graph it first copies its input to a buffer that the ranks share."""
+    return DeviceWork(1, 1)
+
+
 def _deep_gemm(call: _Call) -> DeviceWork:
     """It first lays the input's scales out again, unless their rows already make whole 16-byte units."""
     return DeviceWork(1 + (call.extents[0].shape[0] % 4 > 0))
@@ -104,6 +109,7 @@ _BY_OPERATOR: dict[str, Callable[[_Call], DeviceWork]] = {
     "_moe_C::moe_align_block_size": _align_experts,
     "flashinfer::chunk_gated_delta_rule": _several,
     "vllm::flashinfer_trtllm_fused_allreduce_norm": _fused_all_reduce,
+    "_C_custom_ar::all_reduce": _custom_all_reduce,
     "deep_gemm::fp8_gemm_nt": _deep_gemm,
     "aten::sum": _sum,
     "aten::sort": _sort,

@@ -104,6 +104,11 @@ class RankLedger:
         fit = Fit(samples, tally)
         return all(fit.predict(traits.costs, traits.counts.in_graph)[1][1] for traits, _ in self._plan(samples).groups)
 
+    def observation_at(self, key: Key, tally: Tally) -> int | None:
+        """One of a pass of just this size, which is exact where sizes follow no line, as padded experts' do."""
+        same = (o for o in self.log.observations.values() if (o.key, o.size) == (key.id, tally.size))
+        return next((o.id for o in same if not o.during_startup), None)
+
     def placed(self, observation: Observation) -> PlacedProgram:
         self._follow_model()
         identity = (observation.program, segment := self.log.keys[observation.key].segment)
@@ -231,7 +236,7 @@ def _count(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
         figures.values["copies"] = tally.count * counts.copies
         figures.basis["kernels"] = counts.basis if sure_of_program else "estimated"
     if counts.kernels is None or counts.hides_kernels:
-        figures.partial |= {"kernels", "graph_kernels"}
+        figures.partial |= {"kernels", "graph_kernels"} if counts.in_graph else {"kernels"}
     return figures
 
 
