@@ -146,7 +146,7 @@ def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -
     return list(ledger.entries_of(shape.phase, key, tally, seen))
 
 
-def _is_exact(ledger: RankLedger, key: Key, tally: Tally) -> bool:
+def _is_exact(ledger: RankLedger, key: SegmentPath, tally: Tally) -> bool:
     return ledger.fit_covers(key, tally) or (key.segment == "forward" and ledger.observation_at(key, tally) is not None)
 
 
@@ -174,3 +174,9 @@ def _passes_at(ledger: RankLedger, shape: Shape, segment: Segment, variant: str)
     size = (tokens, batch, (context - added) * batch)[: next(lengths, 2)]
     tally.add(Step(0, 0, phase, tokens, key.padded_tokens or tokens, batch, contexts, ()), size)
     return key, tally
+
+
+def forward_caveats(ledger: RankLedger, shape: Shape) -> list[str]:
+    usual = _variants(ledger, shape.phase, "forward").most_common(1)
+    is_exact = all(_is_exact(ledger, *_passes_at(ledger, shape, "forward", variant)) for variant, _ in usual)
+    return [] if is_exact else [f"the forward pass in {shape.phase}, exactly: it is estimated from other sizes"]

@@ -3,12 +3,20 @@
 from collections import Counter
 
 from ledgerprobe.analysis.compare.coverage import forget_context
-from ledgerprobe.analysis.compare.like_for_like import RowTime, SameStep, Shape, forward_and_head, same_step
+from ledgerprobe.analysis.compare.like_for_like import (
+    RowTime,
+    SameStep,
+    Shape,
+    forward_and_head,
+    forward_caveats,
+    same_step,
+)
 from ledgerprobe.analysis.compare.recorded_steps import mean_context, mean_entries, steps_by_size
 from ledgerprobe.analysis.compare.step_time import TimeChange, timing_of
 from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.analysis.report.rows import model_order
 from ledgerprobe.attribution.tensorrt.ledger import PlanLedger
-from ledgerprobe.ledger.figures import TERMS, Entry
+from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.step import Phase
 
 _OUTSIDE_THE_PLAN = "input preparation and the sampler, which a plan does not hold"
@@ -46,8 +54,10 @@ def same_planned_step(
         for plan in map(plan_of, (before, after))
     ]
     result = SameStep(shape, sides[0], sides[1], caveats=[_OUTSIDE_THE_PLAN])
+    if run and not run.is_recording:
+        result.caveats += forward_caveats(run.ledger, shape)
     if not shape.context:
-        result.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the recording's context is unknown")
+        result.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the contexts differ or are unknown")
         forget_context(result)
     if run is None and all(plan.batch == plan.batch_at(*shape) for plan in plans):
         result.times = _times(plans)
@@ -80,7 +90,7 @@ def _times(plans: list[PlanLedger]) -> list[RowTime]:
         for entry in plan.entries():
             if time := entry.figures.get("device_ns"):
                 side.update({(entry.layer, entry.terms, False): time, (None, entry.terms, True): time})
-    rows = sorted(sums[0].keys() & sums[1].keys(), key=lambda row: (row[0] or 0, TERMS.index(row[1][0]), row[1:]))
+    rows = sorted(sums[0].keys() & sums[1].keys(), key=lambda row: (model_order(*row[:2]), row[2]))
     means = ([timing_of([side[row] // plan.steps]) for side, plan in zip(sums, plans, strict=True)] for row in rows)
     return [
         RowTime(*row, TimeChange(plans[0].batch.requests or 1, *pair)) for row, pair in zip(rows, means, strict=True)

@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 
 from ledgerprobe.analysis.compare.coverage import forget_context
-from ledgerprobe.analysis.compare.like_for_like import RowTime, SameStep, Shape, forward_and_head
+from ledgerprobe.analysis.compare.like_for_like import RowTime, SameStep, Shape, forward_and_head, forward_caveats
 from ledgerprobe.analysis.compare.step_time import TimeChange, timing_of
 from ledgerprobe.analysis.report.phases import NEGLIGIBLE_LOSS
 from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.analysis.report.rows import model_order
 from ledgerprobe.attribution.traced.placement import segment_of
-from ledgerprobe.ledger.figures import TERMS, Entry, group
+from ledgerprobe.ledger.figures import Entry, group
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import TracedStep
 
@@ -50,6 +51,8 @@ def same_recorded_step(before: RankReport, after: RankReport, phase: Phase, batc
     result = SameStep(
         shape, sides[0], sides[1], caveats=["input preparation and the sampler, which follow a recording's traffic"]
     )
+    for rank in (rank for rank in ranks if rank not in recorded):
+        result.caveats += forward_caveats(rank.ledger, shape._replace(context=shape.context or 1))
     known = list(filter(None, contexts))
     if len(known) < len(contexts) or max(known) > min(known) * (1 + _SAME_CONTEXT):
         result.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the contexts differ or are unknown")
@@ -59,9 +62,7 @@ def same_recorded_step(before: RankReport, after: RankReport, phase: Phase, batc
             entry.figures.values.pop("kernels", None)
     else:
         old, new = (_row_times(rank, recorded[rank][size]) for rank in ranks)
-        rows = sorted(
-            old.keys() & new.keys(), key=lambda row: (-1 if row[0] is None else row[0], TERMS.index(row[1][0]))
-        )
+        rows = sorted(old.keys() & new.keys(), key=lambda row: (model_order(*row[:2]), row[2]))
         result.times = [RowTime(*row, TimeChange(size[0], timing_of(old[row]), timing_of(new[row]))) for row in rows]
     return result
 

@@ -106,7 +106,7 @@ class RankLedger:
         fit = CostFit(samples, tally)
         return all(fit.predict(traits.costs, traits.counts.in_graph)[1][1] for traits, _ in self._plan(samples).groups)
 
-    def observation_at(self, key: Key, tally: Tally) -> int | None:
+    def observation_at(self, key: SegmentPath, tally: Tally) -> int | None:
         """One of a pass of just this size, which is exact where sizes follow no line, as padded experts' do."""
         same = (o for o in self.log.observations.values() if (o.key, o.size) == (key.id, tally.size))
         return next((o.id for o in same if not o.during_startup), None)
