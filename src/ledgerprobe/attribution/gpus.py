@@ -1,8 +1,13 @@
 """Common GPUs, by the figures that their makers publish."""
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ledgerprobe.ledger.figures import Entry, group
+
+_TIME_SHARE_CHECKED = 0.05
+_ROUNDING = 1.05
 GIB = 2**30
 
 # Gigabytes a second, gibibytes, and dense 16-bit teraFLOPs a second. The first match wins, so variants come first.
@@ -70,3 +75,21 @@ def find_gpu(device: str) -> Gpu | None:
 def peak_bytes_per_second(device: str) -> float | None:
     gpu = find_gpu(device)
     return gpu.bytes_per_second if gpu else None
+
+
+def impossible_bandwidths(entries: Sequence[Entry], device: str) -> Iterator[str]:
+    """Weights and caches are too large to stay in L2, so they cannot be read faster than memory allows."""
+    peak = peak_bytes_per_second(device)
+    terms = group((entry for entry in entries if entry.figures.get("device_ns")), lambda entry: entry.terms)
+    whole = sum(figures.values["device_ns"] for figures in terms.values())
+    rates = {}
+    for name, figures in terms.items():
+        fewest = (figures.get("weight_bytes") or 0) - figures.weight_spread[0] + (figures.get("kv_bytes") or 0)
+        predicted = {figures.basis.get("weight_bytes"), figures.basis.get("kv_bytes")} & {"config", "estimated"}
+        if predicted and figures.values["device_ns"] >= _TIME_SHARE_CHECKED * whole:
+            rates["+".join(name)] = fewest * 1e9 / figures.values["device_ns"]
+    if peak and rates and (rate := max(rates.values())) > _ROUNDING * peak:
+        yield (
+            f"{max(rates, key=rates.__getitem__)} would read {rate / 1e9:,.0f} GB/s, and this GPU's peak is "
+            f"{peak / 1e9:,.0f}; check --weight-dtype, --kv-dtype, --tp and --context"
+        )

@@ -76,7 +76,7 @@ def _is_run(path: Path) -> bool:
 
 def _of_config(source: str, options: dict[str, Any]) -> "Budget":
     from ledgerprobe.analysis.capacity.budget import budget_of_config
-    from ledgerprobe.analysis.compare.like_for_like import Shape
+    from ledgerprobe.attribution.ledger import Shape
     from ledgerprobe.attribution.models.architecture import read_architecture
     from ledgerprobe.importers.model_config import model_name, read_config
 
@@ -105,9 +105,8 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
     from ledgerprobe.analysis.advice.findings import advise
     from ledgerprobe.analysis.advice.phase_view import PhaseView
     from ledgerprobe.analysis.capacity.budget import budget_of_run
-    from ledgerprobe.analysis.compare.like_for_like import Shape
-    from ledgerprobe.analysis.compare.planned_steps import plan_of
     from ledgerprobe.analysis.report.ranks import build_report
+    from ledgerprobe.attribution.ledger import Shape
     from ledgerprobe.cli.shared.opening import open_run
 
     run = open_run([path], options["life"])
@@ -117,7 +116,7 @@ def _of_run(path: Path, options: dict[str, Any]) -> tuple["Budget", "Advice"]:
     report = build_report(run, number)
     rank, phase = report.ranks[0], options["phase"]
     # A plan can be put through a step of either phase.
-    if phase not in rank.phases and not (plan_of(rank) and rank.phases):
+    if phase not in rank.phases and rank.ledger.has_steps:
         in_life = f" in life {run.life} of {run.lives} (see --life)" * (run.lives > 1)
         raise InputError(f"{path}: has no {phase} step{in_life}; its phases are: {', '.join(rank.phases) or 'none'}")
     view = PhaseView(rank, phase if phase in rank.phases else next(iter(rank.phases)))

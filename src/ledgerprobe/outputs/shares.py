@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from ledgerprobe.analysis.advice.phase_view import PRODUCTS
+from ledgerprobe.attribution.entries import PRODUCTS
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.outputs.terminal.text import UNKNOWN
 

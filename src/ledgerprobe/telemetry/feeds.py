@@ -131,7 +131,7 @@ class TraceFeed(Feed):
         rank = self._rank(log)
         self._send_startup(rank)
         # A recording is short and was made to be looked at, so all its steps are sent.
-        for index, step in enumerate(log.traced_steps if rank.report.is_recording else ()):
+        for index, step in enumerate(log.traced_steps):
             if _is_new(rank, index):
                 self._send(rank, index, spans.recorded_trace(rank.source, rank.report, index, step))
                 yield
@@ -175,8 +175,7 @@ class MetricFeed(Feed):
             if now < end_ns + _IDLE_NS:
                 return
         if rank.exact_at != _steps(log):
-            if rank.report.is_recording:
-                self._add_recorded_steps(rank)
+            self._add_recorded_steps(rank)
             self._send(rank, end_ns, exact=True)
             yield
 
@@ -225,4 +224,4 @@ def _steps(log: RankLog) -> int:
 
 
 def last_step_end_ns(log: RankLog) -> int:
-    return recorded_span_ns(log)[1] if log.worker.source is not None else log.latest_ns
+    return max(recorded_span_ns(log)[1], log.latest_ns)

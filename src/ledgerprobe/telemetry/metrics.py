@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ledgerprobe.analysis.following.running import RunningLedger, Sums
-from ledgerprobe.analysis.report.phases import PhaseSums
 from ledgerprobe.attribution.gpus import peak_bytes_per_second
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, COLUMNS
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.store.reader import RankLog
@@ -126,7 +126,7 @@ def _of_rank(ledger: RunningLedger, layers_per_series: int | None) -> Iterator[R
         stages = startup_stages(startup)
         for stage, length in {**stages, "other": max(startup.wall_ns - sum(stages.values()), 0)}.items():
             yield Reading(names.STARTUP_TIME, ((names.STAGE, stage),), length)
-    if not ledger.rank.is_recording:
+    if ledger.rank.ledger.probed:
         yield Reading(names.LATE_COMPILES, (), len(log.late_compiles))
         yield Reading(names.LATE_COMPILE_TIME, (), sum(late.wall_ns for late in log.late_compiles))
 

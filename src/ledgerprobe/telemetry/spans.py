@@ -11,7 +11,7 @@ from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.ledger.figures import Entry, Figures, group, total
 from ledgerprobe.ledger.startup import Startup
-from ledgerprobe.ledger.step import NO_WINDOW, Step
+from ledgerprobe.ledger.step import Step
 from ledgerprobe.ledger.trace import Batch, TracedStep
 from ledgerprobe.telemetry import names
 from ledgerprobe.telemetry.identity import SCOPE, Attributes, RankIdentity, Value, encoded, valid_text
@@ -96,9 +96,8 @@ def startup_stages(startup: Startup) -> dict[str, int]:
 
 def step_trace(source: RankIdentity, rank: RankReport, step: Step) -> bytes:
     """Only the step is timed. Its launches share that time equally, in order, so that the tree is readable."""
-    context = next((context.tokens for context in step.contexts if context.window == NO_WINDOW), None)
-    batch = Batch(step.phase, step.tokens, step.padded_tokens, step.requests, context)
-    launches = _Launches(rank.ledger.step_entries(step), timed=False)
+    batch, entries = rank.ledger.one_step(step)
+    launches = _Launches(entries, timed=False)
     count = len(launches.entries)
     edges = [step.wall_ns * at // max(count, 1) for at in range(count + 1)]
     facts = _step_facts(source, rank, batch)
@@ -110,7 +109,8 @@ def step_trace(source: RankIdentity, rank: RankReport, step: Step) -> bytes:
 
 def recorded_trace(source: RankIdentity, rank: RankReport, index: int, step: TracedStep) -> bytes:
     """A run keeps each kernel's length but not its start, so they stand end to end."""
-    launches, batch = _Launches(rank.traces.entries([step]), timed=True), rank.traces.batch_of(step)
+    batch, entries = rank.ledger.one_step(step)
+    launches = _Launches(entries, timed=True)
     edges = [0, *accumulate(_device_time(entry.figures) or 0 for entry in launches.entries)]
     facts = _step_facts(source, rank, batch) | {names.TIME_BASIS: "measured" if step.wall_ns else "not_measured"}
     trace = _Trace(source, source.trace_id(index), {names.RANK: rank.log.rank, names.PHASE: batch.phase})

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from ledgerprobe.analysis.advice.phase_view import PhaseView, knows_bytes, launches_of, time_of
+from ledgerprobe.analysis.advice.phase_view import PhaseView
+from ledgerprobe.attribution.entries import knows_bytes, launches_of, time_of
 from ledgerprobe.attribution.gpus import Gpu
 from ledgerprobe.ledger.figures import Entry, total
 

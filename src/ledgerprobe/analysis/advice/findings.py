@@ -6,11 +6,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ledgerprobe.analysis.advice.bound import Bound, judge_bound
-from ledgerprobe.analysis.advice.phase_view import PRODUCTS, PhaseView, activations_of, launches_of, names_of, time_of
+from ledgerprobe.analysis.advice.phase_view import PhaseView
 from ledgerprobe.analysis.advice.remedies import remedy
 from ledgerprobe.analysis.advice.term_titles import UNCOMMON
 from ledgerprobe.analysis.advice.verdicts import Verdict, does, judge_fusion
 from ledgerprobe.analysis.report.ranks import Report
+from ledgerprobe.attribution.entries import PRODUCTS, activations_of, launches_of, names_of, table_movers, time_of
 from ledgerprobe.ledger.figures import Entry, in_term_order, total
 
 _SMALLEST_SHARE = 0.01
@@ -161,11 +162,11 @@ class _Search:
     def _waiting(self, kind: str, title: str, why: str, saving: Saving) -> Iterator[Finding]:
         view = self._view
         if saving.time_ns and (share := saving.time_ns / view.step_ns) >= _IDLE_FROM:
-            slowed = " A profiler slows the host, so an unprofiled step idles less." * view.rank.is_recording
+            slowed = " A profiler slows the host, so an unprofiled step idles less." * (not view.rank.ledger.probed)
             yield self._finding(kind, title, f"It is idle for {share:.0%} of the step. {why}{slowed}", (), saving)
 
     def _tables(self) -> Iterator[Finding]:
-        if tables := self._view.oversized("copy"):
+        if tables := table_movers(self._view.entries, "copy"):
             why = "Each moves far more than its layer's activations. The table could be cast once, at start-up."
             yield self._finding(
                 "table_casts", "A whole table is cast on every step", why, tables, self._removed(tables)
@@ -262,7 +263,7 @@ class _Search:
         view = self._view
         head = [entry for entry in view.entries if entry.terms == ("lm_head",)]
         products = {e.name for e in view.entries if PRODUCTS & set(e.terms)}
-        if model := view.rank.traces.model:
+        if model := view.rank.ledger.model:
             kept = model.mlp_weight_bytes / model.activation_bytes if model.head.precision.weight_bytes >= 2 else 1
         elif not (kept := self._layers_over_head(head)):
             is_packed = any(map(_PACKED.search, products)) or any("quant" in e.terms and e.layer for e in view.entries)

@@ -1,46 +1,15 @@
 """One phase of one rank, as the verdicts and findings look at it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from ledgerprobe.analysis.compare.planned_steps import settings_of
-from ledgerprobe.analysis.report.phases import NEGLIGIBLE_LOSS
 from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.attribution.entries import knows_bytes, launches_of, time_of
 from ledgerprobe.attribution.gpus import find_gpu
+from ledgerprobe.attribution.ledger import NEGLIGIBLE_LOSS
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.timing import StepTimes
-
-PRODUCTS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm"})
-_TABLE_FROM = 8  # times the activations of the largest product
-
-
-def launches_of(entries: Iterable[Entry]) -> int:
-    return sum(entry.figures.get("kernels") or 0 for entry in entries)
-
-
-def time_of(entries: Iterable[Entry]) -> int:
-    return sum((entry.figures.get("device_ns") or 0) + (entry.figures.get("copy_ns") or 0) for entry in entries)
-
-
-def activations_of(entries: Iterable[Entry]) -> int | None:
-    """None unless every launch's are known."""
-    sizes = [entry.figures.get("activation_bytes") for entry in entries]
-    return None if None in sizes else sum(filter(None, sizes))
-
-
-def knows_bytes(entries: Sequence[Entry]) -> bool:
-    """Whether the layers' weights are known, without which a sum of bytes says little of the step."""
-    kinds = [[entry for entry in entries if term in entry.terms] for term in PRODUCTS - {"gemm"}]
-    return all(any(e.figures.get("weight_bytes") for e in own) for own in [*filter(None, kinds), entries])
-
-
-def names_of(entries: Iterable[Entry]) -> Counter[str]:
-    names: Counter[str] = Counter()
-    for entry in entries:
-        names[entry.name] += entry.figures.get("kernels") or entry.figures.get("copies") or 0
-    return +names
 
 
 class PhaseView:
@@ -52,8 +21,8 @@ class PhaseView:
         self.whole = total(self.entries)
         self.bytes = self.whole.bytes if knows_bytes(self.entries) else None
         self.gpu = find_gpu(rank.log.worker.device)
-        self.settings = settings_of(rank)
-        self.missing_share = rank.traces.missing_share(phase)
+        self.settings = rank.ledger.settings()
+        self.missing_share = rank.ledger.missing_share(phase)
         self.has_layers = any(entry.layer is not None for entry in self.entries)
 
     @cached_property
@@ -100,19 +69,10 @@ class PhaseView:
             block.append(entry)
         return blocks
 
-    def oversized(self, term: str) -> list[Entry]:
-        """Launches that move too much for it to be the step's own tokens, and so move a table."""
-
-        def each(entry: Entry) -> float:
-            return (activations_of([entry]) or 0) / (launches_of([entry]) or entry.figures.get("copies") or 1)
-
-        largest = max((each(entry) for entry in self.entries if PRODUCTS & set(entry.terms)), default=0)
-        return [entry for entry in self.entries if entry.terms == (term,) and each(entry) > _TABLE_FROM * largest > 0]
-
     @cached_property
     def element_bytes(self) -> float | None:
         """Of the model's activations, which is that of its unquantised weights."""
-        if model := self.rank.traces.model:
+        if model := self.rank.ledger.model:
             return model.activation_bytes
         sizes = Counter(
             operand.item_bytes

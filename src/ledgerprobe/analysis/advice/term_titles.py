@@ -31,7 +31,7 @@ def function_title(term: str, launches: Counter[str], view: PhaseView) -> str:
 
 
 def _named_by_model(term: str, view: PhaseView) -> Counter[str]:
-    log, model = view.rank.log, view.rank.traces.model
+    log, model = view.rank.log, view.rank.ledger.model
     if term == "norm":
         owners = Counter(tensor.owner for tensor in log.model.tensors)
         return Counter(["LayerNorm" if model.layer_norm else "RMSNorm"]) if model else owners

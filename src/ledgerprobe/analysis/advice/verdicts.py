@@ -5,9 +5,10 @@ from collections import Counter
 from functools import cache
 from typing import Literal, NamedTuple
 
-from ledgerprobe.analysis.advice.phase_view import PhaseView, activations_of, launches_of, names_of, time_of
+from ledgerprobe.analysis.advice.phase_view import PhaseView
 from ledgerprobe.analysis.advice.term_titles import FUNCTIONS, function_title
 from ledgerprobe.attribution.costs.flops import PER_ELEMENT
+from ledgerprobe.attribution.entries import activations_of, launches_of, names_of, time_of
 from ledgerprobe.ledger.figures import Entry, in_term_order
 from ledgerprobe.ledger.program import COMBO
 

@@ -1,40 +1,34 @@
 """What one step of a given size costs on a given GPU, and whether it fits there."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 from ledgerprobe.analysis.advice.bound import Limit, floors_ns
-from ledgerprobe.analysis.advice.phase_view import PhaseView, knows_bytes, launches_of
-from ledgerprobe.analysis.capacity.resizing import step_at
-from ledgerprobe.analysis.compare.like_for_like import Shape
+from ledgerprobe.analysis.advice.phase_view import PhaseView
 from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.attribution.entries import forget, knows_bytes, launches_of
 from ledgerprobe.attribution.gpus import Gpu
+from ledgerprobe.attribution.ledger import Memory, Shape
 from ledgerprobe.attribution.models.architecture import Architecture
 from ledgerprobe.attribution.predicted.reference_ledger import (
     FUSION_LEVELS,
     FusionLevel,
-    cache_bytes_per_request,
+    memory_of,
     parameter_count,
     reference_ledger,
-    stored_weight_bytes,
 )
-from ledgerprobe.attribution.rules import operators as rules
-from ledgerprobe.attribution.tensorrt.ledger import PlanLedger
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, total
 from ledgerprobe.ledger.step import Step
+
+_MEASURED = {"device_ns", "copy_ns", "dram_bytes"}  # which hold only at the size that ran
 
 
 class Machine(NamedTuple):
     gpu: Gpu | None
     memory_share: float  # for weights and caches; the rest is left to activations and the runtime
     launch_ns: float
-
-
-class Memory(NamedTuple):
-    weight_bytes: int
-    cache_bytes_per_request: int | None
 
 
 class MemoryFit(NamedTuple):
@@ -141,7 +135,7 @@ def budget_of_config(model: Architecture, name: str, shape: Shape, fusion: Fusio
         shape,
         ledgers[fusion],
         machine,
-        _memory_of_config(model, shape.context),
+        memory_of(model, shape.context),
         name,
         fusion=fusion,
         levels={level: total(entries) for level, entries in ledgers.items()},
@@ -153,9 +147,12 @@ def budget_of_config(model: Architecture, name: str, shape: Shape, fusion: Fusio
 
 def budget_of_run(view: PhaseView, shape: Shape, machine: Machine, own_gpu: Gpu | None) -> Budget:
     """`own_gpu` is the device that the run ran on, which need not be the one budgeted for."""
-    rank, model = view.rank, view.rank.traces.model
+    rank, model = view.rank, view.rank.ledger.model
     name = rank.log.worker.model if rank.log.worker.model != "unknown" else rank.log.worker.source or "unknown"
-    budget = Budget(shape, step_at(view, shape), machine, _memory_of_run(rank, shape.context), name, rank)
+    budget = Budget(shape, rank.ledger.at(shape), machine, rank.ledger.memory(shape.context), name, rank)
+    for entry in budget.entries:
+        forget(entry.figures, *_MEASURED)
+        entry.figures.partial -= _MEASURED
     budget.ranks = max(model.ranks if model else 1, rank.log.worker.world_size)
     budget.achieved = _achieved(view, own_gpu) if view.phase == shape.phase else None
     limit = view.settings.get("max_model_len", "")
@@ -172,49 +169,17 @@ def _beyond(context: int, longest: int | None) -> Iterator[str]:
 
 def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
     if budget.bytes_per_token is None:
-        yield "the sizes of the layers' weights are unknown" + "; import with --model" * view.rank.is_recording
+        yield "the sizes of the layers' weights are unknown" + "; import with --model" * (not view.rank.ledger.probed)
     elif unknown := launches_of(e for e in budget.entries if any(e.figures.get(c) is None for c in BYTE_COLUMNS)):
         yield f"{unknown:,} of the {launches_of(budget.entries):,} launches have unknown bytes, which the ceiling omits"
     if budget.achieved and budget.achieved.share_of_ceiling and view.whole.partial.intersection(BYTE_COLUMNS):
         yield "some of the run's own bytes are unknown, so its share of the ceiling is a lower bound"
     if budget.memory and budget.memory.cache_bytes_per_request is None:
         yield "the run does not describe its KV cache, so whether it fits is unknown"
-    if budget.achieved and not view.rank.is_recording and not (view.device_ns or _unobserved_decodes(view)):
+    if budget.achieved and view.rank.ledger.probed and not (view.device_ns or _unobserved_decodes(view)):
         yield "the achieved time is a mean that takes in observed steps, which are slower"
     if view.settings.get("pipeline_parallel_size", "1") != "1":
         yield "this rank is one stage of a pipeline, and the budget is that stage's alone"
-
-
-def _memory_of_config(model: Architecture, context: int) -> Memory:
-    return Memory(stored_weight_bytes(model), cache_bytes_per_request(model, context))
-
-
-def _memory_of_plan(plan: PlanLedger, context: int) -> Memory | None:
-    """From its own launches, since a plan may hold only some of the layers and of the experts."""
-    if not (plan.build and (model := plan.model) and plan.stage):
-        return None
-    batch = plan.batch_at("prefill", 1, max(part.experts for _, part in model.layers) + 1)
-    read = total(plan.entries_at(batch))
-    table = model.vocabulary * (1 if plan.build.sharded_embedding else plan.build.tensor_parallel)
-    rows = table - (batch.tokens or 0) if plan.stage.start == 0 else 0  # those that the step did not read
-    weights = (read.get("weight_bytes") or 0) + read.weight_spread[1] + rows * model.hidden * model.activation_bytes
-    own = replace(model, layers=model.layers[plan.stage.start : plan.stage.stop])
-    return Memory(round(weights), cache_bytes_per_request(own, context))
-
-
-def _memory_of_run(rank: RankReport, context: int) -> Memory | None:
-    if rank.traces.plan:
-        return _memory_of_plan(rank.traces.plan, context)
-    if config := rank.traces.model:
-        return _memory_of_config(config, context) if rank.traces.layers_found == len(config.layers) else None
-    model = rank.log.model
-    weights = sum(
-        tensor.bytes
-        for tensor in model.tensors
-        if tensor.kind == "parameter" or (tensor.kind == "buffer" and rules.tensor_terms(tensor) - {"rope"})
-    )
-    caches = (c.bytes_per_request + c.bytes_per_token * min(context, c.window or context) for c in model.caches)
-    return Memory(weights, sum(caches) if model.caches else None) if weights else None
 
 
 def _unobserved_decodes(view: PhaseView) -> list[Step]:
@@ -230,7 +195,7 @@ def _achieved(view: PhaseView, gpu: Gpu | None) -> Achieved | None:
     # Observing slows a step, so the median of the others stands for the phase.
     if not view.device_ns and (usual := _unobserved_decodes(view)):
         step = sorted(usual, key=lambda step: step.wall_ns)[len(usual) // 2]
-        steps, time, entries = 1, step.wall_ns, view.rank.ledger.step_entries(step)
+        steps, time, entries = 1, step.wall_ns, view.rank.ledger.one_step(step)[1]
         tokens, requests = step.tokens, step.requests
         context = max((context.tokens for context in step.contexts), default=None)
     if not time or view.rank.log.worker.emulated:

@@ -17,14 +17,6 @@ def is_whole(figures: Figures, columns: Sequence[str]) -> bool:
     return all(column in figures.values and column not in figures.partial for column in columns)
 
 
-def forget_context(step: SameStep) -> None:
-    """For two sides whose contexts differ or are unknown."""
-    for entry in (*step.before, *step.after):
-        for column in ("kv_bytes", "flops") if "attention" in entry.terms else ():
-            entry.figures.values.pop(column, None)
-            entry.figures.basis.pop(column, None)
-
-
 def cover_the_same(step: SameStep, columns: Sequence[str]) -> bool:
     return _unknown(step.before, columns) == _unknown(step.after, columns)
 

@@ -8,14 +8,12 @@ from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.compare.coverage import comparable_flops, is_whole, terms_without_bytes
 from ledgerprobe.analysis.compare.like_for_like import SameStep, same_step
-from ledgerprobe.analysis.compare.planned_steps import plan_of, same_planned_step, settings_of
-from ledgerprobe.analysis.compare.recorded_steps import compare_recorded_time, same_recorded_step
 from ledgerprobe.analysis.compare.step_time import FEWEST_STEPS, TimeChange, compare_step_time
 from ledgerprobe.analysis.report.cache_state import explain_miss, name_causes
-from ledgerprobe.analysis.report.fingerprint import KernelUse
 from ledgerprobe.analysis.report.layout import run_warnings
 from ledgerprobe.analysis.report.ranks import RankReport, rank_reports
 from ledgerprobe.analysis.report.rows import model_order
+from ledgerprobe.attribution.ledger import KernelUse
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, TERMS, Figures, group, in_term_order, total
 from ledgerprobe.ledger.model import NOT_EMULATED
 from ledgerprobe.ledger.program import COMBO
@@ -25,7 +23,6 @@ from ledgerprobe.store.reader import Run
 
 _COMPARED_PHASES: tuple[Phase, ...] = ("decode", "prefill")
 _FLOPS_TOLERANCE = 0.01
-_PREDICTED = "predicted launches"
 
 
 class KernelChange(NamedTuple):
@@ -86,10 +83,14 @@ class RankDiff:
     def same_kernels(self) -> bool:
         return self.before.fingerprint is not None and self.before.fingerprint == self.after.fingerprint
 
+    @property
+    def counted(self) -> tuple[str, str]:
+        return self.before.ledger.counted, self.after.ledger.counted
+
     def gaps_in_steps(self) -> Iterator[str]:
         for phase in _COMPARED_PHASES:
             if not any(step.shape.phase == phase for step in self.steps):
-                in_both = all(phase in side.phases or plan_of(side) for side in (self.before, self.after))
+                in_both = all(phase in side.phases or not side.ledger.has_steps for side in (self.before, self.after))
                 yield f"{phase}: {'the runs share no step of a known size' if in_both else 'one run has no such step'}"
         for step in self.steps:
             yield from step.caveats
@@ -110,7 +111,7 @@ class Diff:
     def against_plan(self) -> bool:
         """An engine beside its own prediction, where kernels' names are bound to differ."""
         return any(
-            (_counted(rank.before) == _PREDICTED) != (_counted(rank.after) == _PREDICTED)
+            rank.counted.count("predicted launches") == 1
             and rank.before.log.worker.engine == rank.after.log.worker.engine
             and rank.steps
             for rank in self.ranks
@@ -133,23 +134,18 @@ def diff_runs(before: Run, after: Run, batch: int | None = None, context: int | 
 
 def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context: int | None) -> RankDiff:
     kernels = before.kernels, after.kernels
-    has_plan = bool(plan_of(before) or plan_of(after))
-    if has_plan:
-        steps, time = [same_planned_step(before, after, phase, batch, context) for phase in _COMPARED_PHASES], None
-    elif before.is_recording or after.is_recording:
-        steps = [same_recorded_step(before, after, phase, batch) for phase in _COMPARED_PHASES]
-        time = compare_recorded_time(before, after, steps[0])
-    else:
-        steps = [same_step(before.ledger, after.ledger, phase, batch, context) for phase in _COMPARED_PHASES]
-        time = compare_step_time(before.log, after.log, batch)
+    ledgers = before.ledger, after.ledger
+    both_ran = all(ledger.has_steps for ledger in ledgers)
+    steps = [same_step(ledgers, phase, batch, context) for phase in _COMPARED_PHASES]
+    time = (steps[0] and steps[0].time) or compare_step_time(before.log, after.log, batch)
     if _emulated_sides(before, after):
         time = None  # the host's alone
-    comparable = all(kernels) and _counted(before) == _counted(after)
+    comparable = all(kernels) and before.ledger.counted == after.ledger.counted
     startups = [report.log.startup for report in (before, after)]
-    settings = [settings for settings in map(settings_of, (before, after)) if settings]
+    settings = [settings for ledger in ledgers if (settings := ledger.settings())]
     # Two backends name different things, and a file of arguments leaves out the defaults.
     if len(settings) == 2 and (
-        settings[0].get("backend") != settings[1].get("backend") or (has_plan and any(startups))
+        settings[0].get("backend") != settings[1].get("backend") or (any(startups) and not both_ran)
     ):
         settings = [{name: side[name] for name in settings[0].keys() & settings[1].keys()} for side in settings]
     caches = [startup.cache for startup in startups if startup and startup.cache]
@@ -169,7 +165,7 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
         before,
         after,
         kernels=list(_kernel_changes(*kernels)) if comparable else [],
-        fusions=list(_fusion_changes(*kernels)) if comparable or (has_plan and all(kernels)) else [],
+        fusions=list(_fusion_changes(*kernels)) if comparable or (all(kernels) and not both_ran) else [],
         steps=[step for step in steps if step],
         rows=[row for step in steps if step for row in _row_changes(step)],
         time=time,
@@ -181,13 +177,6 @@ def _diff_rank(before: RankReport, after: RankReport, batch: int | None, context
 
 def _emulated_sides(before: RankReport, after: RankReport) -> list[str]:
     return [side for side, report in (("A", before), ("B", after)) if report.log.worker.emulated]
-
-
-def _counted(report: RankReport) -> str:
-    """What a launch is on this side."""
-    if plan := plan_of(report):
-        return "TensorRT's layers" if plan.plan.layers else _PREDICTED
-    return "device kernels" if report.is_recording else "operators"
 
 
 def _kernel_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[KernelChange]:
@@ -229,15 +218,15 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
     if None in (diff.before.fingerprint, diff.after.fingerprint):
         yield "kernels: one run never observed a forward pass"
     yield from diff.gaps_in_steps()
-    counted, has_plan = (_counted(diff.before), _counted(diff.after)), plan_of(diff.before) or plan_of(diff.after)
-    if counted[0] != counted[1] and has_plan:
+    counted, both_ran = diff.counted, diff.before.ledger.has_steps and diff.after.ledger.has_steps
+    if counted[0] != counted[1] and not both_ran:
         yield f"kernel names: A counts {counted[0]} and B {counted[1]}"
     elif counted[0] != counted[1]:
         yield "kernels and launch counts: one run counts operators and the other device kernels"
     if _emulated_sides(diff.before, diff.after):
         yield "time: an emulated GPU takes none"
         return
-    if has_plan:
+    if not both_ran:
         yield "step time: a plan has none"
     elif diff.time is None:
         yield f"step time: the runs share no batch size and context with {FEWEST_STEPS} unobserved decode steps each"

@@ -1,15 +1,17 @@
-"""Puts two ranks' programs through the same step, so that traffic does not read as a difference."""
+"""Puts two ledgers through the same step, so that traffic does not read as a difference."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ledgerprobe.analysis.compare.step_time import TimeChange
-from ledgerprobe.attribution.live.ledger import RankLedger
+from ledgerprobe.analysis.compare.step_time import TimeChange, timing_of
+from ledgerprobe.analysis.report.rows import model_order
+from ledgerprobe.attribution.entries import forget
+from ledgerprobe.attribution.ledger import Ledger, PhaseSteps, Shape, StepSize
 from ledgerprobe.ledger.figures import Entry
-from ledgerprobe.ledger.program import Segment, SegmentPath
-from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context
-from ledgerprobe.ledger.totals import Tally
+from ledgerprobe.ledger.program import Segment
+from ledgerprobe.ledger.step import Phase
 
 _SEGMENTS: dict[Segment, str] = {
     "input_prep": "input preparation",
@@ -17,15 +19,8 @@ _SEGMENTS: dict[Segment, str] = {
     "head": "the head",
     "sampler": "the sampler",
 }
-_SHAPES_TRIED = 8
-
-
-class Shape(NamedTuple):
-    """A step of `batch` equal requests that each end `context` tokens long."""
-
-    phase: Phase
-    batch: int
-    context: int
+_SIZES_TRIED = 8
+_SAME_CONTEXT = 0.01
 
 
 class RowTime(NamedTuple):
@@ -42,141 +37,112 @@ class SameStep:
     after: list[Entry] = field(default_factory=list)
     times: list[RowTime] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
+    time: TimeChange | None = None  # of the whole step, on the device
 
 
-def same_step(
-    before: RankLedger, after: RankLedger, phase: Phase, batch: int | None, context: int | None
-) -> SameStep | None:
-    """At the given size, or else at the size that both runs' observations cover best."""
-    tallies = [ledger.log.phases.get(phase) for ledger in (before, after)]
-    if None in tallies:
+def same_step(ledgers: Sequence[Ledger], phase: Phase, batch: int | None, context: int | None) -> SameStep | None:
+    """At a size that a recording has, else at the given one, else at the one that both sides know best."""
+    sides = [steps for ledger in ledgers if (steps := ledger.steps_of(phase))]
+    if len(sides) < len(ledgers):
         return None
-    seen = [tally for tally in tallies if tally]
-    each = [_step_tokens(ledger, phase) for ledger in (before, after)]
-    sizes = sorted(each[0] | each[1], key=lambda size: (size not in each[0] & each[1], size))
+    if any(side.sizes == "unknown" for side in sides):
+        return None if phase != "decode" or any(each.has_steps for each in ledgers) else _as_listed(ledgers[0], sides)
+    if any(side.sizes == "recorded" for side in sides):
+        return _at_recorded_size(ledgers, sides, phase, batch)
+    guides = [pair for pair in zip(ledgers, sides, strict=True) if pair[0].has_steps] or [(ledgers[0], sides[0])]
+    known_to = Counter(size.tokens for _, side in guides for size in side.usual_sizes())
+    tokens = sorted(known_to, key=lambda count: (-known_to[count], count))
     if phase == "decode":
-        usual = sum(tally.context_tokens[NO_WINDOW] for tally in seen) // sum(tally.requests for tally in seen)
-        shapes = [Shape(phase, size, context or max(usual, 1)) for size in ([batch] if batch else sizes)]
+        context = context or _usual_context([ledger for ledger, _ in guides])
+        sizes = [StepSize(count, count, context) for count in ([batch] if batch else tokens)]
     else:
-        shapes = [Shape(phase, 1, size) for size in ([context] if context else sizes)]
-    return min((_at(before, after, shape) for shape in shapes[:_SHAPES_TRIED]), key=lambda step: len(step.caveats))
+        sizes = [StepSize(1, count, count) for count in ([context] if context else tokens)]
+    return min((_at(ledgers, sides, phase, size) for size in sizes[:_SIZES_TRIED]), key=lambda step: len(step.caveats))
 
 
-def _step_tokens(ledger: RankLedger, phase: Phase) -> set[int]:
-    """Steps are tallied by their padded tokens, but a graph's observations know the real ones."""
-    log, tokens = ledger.log, set[int]()
-    for (in_phase, key, observation), tally in log.passes.items():
-        if in_phase == phase and log.keys[key].segment == "forward":
-            if not log.keys[key].replays:
-                tokens |= tally.by_tokens.keys()
-            elif observation is not None:
-                tokens.add(log.observations[observation].size[0])
-    return tokens or set(log.phases[phase].by_tokens)
+def _usual_context(ledgers: Sequence[Ledger]) -> int:
+    every = [ledger.phases() for ledger in ledgers]
+    sums = [phases.get("decode") or next(iter(phases.values())) for phases in every]
+    return max(sum(each.context_tokens or 0 for each in sums) // sum(each.requests or 1 for each in sums), 1)
 
 
-def _at(before: RankLedger, after: RankLedger, shape: Shape) -> SameStep:
-    result = SameStep(shape)
-    for segment, title in _SEGMENTS.items():
-        used = [_variants(ledger, shape.phase, segment) for ledger in (before, after)]
-        if not any(used):
-            continue
-        shared = [variant for variant, _ in (used[0] & used[1]).most_common()]
-        if segment == "head" and not all(map(_has_head, (before, after))):  # it is in that side's forward
-            result.before += _usual(before, shape, segment)
-            result.after += _usual(after, shape, segment)
-            continue
-        if segment in ("forward", "head") and all(used):
-            pairs = [(used[0].most_common(1)[0][0], used[1].most_common(1)[0][0])]
-        else:
-            pairs = [(variant, variant) for variant in (shared[:1] if segment == "sampler" else _one_each(shared))]
-        if not pairs:
-            result.caveats.append(f"{title} in {shape.phase}: the runs never took the same path through it")
-            continue
-        sides = [
-            [entry for pair in pairs for entry in _predict(ledger, shape, segment, pair[side])]
-            for side, ledger in enumerate((before, after))
-        ]
-        if not all(
-            _is_exact(ledger, *_passes_at(ledger, shape, segment, pair[side]))
-            for side, ledger in enumerate((before, after))
-            for pair in pairs
-        ):
-            if segment != "forward":
-                result.caveats.append(f"{title} in {shape.phase}: the runs' observations cover no common size")
-                continue
-            result.caveats.append(f"{title} in {shape.phase}, exactly: it is estimated from other sizes")
-        result.before += sides[0]
-        result.after += sides[1]
-    return result
+def _as_listed(first: Ledger, sides: Sequence[PhaseSteps]) -> SameStep:
+    """Lists of layers with no model behind them have one size each."""
+    own = StepSize(next(iter(sides[0].usual_sizes())).requests, 0, None)
+    before, after = (side.segment_at(own, "forward", "")[0] for side in sides)
+    return SameStep(Shape(next(iter(first.phases())), own.requests, 0), before, after, _row_times(sides, own))
 
 
-def _one_each(variants: list[str]) -> list[str]:
+def _at_recorded_size(
+    ledgers: Sequence[Ledger], sides: Sequence[PhaseSteps], phase: Phase, batch: int | None
+) -> SameStep | None:
+    """The size with the most steps. A side that was not recorded is predicted at it, with requests of one length."""
+    recorded = [
+        {size[:2]: (steps, size.context) for size, steps in side.usual_sizes().items()}
+        for side in sides
+        if side.sizes == "recorded"
+    ]
+    shared = [
+        (requests, tokens)
+        for requests, tokens in sorted(recorded[0].keys() & recorded[-1].keys())
+        if (phase != "decode" or batch in (None, requests)) and (len(recorded) > 1 or tokens % requests == 0)
+    ]
+    if not shared:
+        return None
+    requests, tokens = max(shared, key=lambda size: min(side[size][0] for side in recorded))
+    contexts = [side[requests, tokens][1] or 0 for side in recorded]
+    size = StepSize(requests, tokens, tokens // requests if phase == "prefill" else contexts[0])
+    step = _at(ledgers, sides, phase, size)
+    if not all(contexts) or max(contexts) > min(contexts) * (1 + _SAME_CONTEXT):
+        step.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the contexts differ or are unknown")
+        for entry in (*step.before, *step.after):
+            forget(entry.figures, *("kv_bytes", "flops") if "attention" in entry.terms else ())
+    return step
+
+
+def _at(ledgers: Sequence[Ledger], sides: Sequence[PhaseSteps], phase: Phase, size: StepSize) -> SameStep:
+    step = SameStep(Shape(phase, size.requests, size.context or 0))
+    if reasons := sorted(filter(None, (side.leaves_out for side in sides))):
+        step.caveats.append(f"input preparation and the sampler, {reasons[0]}")
+    for segment in ("forward", "head") if reasons else _SEGMENTS:
+        _add_segment(step, sides, size, segment)
+    counted = {ledger.counted for ledger in ledgers}
+    if counted == {"operators", "device kernels"}:
+        for entry in (*step.before, *step.after):
+            entry.figures.values.pop("kernels", None)
+    elif len(counted) == 1:
+        step.times = _row_times(sides, size)
+        before, after = (side.step_times(size.requests) for side in sides)
+        step.time = TimeChange(size.requests, timing_of(before), timing_of(after)) if step.times and before else None
+    return step
+
+
+def _add_segment(step: SameStep, sides: Sequence[PhaseSteps], size: StepSize, segment: Segment) -> None:
+    used, where = [side.paths(segment) for side in sides], f"{_SEGMENTS[segment]} in {step.shape.phase}"
+    if segment == "head" or (segment == "forward" and all(used)):  # a side with no head has it in its forward pass
+        paths = [[path for path, _ in own.most_common(1)] for own in used]
+    else:
+        shared = [path for path, _ in (used[0] & used[1]).most_common()]
+        paths = 2 * [shared[:1] if segment == "sampler" else _one_each(shared)]
+        if any(used) and not shared:
+            step.caveats.append(f"{where}: the runs never took the same path through it")
+    runs = [[side.segment_at(size, segment, path) for path in own] for side, own in zip(sides, paths, strict=True)]
+    if not all(is_exact for own in runs for _, is_exact in own):
+        if segment == "forward":
+            step.caveats.append(f"{where}, exactly: it is estimated from other sizes")
+        elif all(runs):
+            step.caveats.append(f"{where}: the runs' observations cover no common size")
+            return
+    for entries, own in zip((step.before, step.after), runs, strict=True):
+        entries += (entry for run, _ in own for entry in run)
+
+
+def _one_each(paths: list[str]) -> list[str]:
     """Input preparation has several parts. Paths whose names begin alike are other ways through one part."""
-    return list({variant.partition(" ")[0]: variant for variant in reversed(variants)}.values())[::-1]
+    return list({path.partition(" ")[0]: path for path in reversed(paths)}.values())[::-1]
 
 
-def forward_and_head(ledger: RankLedger, shape: Shape) -> list[Entry]:
-    """By the paths that the run took most."""
-    return _usual(ledger, shape, "forward") + _usual(ledger, shape, "head")
-
-
-def _usual(ledger: RankLedger, shape: Shape, segment: Segment) -> list[Entry]:
-    most = _variants(ledger, shape.phase, segment).most_common(1)
-    return [entry for variant, _ in most for entry in _predict(ledger, shape, segment, variant)]
-
-
-def _has_head(ledger: RankLedger) -> bool:
-    return any(key.segment == "head" for key in ledger.log.keys.values())
-
-
-def _variants(ledger: RankLedger, phase: Phase, segment: Segment) -> Counter[str]:
-    """How often each path ran. Those with sizes of their own, such as admitting a request, are traffic."""
-    counts: Counter[str] = Counter()
-    for (in_phase, key_id, _), tally in ledger.log.passes.items():
-        key = ledger.log.keys[key_id]
-        has_step_size = len(tally.size) == 2 and tally.size[1] == tally.requests
-        if (in_phase, key.segment) == (phase, segment) and (has_step_size or segment == "forward"):
-            counts[key.variant] += tally.count
-    return counts
-
-
-def _predict(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> list[Entry]:
-    key, tally = _passes_at(ledger, shape, segment, variant)
-    seen = None if ledger.fit_covers(key, tally) or segment != "forward" else ledger.observation_at(key, tally)
-    return list(ledger.entries_of(shape.phase, key, tally, seen))
-
-
-def _is_exact(ledger: RankLedger, key: SegmentPath, tally: Tally) -> bool:
-    return ledger.fit_covers(key, tally) or (key.segment == "forward" and ledger.observation_at(key, tally) is not None)
-
-
-def _passes_at(ledger: RankLedger, shape: Shape, segment: Segment, variant: str) -> tuple[SegmentPath, Tally]:
-    log, (phase, batch, context) = ledger.log, shape
-    added = 1 if phase == "decode" else context
-    tokens = added * batch
-    windows = {NO_WINDOW} | {cache.window for cache in log.model.caches if cache.window}
-    contexts = tuple(measure_context(window, [added] * batch, [context - added] * batch) for window in windows)
-
-    wanted = (segment, variant, tokens == 1, batch == 1)
-    matching = (
-        key for key in log.keys.values() if (key.segment, key.variant, key.one_token, key.one_request) == wanted
-    )
-    key = next(matching, SegmentPath(-1, *wanted))
-    # A graph serves every batch up to its own size, and the engine takes the smallest that fits.
-    graphed = [k for k in log.keys.values() if k.padded_tokens and (k.segment, k.variant) == (segment, variant)]
-    if fitting := [k for k in graphed if (k.padded_tokens or 0) >= tokens]:
-        key = min(fitting, key=lambda k: (k.padded_tokens, (k.one_token, k.one_request) != wanted[2:]))
-    elif graphed:
-        key = SegmentPath(-1, *wanted, padded_tokens=tokens)
-    # A plain PyTorch model's forward is also fitted on its cached tokens.
-    lengths = (len(o.size) for o in log.observations.values() if log.keys[o.key].segment == segment == "forward")
-    tally = Tally()
-    size = (tokens, batch, (context - added) * batch)[: next(lengths, 2)]
-    tally.add(Step(0, 0, phase, tokens, key.padded_tokens or tokens, batch, contexts, ()), size)
-    return key, tally
-
-
-def forward_caveats(ledger: RankLedger, shape: Shape) -> list[str]:
-    usual = _variants(ledger, shape.phase, "forward").most_common(1)
-    is_exact = all(_is_exact(ledger, *_passes_at(ledger, shape, "forward", variant)) for variant, _ in usual)
-    return [] if is_exact else [f"the forward pass in {shape.phase}, exactly: it is estimated from other sizes"]
+def _row_times(sides: Sequence[PhaseSteps], size: StepSize) -> list[RowTime]:
+    old, new = (side.row_times(size) for side in sides)
+    rows = sorted(old.keys() & new.keys(), key=lambda row: (model_order(*row[:2]), row[2]))
+    return [RowTime(*row, TimeChange(size.requests, timing_of(old[row]), timing_of(new[row]))) for row in rows]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import TypeVar
 
 from ledgerprobe.analysis.following.running import RunningLedger
-from ledgerprobe.analysis.report.phases import PhaseSums
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import Figures
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import RankLog

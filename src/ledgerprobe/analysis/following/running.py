@@ -1,18 +1,17 @@
 """A rank's ledger by term and by layer, kept up to date while its run grows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ledgerprobe.analysis.report.phases import PhaseSums, phase_sums
 from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import RankLog
 
-_IDLE_PASSES_REVISED = 8  # in one update; the rest wait their turn
-_Passes = tuple[Phase, int, int | None]
+_IDLE_PARTS_REVISED = 8  # in one update; the rest wait their turn
 _Layers = tuple[int | None, ...]
 
 
@@ -48,7 +47,7 @@ class Sums:
         return True
 
     def accrue_estimated_time(self, earlier: "Sums", new_share: float, exact: bool) -> None:
-        """A timed step revises the estimate for all the past. Only new passes take it up, or rates would leap."""
+        """A timed step revises the estimate for all the past. Only new steps take it up, or rates would leap."""
         for before, figures in earlier._beside(self):
             if figures.basis.get("device_ns") == "estimated" and ("device_ns" in before.values or not exact):
                 for column in ("device_ns", "copy_ns"):
@@ -88,58 +87,54 @@ class Sums:
 
 
 class _Part(NamedTuple):
-    passes: int
+    steps: int
     evidence: object  # what had been observed and timed when it was worked out
     sums: Sums
 
 
 class RunningLedger:
-    """An update works out only the passes that ran since the last one, so its cost does not grow with the run."""
+    """An update works out only the parts that ran since the last one, so its cost does not grow with the run."""
 
     def __init__(self, log: RankLog) -> None:
         self.log = log
         self._rank, self._known = RankReport(log), self._what_is_known()
         self._whole = Sums()
-        self._parts: dict[_Passes, _Part] = {}
+        self._parts: dict[Hashable, _Part] = {}
 
     @property
     def rank(self) -> RankReport:
         """Its fingerprint is that of the programs seen so far."""
         if self._known != self._what_is_known():
-            ledger, self._rank, self._known = self._rank.ledger, RankReport(self.log), self._what_is_known()
-            self._rank.ledger = ledger
+            self._rank, self._known = RankReport(self.log, self._rank.ledger), self._what_is_known()
         return self._rank
 
     @property
     def phases(self) -> dict[Phase, PhaseSums]:
-        return phase_sums(self.log, self.rank.traces)
+        return self.rank.current_phases()
 
     def update(self, exact: bool = False) -> Sums:
         """The result holds until the next update.
 
-        A later observation can revise passes that no longer run. Only `exact` revisits them all at once.
+        A later observation can revise parts that no longer run. Only `exact` revisits them all at once.
         """
-        if self.rank.is_recording:
-            whole = Sums()
-            for entry in self.rank.entries:
-                whole.add_launches(entry.phase, entry.terms, (entry.layer,), entry.figures)
-            return whole
-        passes, parts = self.log.passes, self._parts
-        is_in_step = parts.keys() <= passes.keys()
-        for gone in parts.keys() - passes.keys():
+        ledger, parts = self.rank.ledger, self._parts
+        current = ledger.parts()
+        is_in_step = parts.keys() <= current.keys()
+        for gone in parts.keys() - current.keys():
             del parts[gone]
-        timed = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
         revisions = 0
-        for identity, tally in passes.items():
-            evidence, before = (timed, identity[2] is None and len(self.log.observations)), parts.get(identity)
-            if before and before.passes == tally.count:
-                if before.evidence == evidence or (revisions >= _IDLE_PASSES_REVISED and not exact):
+        for identity, (count, evidence) in current.items():
+            before = parts.get(identity)
+            if before and before.steps == count:
+                if before.evidence == evidence or (revisions >= _IDLE_PARTS_REVISED and not exact):
                     continue
                 revisions += 1
-            sums = self._sums_of(identity)
-            parts[identity] = _Part(tally.count, evidence, sums)
+            sums = Sums()
+            for launch in ledger.launches_in(identity):
+                sums.add_launches(*launch)
+            parts[identity] = _Part(count, evidence, sums)
             if before:
-                sums.accrue_estimated_time(before.sums, max(1 - before.passes / tally.count, 0), exact)
+                sums.accrue_estimated_time(before.sums, max(1 - before.steps / count, 0), exact)
                 is_in_step = is_in_step and self._whole.swap(before.sums, sums)
             else:
                 self._whole.add(sums)
@@ -152,9 +147,3 @@ class RunningLedger:
     def _what_is_known(self) -> object:
         log = self.log
         return len(log.programs), len(log.traced_steps), log.startup is None, log.plan is None, log.closed
-
-    def _sums_of(self, passes: _Passes) -> Sums:
-        (phase, key, observation), sums = passes, Sums()
-        for each, alike in self._rank.ledger.alike_of(phase, self.log.keys[key], self.log.passes[passes], observation):
-            sums.add_launches(phase, alike.terms, alike.layers, each)
-        return sums

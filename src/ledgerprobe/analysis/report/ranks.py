@@ -5,36 +5,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from ledgerprobe.analysis.report.attributed import Attributed, attributed, impossible_bandwidths
+from ledgerprobe.analysis.report.attributed import Attributed, attributed
 from ledgerprobe.analysis.report.cache_state import CacheVerdict, judge_cache
-from ledgerprobe.analysis.report.fingerprint import KernelUse, fingerprint, kernel_set, traced_kernel_set
+from ledgerprobe.analysis.report.fingerprint import fingerprint
 from ledgerprobe.analysis.report.layout import run_warnings
-from ledgerprobe.analysis.report.phases import PhaseSums, phase_sums
 from ledgerprobe.analysis.report.skew import Skew, find_skews
-from ledgerprobe.analysis.report.weights_seen import LayerWeights, weights_seen
-from ledgerprobe.attribution.live.ledger import RankLedger
-from ledgerprobe.attribution.traced.ledger import TraceLedger
+from ledgerprobe.attribution.ledger import KernelUse, LayerWeights, Ledger, PhaseSums
+from ledgerprobe.attribution.sources import ledger_of
 from ledgerprobe.errors import InputError
-from ledgerprobe.ledger.figures import Entry, total
-from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.figures import Entry
+from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.store.reader import RankLog, Run
-
-_OTHER_SHARE_TO_WARN = 0.01
 
 
 class RankReport:
-    def __init__(self, log: RankLog) -> None:
+    def __init__(self, log: RankLog, earlier: Ledger | None = None) -> None:
         self.log = log
-        self.ledger = RankLedger(log)
-        self.traces = TraceLedger(log)
-
-    @property
-    def is_recording(self) -> bool:
-        return self.log.worker.source is not None
+        self.ledger = ledger_of(log, earlier)
 
     @cached_property
     def phases(self) -> dict[Phase, PhaseSums]:
-        return phase_sums(self.log, self.traces)
+        return self.current_phases()
+
+    def current_phases(self) -> dict[Phase, PhaseSums]:
+        sums = self.ledger.phases()
+        return {phase: sums[phase] for phase in PHASES if phase in sums}
 
     @cached_property
     def attributed(self) -> Attributed | None:
@@ -42,7 +37,7 @@ class RankReport:
 
     @cached_property
     def kernels(self) -> Counter[KernelUse]:
-        return traced_kernel_set(self.traces) if self.is_recording else kernel_set(self.ledger)
+        return self.ledger.kernel_set()
 
     @property
     def cache(self) -> CacheVerdict:
@@ -54,11 +49,11 @@ class RankReport:
 
     @cached_property
     def weights(self) -> list[LayerWeights]:
-        return weights_seen(self.ledger)
+        return self.ledger.weights_seen()
 
     @cached_property
     def entries(self) -> list[Entry]:
-        return self.traces.entries() if self.is_recording else self.ledger.entries()
+        return self.ledger.entries()
 
     def warnings(self) -> Iterator[str]:
         log = self.log
@@ -88,16 +83,7 @@ class RankReport:
         if hidden := [name for layer in self.weights for name in layer.unseen]:
             more = f" and {len(hidden) - 1} more" if len(hidden) > 1 else ""
             yield f"some parameters were not seen being read, so are unused or missing here: {hidden[0]}{more}"
-        if self.is_recording:
-            yield from self._warnings_of_recording()
-            return
-        other = total(entry for entry in self.entries if entry.terms == ("other",)).bytes
-        if other and (share := other / (total(self.entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
-            yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
-
-    def _warnings_of_recording(self) -> Iterator[str]:
-        yield from self.traces.warnings()
-        yield from impossible_bandwidths(self.entries, self.log.worker.device)
+        yield from self.ledger.warnings(self.entries)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.report.layout import engines, place_of
-from ledgerprobe.analysis.report.phases import PhaseSums
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, group
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.store.reader import RankLog

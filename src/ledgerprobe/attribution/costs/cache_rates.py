@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ledgerprobe.attribution.live.model_index import ModelIndex
-from ledgerprobe.attribution.live.placement import Place
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import CacheLayer
 from ledgerprobe.ledger.program import Extent, Launch
 from ledgerprobe.ledger.step import NO_WINDOW

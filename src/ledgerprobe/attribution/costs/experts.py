@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerprobe.attribution.costs.flops import PER_ELEMENT, experts_touched
-from ledgerprobe.attribution.costs.traffic import is_index
-from ledgerprobe.attribution.live.model_index import ModelIndex
+from ledgerprobe.attribution.costs.operands import is_index
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import ExpertLayer
 from ledgerprobe.ledger.program import Extent, Launch, Operand
 

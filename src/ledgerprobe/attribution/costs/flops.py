@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from ledgerprobe.attribution.live.model_index import ModelIndex
 from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import NamedTensor
 from ledgerprobe.ledger.program import Extent, Launch
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ledgerprobe.attribution.live.model_index import ModelIndex
 from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import NamedTensor
 from ledgerprobe.ledger.program import Launch, Operand
 

@@ -1,284 +1,127 @@
-"""Programs times counts: the ledger of one rank, or of one of its steps."""
+"""The ledger of a rank that ran under the probe."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from fractions import Fraction
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from ledgerprobe.attribution.costs.cache_rates import CacheRates
-from ledgerprobe.attribution.costs.experts import Experts
-from ledgerprobe.attribution.costs.program import Cost, PlacedProgram
-from ledgerprobe.attribution.live.launch_counts import Counts, counts_of, launch_name
-from ledgerprobe.attribution.live.launch_times import TimedPass, with_estimated_time, with_measured_time
-from ledgerprobe.attribution.live.model_index import ModelIndex
-from ledgerprobe.attribution.live.prediction import CostFit, samples_for
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
-from ledgerprobe.ledger.program import Kind, Observation, Segment, SegmentPath
-from ledgerprobe.ledger.step import Phase, Step
-from ledgerprobe.ledger.totals import Tally
+from ledgerprobe.attribution.ledger import KernelUse, LayerWeights, Ledger, Memory, PhaseSums, RepeatedLaunch, Shape
+from ledgerprobe.attribution.live.counting import LaunchCounter
+from ledgerprobe.attribution.live.steps import LiveSteps
+from ledgerprobe.attribution.live.weights_seen import weights_seen
+from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.ledger.figures import Entry, total
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step
+from ledgerprobe.ledger.trace import Batch
 from ledgerprobe.store.reader import RankLog
 
-_PLANS_KEPT = 4096
-_Label = tuple[int | None, tuple[str, ...], str, int]  # layer, terms, name and position
+_OTHER_SHARE_TO_WARN = 0.01
 
 
-class Alike(NamedTuple):
-    """Launches of one program that cost the same, as those of identical layers do."""
+class LiveLedger(Ledger):
+    """Follows its log, so it can be kept while a run grows."""
 
-    terms: tuple[str, ...]
-    layers: tuple[int | None, ...]
-    indices: tuple[int, ...]
-
-
-class _Traits(NamedTuple):
-    costs: tuple[Cost, ...]  # in each sample
-    rates: CacheRates
-    experts: Experts | None
-    counts: Counts
-    kind: Kind
-    terms: tuple[str, ...]
-
-
-class _Plan(NamedTuple):
-    samples: list[Observation]
-    labels: tuple[_Label, ...]
-    groups: list[tuple[_Traits, Alike]]
-
-
-class RankLedger:
-    """Follows its log, so it can be kept while a live run grows."""
+    counted = "operators"
+    probed = True
 
     def __init__(self, log: RankLog) -> None:
         self.log = log
-        self._model = log.model
-        self.model = ModelIndex(log.model)
-        self._placed: dict[tuple[int, str], PlacedProgram] = {}
-        self._plans: dict[tuple[int, ...], _Plan] = {}
-        self._sequences: dict[object, int] = {}
-        self._sequence_by_program: dict[int, int] = {}
-        self._timed: tuple[object, dict[tuple[Phase, int], list[TimedPass]]] = ([], {})
+        self._counter = LaunchCounter(log)
 
     def entries(self) -> list[Entry]:
-        """Passes of one phase that ran the same program share their entries."""
-        merged: dict[tuple[Phase, Segment, tuple[_Label, ...]], list[list[Figures]]] = defaultdict(list)
-        for (phase, key_id, observation), tally in self.log.passes.items():
-            key = self.log.keys[key_id]
-            labels, groups = self._work_out(phase, key, tally, observation)
-            merged[phase, key.segment, labels].append(_for_each_launch(groups))
-        entries = []
-        for (phase, segment, labels), passes in merged.items():
-            sums: dict[tuple[int, ...], Figures] = {}
-            for label, parts in zip(labels, zip(*passes, strict=True), strict=True):
-                if (identity := tuple(map(id, parts))) not in sums:
-                    sums[identity] = Figures()
-                    for part in parts:
-                        sums[identity].add(part)
-                entries.append(Entry(self.log.rank, phase, segment, *label, sums[identity].times(1)))
-        return entries
+        return self._counter.entries()
 
-    def step_entries(self, step: Step) -> list[Entry]:
-        entries: list[Entry] = []
-        for key, size, observation in self.log.passes_of(step):
-            tally = Tally()
-            tally.add(step, size)
-            entries += self.entries_of(step.phase, self.log.keys[key], tally, observation)
-        return entries
-
-    def entries_of(
-        self, phase: Phase, key: SegmentPath, tally: Tally, observation: int | None = None
-    ) -> Iterator[Entry]:
-        """What the passes in `tally` launched: as observed, or else as the key's observations predict."""
-        labels, groups = self._work_out(phase, key, tally, observation)
-        for label, figures in zip(labels, _for_each_launch(groups), strict=True):
-            yield Entry(self.log.rank, phase, key.segment, *label, figures.times(1))
-
-    def alike_of(
-        self, phase: Phase, key: SegmentPath, tally: Tally, observation: int | None = None
-    ) -> list[tuple[Figures, Alike]]:
-        """The same, in time that does not grow with the layers: the figures of one launch of each set."""
-        return self._work_out(phase, key, tally, observation)[1]
-
-    def fit_covers(self, key: SegmentPath, tally: Tally) -> bool:
-        """Whether the key's own observations fix the size of every operand of these passes."""
-        samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
-        if not (samples and sure_of_program):
-            return False
-        fit = CostFit(samples, tally)
-        return all(fit.predict(traits.costs, traits.counts.in_graph)[1][1] for traits, _ in self._plan(samples).groups)
-
-    def observation_at(self, key: SegmentPath, tally: Tally) -> int | None:
-        """One of a pass of just this size, which is exact where sizes follow no line, as padded experts' do."""
-        same = (o for o in self.log.observations.values() if (o.key, o.size) == (key.id, tally.size))
-        return next((o.id for o in same if not o.during_startup), None)
-
-    def placed(self, observation: Observation) -> PlacedProgram:
-        self._follow_model()
-        identity = (observation.program, segment := self.log.keys[observation.key].segment)
-        if identity not in self._placed:
-            program = self.log.programs[observation.program]
-            self._placed[identity] = PlacedProgram(program, segment, observation, self.model)
-        return self._placed[identity]
-
-    def _sequence_of(self, observation: Observation) -> int:
-        """Equal for programs that launch the same, though their operands differ, as attention's do when it splits."""
-        if (number := self._sequence_by_program.get(observation.program)) is None:
-            program = self.log.programs[observation.program]
-            counts = counts_of(observation, self.log)
-            weights = ({o.tensor for o in launch.operands if o.tensor} for launch in program.launches)
-            sequence = tuple(
-                zip((launch.name for launch in program.launches), counts, map(frozenset, weights), strict=True)
+    def phases(self) -> dict[Phase, PhaseSums]:
+        return {
+            phase: PhaseSums(
+                *(tally.count, self.log.observed_steps[phase], tally.tokens, tally.padded_tokens, tally.requests),
+                *(tally.context_tokens[NO_WINDOW], tally.wall_ns),
             )
-            number = self._sequence_by_program[program.id] = self._sequences.setdefault(sequence, len(self._sequences))
-        return number
+            for phase, tally in self.log.phases.items()
+        }
 
-    def _follow_model(self) -> None:
-        if self._model is not self.log.model:
-            self._model, self.model, self._placed, self._plans = self.log.model, ModelIndex(self.log.model), {}, {}
+    def kernel_set(self) -> Counter[KernelUse]:
+        """From the warm-up's forward passes, or failing those the served ones."""
+        forwards = [o for o in self.log.observations.values() if self.log.keys[o.key].segment == "forward"]
+        fixed = [observation for observation in forwards if observation.during_startup] or forwards
+        kernels: Counter[KernelUse] = Counter()
+        for observation in {observation.program: observation for observation in fixed}.values():
+            program = self._counter.placed(observation)
+            kernels |= Counter(
+                KernelUse(launch.name, launch.code, tuple(operand.dtype for operand in launch.operands), place.terms)
+                for launch, place in zip(program.launches, program.places, strict=True)
+                if not rules.is_layout_copy(launch.name)  # whether these run depends on the batch
+            )
+        return kernels
 
-    def _work_out(
-        self, phase: Phase, key: SegmentPath, tally: Tally, observation: int | None
-    ) -> tuple[tuple[_Label, ...], list[tuple[Figures, Alike]]]:
-        if observation is None:
-            samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
-        else:
-            samples, sure_of_program = [self.log.observations[observation]], True
-        if not samples:
-            unknown = Figures(partial={"kernels", "host_launches", *BYTE_COLUMNS, "flops"})
-            return ((None, ("other",), f"unobserved {key.segment}", 0),), [(unknown, Alike(("other",), (None,), (0,)))]
-        plan = self._plan(samples)
-        groups = _predict(plan, sure_of_program, key, tally)
-        timed = self._timed_passes().get((phase, samples[0].program))
-        if not timed:
-            return plan.labels, groups
+    def memory(self, context: int) -> Memory | None:
+        model = self.log.model
+        weights = sum(
+            tensor.bytes
+            for tensor in model.tensors
+            if tensor.kind == "parameter" or (tensor.kind == "buffer" and rules.tensor_terms(tensor) - {"rope"})
+        )
+        caches = (c.bytes_per_request + c.bytes_per_token * min(context, c.window or context) for c in model.caches)
+        return Memory(weights, sum(caches) if model.caches else None) if weights else None
 
-        own = [sample for sample in timed if sample.observation == observation]
-        nearest = [sample for sample in timed if sample.key == key.id] or timed
-        launches, labels, singles = self.placed(samples[0]).launches, [], []
-        for index, ((layer, terms, _, position), figures) in enumerate(
-            zip(plan.labels, _for_each_launch(groups), strict=True)
-        ):
-            if len(own) == tally.count:
-                figures = with_measured_time(figures, [sample.times[index] for sample in own])
+    def warnings(self, entries: Sequence[Entry]) -> Iterator[str]:
+        other = total(entry for entry in entries if entry.terms == ("other",)).bytes
+        if other and (share := other / (total(entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
+            yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
+
+    def at(self, shape: Shape) -> list[Entry]:
+        return LiveSteps(self._counter, shape.phase).whole_step(shape)
+
+    def steps_of(self, phase: Phase) -> LiveSteps | None:
+        return LiveSteps(self._counter, phase) if phase in self.log.phases else None
+
+    def one_step(self, step: Step) -> tuple[Batch, list[Entry]]:
+        context = next((context.tokens for context in step.contexts if context.window == NO_WINDOW), None)
+        batch = Batch(step.phase, step.tokens, step.padded_tokens, step.requests, context)
+        return batch, self._counter.step_entries(step)
+
+    def weights_seen(self) -> list[LayerWeights]:
+        return weights_seen(self._counter)
+
+    def eager_steps(self, phase: Phase) -> Counter[str]:
+        log, settings = self.log, self.settings()
+        forwards = [
+            (log.keys[path], tally)
+            for (in_phase, path, _), tally in log.passes.items()
+            if in_phase == phase and log.keys[path].segment == "forward"
+        ]
+        stated = settings.get("max_cudagraph_capture_size", "")
+        largest = int(stated) if stated.isdecimal() else None
+        # Without piecewise graphs, a step with a prompt in it runs eagerly at any size.
+        if phase != "decode" and settings.get("cudagraph_mode") == "FULL_DECODE_ONLY":
+            largest = None
+        has_graphs = any(path.replays for path, _ in forwards)
+        by_size = sum((tally.by_tokens for path, tally in forwards if not path.replays), Counter[int]())
+        reasons: Counter[str] = Counter()
+        for tokens, steps in by_size.items():
+            if not log.graphs:
+                reasons[_why_no_graphs(log.worker.device, settings)] += steps
+            elif largest and tokens > largest:
+                reasons[f"more than {largest:,} tokens, the largest graph"] += steps
             else:
-                figures = with_estimated_time(figures, index, phase, tally, nearest)
-            singles.append((figures, Alike(terms, (layer,), (index,))))
-            time = (own or nearest)[-1].times[index]
-            name = launch_name(launches[index], samples[0].nodes_of(index), time.kernels if time else None)
-            labels.append((layer, terms, name, position))
-        return tuple(labels), singles
+                reasons["no graph fits the batch" if has_graphs else f"no {phase} step has a graph"] += steps
+        return reasons
 
-    def _plan(self, samples: list[Observation]) -> _Plan:
-        self._follow_model()
-        identity = tuple(sample.id for sample in samples)
-        if identity not in self._plans:
-            if len(self._plans) >= _PLANS_KEPT:
-                self._plans.clear()
-            first, program = samples[0], self.placed(samples[0])
-            counts = counts_of(first, self.log)
-            labels, members = [], defaultdict(list)
-            for index, costs in enumerate(zip(*(self.placed(o).costs(o) for o in samples), strict=True)):
-                launch, (layer, terms) = program.launches[index], program.places[index]
-                labels.append(
-                    (layer, terms, launch_name(launch, first.nodes_of(index), None), program.positions[index])
-                )
-                traits = (costs, program.rates[index], program.experts[index], counts[index], launch.kind, terms)
-                members[traits].append(index)
-            groups = [
-                (_Traits(*traits), Alike(traits[-1], tuple(labels[index][0] for index in indices), tuple(indices)))
-                for traits, indices in members.items()
-            ]
-            self._plans[identity] = _Plan(samples, tuple(labels), groups)
-        return self._plans[identity]
+    def parts(self) -> dict[Hashable, tuple[int, object]]:
+        """A later observation can revise the segment runs that were not observed themselves."""
+        timed = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
+        return {
+            part: (tally.count, (timed, part[2] is None and len(self.log.observations)))
+            for part, tally in self.log.passes.items()
+        }
 
-    def _timed_passes(self) -> dict[tuple[Phase, int], list[TimedPass]]:
-        """By phase and program."""
-        state = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
-        if state != self._timed[0]:
-            passes: dict[tuple[Phase, int], list[TimedPass]] = defaultdict(list)
-            for timed in self.log.timed_steps:
-                for key, size, number in self.log.passes_of(step := timed.step):
-                    if number is not None and number in timed.times:
-                        observation, tally = self.log.observations[number], Tally()
-                        tally.add(step, size)
-                        figures = _for_each_launch(_predict(self._plan([observation]), True, self.log.keys[key], tally))
-                        sample = TimedPass(key, number, step.padded_tokens, figures, timed.times[number])
-                        passes[step.phase, observation.program].append(sample)
-            self._timed = (state, passes)
-        return self._timed[1]
+    def launches_in(self, part: tuple[Phase, int, int | None]) -> Iterable[RepeatedLaunch]:
+        phase, path, observation = part
+        groups = self._counter.alike_of(phase, self.log.keys[path], self.log.passes[part], observation)
+        return (RepeatedLaunch(phase, alike.terms, alike.layers, each) for each, alike in groups)
 
 
-def _for_each_launch(groups: Sequence[tuple[Figures, Alike]]) -> list[Figures]:
-    by_index = {index: figures for figures, alike in groups for index in alike.indices}
-    return [by_index[index] for index in range(len(by_index))]
-
-
-def _predict(plan: _Plan, sure_of_program: bool, key: SegmentPath, tally: Tally) -> list[tuple[Figures, Alike]]:
-    fit = CostFit(plan.samples, tally)
-    # Seen at one token count alone, a forward is best taken to grow in proportion.
-    seen_tokens = {sample.tokens for sample in plan.samples}
-    growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
-    grows = key.segment == "forward" and len(seen_tokens) == 1 and growth != 1
-    groups = []
-    for traits, alike in plan.groups:
-        cost, exact = fit.predict(traits.costs, traits.counts.in_graph and not grows)
-        if grows:
-            flops = cost.flops and round(cost.flops * growth)
-            cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
-        figures = _count(traits.counts, sure_of_program, tally)
-        _add_costs(figures, cost, [is_exact and sure_of_program for is_exact in exact], traits, tally, key)
-        groups.append((figures, alike))
-    return groups
-
-
-def _count(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
-    figures = Figures({"host_launches": tally.count * counts.host_launches})
-    if counts.kernels is not None and counts.copies is not None:
-        kernels = tally.count * counts.kernels
-        figures.values |= {"kernels": kernels, "graph_kernels": kernels * counts.in_graph}
-        figures.values["copies"] = tally.count * counts.copies
-        figures.basis["kernels"] = counts.basis if sure_of_program else "estimated"
-    if counts.kernels is None or counts.hides_kernels:
-        figures.partial |= {"kernels", "graph_kernels"} if counts.in_graph else {"kernels"}
-    return figures
-
-
-def _add_costs(
-    figures: Figures, cost: Cost, exact: list[bool], traits: _Traits, tally: Tally, key: SegmentPath
-) -> None:
-    rates = traits.rates
-    kv_bytes = (
-        cost.kv_bytes
-        + rates.bytes_per_context_token * tally.context_tokens[rates.window]
-        + rates.bytes_per_token * tally.tokens
-        + rates.bytes_per_request * tally.requests
-    )
-    step_flops = rates.flops_per_pair * tally.context_pairs[rates.window] + rates.flops_per_token * tally.tokens
-    if traits.kind in ("node", "graph"):  # no operands, though a scope may tell of the cache
-        figures.partial |= {*BYTE_COLUMNS, "flops"}
-        if rates.covers_cache:
-            figures.partial -= {"kv_bytes", "flops"}
-            figures.values |= {"kv_bytes": kv_bytes, "flops": step_flops}
-            figures.basis["kv_bytes"] = "operands" if exact[2] else "estimated"
-        return
-    figures.values |= {"weight_bytes": cost.weight_bytes, "activation_bytes": cost.activation_bytes}
-    figures.values["kv_bytes"] = kv_bytes
-    figures.basis |= {c: "operands" if e else "estimated" for c, e in zip(BYTE_COLUMNS, exact, strict=True)}
-    if traits.kind == "triton":  # a hand-written kernel may use a small part of the tables that it is handed
-        figures.basis["activation_bytes"] = "estimated"
-    if cost.flops is not None:
-        real = cost.flops * tally.tokens // tally.padded_tokens if key.segment == "forward" else cost.flops
-        figures.values["flops"] = real + step_flops
-    if key.segment == "draft" and rates.covers_cache:  # a drafter's passes have tokens and contexts of their own
-        figures.basis["kv_bytes"] = "estimated"
-    if traits.experts:
-        fewest, likely, most = _expert_bytes(traits.experts, tally)
-        figures.values["weight_bytes"] += likely
-        figures.weight_spread = (likely - fewest, most - likely)
-        if fewest != most:
-            figures.basis["weight_bytes"] = "estimated"
-
-
-def _expert_bytes(experts: Experts, tally: Tally) -> list[int]:
-    """The least, the expected and the most."""
-    by_size = [[steps * size for size in experts.bytes_read(tokens)] for tokens, steps in tally.by_tokens.items()]
-    return list(map(sum, zip(*by_size, strict=True)))
+def _why_no_graphs(device: str, settings: dict[str, str]) -> str:
+    if device == "cpu":
+        return "a CPU has no CUDA graphs"
+    if settings.get("enforce_eager") == "True":
+        return "enforce_eager is set"
+    return "cudagraph_mode is NONE" if settings.get("cudagraph_mode") == "NONE" else "the engine captured no graph"

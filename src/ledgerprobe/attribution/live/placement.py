@@ -1,12 +1,12 @@
 """Gives each launch of a program its terms and its layer."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.live.flow import Flow
-from ledgerprobe.attribution.live.model_index import ModelIndex
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.attribution.rules.kernels import KernelRules
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.program import Extent, Launch, Segment
 
@@ -17,11 +17,6 @@ _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", 
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
 _KERNELS = KernelRules()
-
-
-class Place(NamedTuple):
-    layer: int | None
-    terms: tuple[str, ...]
 
 
 def place_outside_forward(launch: Launch, segment: Segment) -> Place:

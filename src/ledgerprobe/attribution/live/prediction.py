@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import lru_cache
 
-from ledgerprobe.attribution.costs.program import Cost
+from ledgerprobe.attribution.live.placed_program import Cost
 from ledgerprobe.ledger.fit import Span, sample_weights
 from ledgerprobe.ledger.program import Observation, SegmentPath
 from ledgerprobe.ledger.totals import Tally

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ledgerprobe.attribution.models.parts import FeedForward, Mixer, Product
-from ledgerprobe.attribution.predicted.reference import Pieces, Reference, piece
+from ledgerprobe.attribution.predicted.pieces import Pieces, Reference, piece
 from ledgerprobe.attribution.tensorrt.build import Build, Producer
 from ledgerprobe.ledger.figures import Figures, in_term_order
 from ledgerprobe.ledger.trace import Batch

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from ledgerprobe.attribution.costs.flops import PER_ELEMENT
+from ledgerprobe.attribution.ledger import Memory
 from ledgerprobe.attribution.models.architecture import Architecture
 from ledgerprobe.attribution.models.parts import FeedForward, Mixer, Precision, Product
-from ledgerprobe.attribution.predicted.reference import Pieces, Reference, attended, piece
+from ledgerprobe.attribution.predicted.pieces import Pieces, Reference, attended, equal_requests, piece
 from ledgerprobe.ledger.figures import Entry, Figures, in_term_order, total
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.step import Phase, measure_context
@@ -31,13 +32,6 @@ class _Work(NamedTuple):
     passed_bytes: float = 0  # the tensor between the two, which is then neither written nor read
 
 
-def equal_requests(phase: Phase, batch: int, context: int) -> Batch:
-    """A step of `batch` requests that each end `context` tokens long."""
-    added = 1 if phase == "decode" else context
-    _, tokens, pairs = measure_context(0, [added], [context - added])
-    return Batch(phase, added * batch, added * batch, batch, tokens * batch, pairs * batch)
-
-
 def reference_ledger(model: Architecture, phase: Phase, batch: int, context: int, fusion: FusionLevel) -> list[Entry]:
     works = list(_Step(model, phase, batch, context).works())
     launches = {"none": _unfused, "typical": _adds_fused, "ideal": _folded}[fusion](works)
@@ -49,6 +43,10 @@ def reference_ledger(model: Architecture, phase: Phase, batch: int, context: int
         segment = _SEGMENTS.get(terms[0], "forward")
         entries.append(Entry(0, phase, segment, layer, in_term_order(terms), "+".join(terms), position, figures))
     return entries
+
+
+def memory_of(model: Architecture, context: int) -> Memory:
+    return Memory(stored_weight_bytes(model), cache_bytes_per_request(model, context))
 
 
 def stored_weight_bytes(model: Architecture) -> int:

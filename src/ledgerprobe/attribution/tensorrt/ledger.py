@@ -1,112 +1,103 @@
-"""The ledger of a plan, for a step of any size."""
+"""The ledger of a plan, which no engine has run."""
 
-from collections import Counter
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 
-from ledgerprobe.attribution.models.architecture import Architecture
-from ledgerprobe.attribution.predicted.planned_launches import planned_launches
-from ledgerprobe.attribution.predicted.reference_ledger import equal_requests
-from ledgerprobe.attribution.rules.kernels import KernelRules
-from ledgerprobe.attribution.tensorrt.backend_arguments import backend_build
-from ledgerprobe.attribution.tensorrt.build import Build
-from ledgerprobe.attribution.tensorrt.engine_config import EngineConfig
-from ledgerprobe.attribution.tensorrt.layer_names import element_bytes
-from ledgerprobe.attribution.tensorrt.listed_layers import listed_launches
-from ledgerprobe.attribution.traced.placement import segment_of
+from ledgerprobe.attribution.gpus import impossible_bandwidths
+from ledgerprobe.attribution.ledger import KernelUse, Ledger, Memory, PhaseSteps, PhaseSums, Shape, StepSize, TimedRow
+from ledgerprobe.attribution.tensorrt.planned_engine import PlannedEngine
+from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.plan import Plan
+from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.step import Phase
-from ledgerprobe.ledger.trace import Assumptions, Batch
-
-_CONTEXT_BY_DEFAULT = 1024  # TensorRT-LLM's own for `max_input_len`
-
-
-def read_build(plan: Plan, given: Assumptions) -> Build | None:
-    """Raises ValueError, with the cause, for a config or arguments that cannot be planned from."""
-    try:
-        if plan.config is not None:
-            return EngineConfig(plan.config).build(given)
-        return None if plan.arguments is None else backend_build(plan.arguments, given)
-    except (TypeError, KeyError, AttributeError) as error:
-        raise ValueError(f"its settings do not make sense ({error})") from None
+from ledgerprobe.ledger.trace import Batch
+from ledgerprobe.store.reader import RankLog
 
 
-class PlanLedger:
-    def __init__(self, plan: Plan, given: Assumptions, rank: int, own_rank: int) -> None:
-        self.plan = plan
-        self._given, self._rank, self._own_rank = given, rank, own_rank
-        self._rules = KernelRules(given.kernel_rules)
-        self.build: Build | None = None
-        try:
-            self.build = read_build(plan, given)
-            self.warnings = list(self.build.warnings) if self.build else []
-        except ValueError as error:
-            self.warnings = [f"nothing is predicted from the config: {error}"]
-        dtypes = {t.dtype for layer in plan.layers for t in (*layer.inputs, *layer.outputs) if all(t.dimensions)}
-        if unknown := [dtype for dtype in dtypes if element_bytes(dtype) is None and "N/A" not in dtype]:
-            self.warnings.append(f"tensors of the type {min(unknown)[:60]!r} are of unknown size")
+class PlanLedger(Ledger):
+    has_steps = False
 
-    @property
-    def settings(self) -> dict[str, str]:
-        if self.plan.config is not None:
-            with suppress(ValueError):  # which is among the warnings
-                return EngineConfig(self.plan.config).settings
-        return {name: str(value) for name, value in (self.plan.arguments or {}).items()}
-
-    @property
-    def model(self) -> Architecture | None:
-        return self.build.model if self.build and self.build.knows_mlp_width else None
-
-    @property
-    def stage(self) -> range | None:
-        return self.build.stage_of(self._own_rank) if self.build else None
-
-    @property
-    def precision(self) -> str | None:
-        """The bytes of an activation, a weight and a cached element."""
-        model = self.build.model if self.build else None
-        return f"{model.activation_bytes} {model.mlp_weight_bytes} {model.kv_bytes}" if model else None
-
-    @property
-    def steps(self) -> int:
-        return self.plan.profiled_steps or 1
-
-    @property
-    def batch(self) -> Batch:
-        """The step that the import asked for."""
-        if self.build is None:
-            return Batch(self._given.phase or "unknown", self._given.batch, None, self._given.batch)
-        context = self._given.context or self.build.longest_prompt or _CONTEXT_BY_DEFAULT
-        return self.batch_at(self._given.phase or "decode", self._given.batch or 1, context)
-
-    def batch_at(self, phase: Phase, requests: int, context: int) -> Batch:
-        batch = equal_requests(phase, requests, context)
-        if phase == "decode" and self.build and self.build.pads_to_graph:
-            return batch._replace(padded_tokens=next((n for n in self.build.graph_sizes if n >= requests), requests))
-        return batch
+    def __init__(self, log: RankLog, plan: Plan) -> None:
+        self.log = log
+        self._engine = PlannedEngine(plan, log.assumptions, log.rank, log.worker.rank)
+        self.counted = "TensorRT's layers" if plan.layers else "predicted launches"
+        self.model = self._engine.model
+        self._entries: list[Entry] | None = None
 
     def entries(self) -> list[Entry]:
-        """Summed over the steps of the profile, if there is one, with its times."""
-        entries = [entry._replace(figures=entry.figures.times(self.steps)) for entry in self.entries_at(self.batch)]
-        for entry, layer in zip(entries, self.plan.layers, strict=False):
-            if layer.time_ns is not None:
-                entry.figures.values["device_ns"], entry.figures.basis["device_ns"] = layer.time_ns, "measured"
-        return [entry for entry in entries if entry.figures.get("kernels") or "device_ns" in entry.figures.values]
+        try:
+            self._entries = self._entries or self._engine.entries()
+        except ValueError as error:
+            raise InputError(f"rank {self.log.rank}: the run's stored plan cannot be used: {error}") from error
+        return self._entries
 
-    def entries_at(self, batch: Batch) -> list[Entry]:
-        if self.plan.layers:
-            launches = listed_launches(self.plan.layers, self.build, self._own_rank, batch, self._rules)
-        else:
-            launches = planned_launches(self.build, self._own_rank, batch) if self.build else []
-        in_graph = bool(self.build and batch.phase == "decode" and batch.padded_tokens in self.build.graph_sizes)
-        positions: Counter[int | None] = Counter()
-        entries: list[Entry] = []
-        for name, layer, terms, figures in launches:
-            count = figures.values.setdefault("kernels", 1)
-            from_host = int(not entries) if in_graph else count
-            figures.values |= {"graph_kernels": count * in_graph, "host_launches": from_host, "copies": 0}
-            figures.basis["kernels"] = "operators" if self.plan.layers else "config"
-            segment = segment_of(terms)
-            entries.append(Entry(self._rank, batch.phase, segment, layer, terms, name, positions[layer], figures))
-            positions[layer] += 1
-        return entries
+    def phases(self) -> dict[Phase, PhaseSums]:
+        (phase, *sizes, _), count = self._engine.batch, self._engine.steps
+        tokens, padded, requests, context = (size and size * count for size in sizes)
+        return {phase: PhaseSums(count, self._engine.plan.profiled_steps or 0, tokens, padded, requests, context, None)}
+
+    def kernel_set(self) -> Counter[KernelUse]:
+        """A listed layer's tactic stands for its code, and the dtypes for a predicted launch's."""
+        engine = self._engine
+        entries = engine.entries_at(engine.batch_at("decode", 1, 1) if engine.build else engine.batch)
+        codes = [layer.tactic or None for layer in engine.plan.layers] or [engine.precision] * len(entries)
+        return Counter(
+            KernelUse(entry.name, code, (), entry.terms)
+            for entry, code in zip(entries, codes, strict=True)
+            if entry.segment == "forward" and entry.figures.get("kernels")
+        )
+
+    def memory(self, context: int) -> Memory | None:
+        return self._engine.memory(context)
+
+    def warnings(self, entries: Sequence[Entry]) -> Iterator[str]:
+        yield from self._engine.warnings
+        yield from impossible_bandwidths(entries, self.log.worker.device)
+
+    def at(self, shape: Shape) -> list[Entry]:
+        if not self._engine.build:
+            raise InputError(f"{self.log.worker.source}: has no whole step of a language model to make a budget from")
+        return self._engine.entries_at(self._engine.batch_at(*shape))
+
+    def steps_of(self, phase: Phase) -> PhaseSteps:
+        return _PlannedSteps(self._engine, phase)
+
+    def settings(self) -> dict[str, str]:
+        return self._engine.settings
+
+    def layers_found(self) -> int | None:
+        return len({entry.layer for entry in self.entries()} - {None}) or None
+
+
+class _PlannedSteps(PhaseSteps):
+    leaves_out = "which a plan does not hold"
+
+    def __init__(self, engine: PlannedEngine, phase: Phase) -> None:
+        self._engine, self._phase = engine, phase
+        self.sizes = "any" if engine.build else "unknown"
+
+    def usual_sizes(self) -> Counter[StepSize]:
+        requests, context = self._engine.batch.requests or 1, self._engine.batch.context_tokens or 1
+        context //= requests
+        return Counter(
+            [StepSize(requests, requests, context) if self._phase == "decode" else StepSize(1, context, context)]
+        )
+
+    def segment_at(self, size: StepSize, segment: Segment, path: str) -> tuple[list[Entry], bool]:
+        return self._engine.entries_at(self._batch_at(size)), True
+
+    def row_times(self, size: StepSize) -> dict[TimedRow, list[int]]:
+        """A profile gives each layer's mean, at the one size that it was made at."""
+        sums: dict[TimedRow, int] = defaultdict(int)
+        for entry in self._engine.entries() if self._batch_at(size) == self._engine.batch else ():
+            if time := entry.figures.get("device_ns"):
+                sums[entry.layer, entry.terms, False] += time
+                sums[None, entry.terms, True] += time
+        return {row: [time // self._engine.steps] for row, time in sums.items()}
+
+    def _batch_at(self, size: StepSize) -> Batch:
+        """A size with no tokens stands for the plan's own."""
+        return (
+            self._engine.batch_at(self._phase, size.requests, size.context or 1) if size.tokens else self._engine.batch
+        )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ledgerprobe.attribution.live.placement import Place
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.tensorrt import layer_names
 from ledgerprobe.ledger.figures import in_term_order

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from ledgerprobe.attribution.live.placement import Place
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.models.architecture import Architecture
 from ledgerprobe.attribution.traced.placement import StepLayout
 from ledgerprobe.ledger.figures import in_term_order

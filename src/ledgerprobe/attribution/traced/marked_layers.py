@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ledgerprobe.attribution.live.placement import Place
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.ledger.timing import LAYER_RANGE
 from ledgerprobe.ledger.trace import Activity
 

@@ -4,23 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
-from ledgerprobe.attribution.live.placement import Place
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.traced import layer_roles
 from ledgerprobe.attribution.traced.forward_passes import Forward, find_forwards
 from ledgerprobe.attribution.traced.kernel_sequence import KernelSequence, Terms, operator_terms
 from ledgerprobe.attribution.traced.layer_bounds import Block, find_blocks, first_overlapped
 from ledgerprobe.ledger.figures import in_term_order
-from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.trace import Activity
 
 # More kernels than this between two landmarks are no layer or sampler, but something else, such as loading.
 _LONGEST_PART = 250
-_SEGMENTS: dict[tuple[str, ...], Segment] = {
-    ("input_prep",): "input_prep",
-    ("lm_head",): "head",
-    ("sampler",): "sampler",
-}
 
 
 @dataclass
@@ -32,10 +26,6 @@ class StepLayout:
     draft: set[int] = field(default_factory=set)
     run_twice: set[int] = field(default_factory=set)  # the activities of layers that two half-batches run in turn
     misfits: dict[int | None, str] = field(default_factory=dict)  # by layer; None is the head
-
-
-def segment_of(terms: tuple[str, ...]) -> Segment:
-    return _SEGMENTS.get(terms, "forward")
 
 
 def place_by_name(activities: Sequence[Activity], kernel_rules: KernelRules) -> StepLayout:

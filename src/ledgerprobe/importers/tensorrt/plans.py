@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from ledgerprobe.attribution.tensorrt.engine_config import EngineConfig
-from ledgerprobe.attribution.tensorrt.ledger import PlanLedger, read_build
+from ledgerprobe.attribution.tensorrt.planned_engine import PlannedEngine, read_build
 from ledgerprobe.errors import InputError
 from ledgerprobe.importers.input_file import InputFile
 from ledgerprobe.importers.tensorrt import files as tensorrt_files
@@ -159,13 +159,13 @@ class Plans:
             layers, into.warnings = optimisation_profiles.join_times(layers or list(into.plan.layers), times)
         into.plan = replace(into.plan, layers=tuple(layers), profiled_steps=times.steps if times else None)
         try:
-            PlanLedger(into.plan, into.assumptions, into.worker.rank, into.worker.rank).entries()
+            PlannedEngine(into.plan, into.assumptions, into.worker.rank, into.worker.rank).entries()
         except ValueError as error:
             raise InputError(f"{path}: {error}") from error
 
     def _one_profile(self, into: RankPlan, listing: LayerList, times: Profile | None) -> list[PlanLayer]:
         profiles = optimisation_profiles.split_profiles(listing)
-        ledger = PlanLedger(into.plan, into.assumptions, into.worker.rank, into.worker.rank)
+        ledger = PlannedEngine(into.plan, into.assumptions, into.worker.rank, into.worker.rank)
         if self._profile is not None:
             chosen = self._profile
         elif times:

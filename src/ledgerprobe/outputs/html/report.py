@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ledgerprobe.analysis.advice.findings import Advice, advise, advise_on
-from ledgerprobe.analysis.advice.phase_view import PhaseView, knows_bytes
+from ledgerprobe.analysis.advice.phase_view import PhaseView
 from ledgerprobe.analysis.report.ranks import Report
 from ledgerprobe.analysis.report.rows import group_rows
+from ledgerprobe.attribution.entries import knows_bytes
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.outputs.html import charts
 from ledgerprobe.outputs.html.page import Cell, render

@@ -4,8 +4,8 @@ from dataclasses import asdict
 
 from ledgerprobe.analysis.advice.findings import Advice
 from ledgerprobe.analysis.capacity.budget import Budget
-from ledgerprobe.analysis.report.phases import PhaseSums
 from ledgerprobe.analysis.report.rows import group_rows
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import Figures
 from ledgerprobe.outputs.json.findings import advice_documents
 from ledgerprobe.outputs.json.report import SCHEMA, Json, figures_document, rank_document

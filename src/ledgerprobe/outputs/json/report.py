@@ -4,14 +4,12 @@ from dataclasses import asdict
 from typing import Any
 
 from ledgerprobe.analysis.advice.findings import advise_on
-from ledgerprobe.analysis.compare.planned_steps import settings_of
 from ledgerprobe.analysis.report.cache_state import explain_miss
+from ledgerprobe.analysis.report.graph_coverage import graph_coverage, overlaps_scheduling, step_times
 from ledgerprobe.analysis.report.ranks import RankReport, Report
 from ledgerprobe.analysis.report.rows import RowKey, divisor
 from ledgerprobe.ledger.figures import COLUMNS, Figures
 from ledgerprobe.outputs.json.findings import advice_documents
-from ledgerprobe.outputs.terminal.launches import launch_documents, probe_document
-from ledgerprobe.outputs.terminal.skew import skew_documents
 
 SCHEMA = 1
 Json = dict[str, Any]
@@ -37,8 +35,8 @@ def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None
         "rows": documents,
         "totals": totals,
         **advice_documents(advise_on(report)),
-        "launches": launch_documents(report),
-        "skew": skew_documents(report),
+        "launches": _launch_documents(report),
+        "skew": _skew_documents(report),
         "warnings": report.warnings,
     }
 
@@ -82,7 +80,7 @@ def rank_document(rank: RankReport) -> Json:
         "not_real": log.worker.not_real,
         "life": log.life,
         "source": log.worker.source,
-        "layers": rank.traces.layers_found or len(rank.weights) or None,
+        "layers": rank.ledger.layers_found() or len(rank.weights) or None,
         "attributed": rank.attributed
         and {**rank.attributed._asdict(), "largest_unknown": [k._asdict() for k in rank.attributed.largest_unknown]},
         "compile_cache": _cache_document(rank),
@@ -90,10 +88,10 @@ def rank_document(rank: RankReport) -> Json:
         "startup_ns": startup and startup.wall_ns,
         "weights_load_ns": startup and startup.weights_ns,
         "kv_cache_tokens": startup and startup.kv_cache_tokens,
-        "settings": settings_of(rank),
+        "settings": rank.ledger.settings(),
         "compiles_while_serving": [asdict(late) for late in log.late_compiles],
         "weights_seen": [{**asdict(layer), "share": layer.share} for layer in rank.weights],
-        **probe_document(rank),
+        **_probe_document(rank),
     }
 
 
@@ -113,3 +111,36 @@ def _cache_document(rank: RankReport) -> Json:
         "miss_causes": [asdict(change) for change in cache.nearest_changes] if cache else [],
         "factors": cache.factors if cache else {},
     }
+
+
+def _launch_documents(report: Report) -> list[Json]:
+    ranks = {rank.log.rank: rank for rank in report.ranks}
+    documents = []
+    for number, phase in report.phases:
+        times = step_times(ranks[number], phase)
+        overlap = times and {name: value for name, value in times._asdict().items() if name != "phase"}
+        term = graph_coverage(ranks[number], phase)
+        documents.append({"rank": number, "phase": phase, **term._asdict(), "device_time": overlap})
+    return documents
+
+
+def _probe_document(rank: RankReport) -> Json:
+    log = rank.log
+    return {
+        "overlapped_scheduling": overlaps_scheduling(rank),
+        "graphs_captured": len(log.graphs) if rank.ledger.probed else None,
+        "capture_ns": log.startup and log.startup.capture_ns,
+        "timed_steps": len(log.timed_steps) if rank.ledger.probed else None,
+        "overhead": log.overhead and asdict(log.overhead),
+    }
+
+
+def _skew_documents(report: Report) -> list[Json]:
+    return [
+        {
+            **{name: getattr(skew, name) for name in ("phase", "across", "figure", "per", "basis", "percent")},
+            "ranks": list(skew.values),
+            "values": list(skew.values.values()),
+        }
+        for skew in report.skews
+    ]

@@ -7,11 +7,12 @@ from rich.console import Console
 
 from ledgerprobe.analysis.compare.coverage import cover_the_same, why_bytes_are_not_comparable
 from ledgerprobe.analysis.compare.diff import Diff, Fusion, RankDiff, RowChange
-from ledgerprobe.analysis.compare.like_for_like import SameStep, Shape
+from ledgerprobe.analysis.compare.like_for_like import SameStep
 from ledgerprobe.analysis.compare.step_time import TimeChange
 from ledgerprobe.analysis.compare.warm_cold import Experiment, startup_ns
 from ledgerprobe.analysis.report.cache_state import capacity_change
 from ledgerprobe.analysis.report.ranks import RankReport
+from ledgerprobe.attribution.ledger import Shape
 from ledgerprobe.ledger.figures import total
 from ledgerprobe.outputs.html.charts import marked_bytes
 from ledgerprobe.outputs.terminal import text

@@ -1,36 +1,11 @@
-"""The launch term, the overlap of host and device, and the probe's own cost: as JSON, and for the terminal."""
+"""Graph coverage, the overlap of host and device, and the probe's own cost, in words."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
-from typing import Any
 
-from ledgerprobe.analysis.report.graph_coverage import GraphCoverage, launch_term, overlaps_scheduling
-from ledgerprobe.analysis.report.ranks import RankReport, Report
+from ledgerprobe.analysis.report.graph_coverage import GraphCoverage, graph_coverage, overlaps_scheduling, step_times
+from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.ledger.step import Phase
-from ledgerprobe.ledger.timing import StepTimes
 from ledgerprobe.outputs.terminal.text import count, duration, plural
-
-
-def launch_documents(report: Report) -> list[dict[str, Any]]:
-    ranks = {rank.log.rank: rank for rank in report.ranks}
-    documents = []
-    for number, phase in report.phases:
-        times = _step_times(ranks[number], phase)
-        overlap = times and {name: value for name, value in times._asdict().items() if name != "phase"}
-        term = launch_term(ranks[number], phase)
-        documents.append({"rank": number, "phase": phase, **term._asdict(), "device_time": overlap})
-    return documents
-
-
-def probe_document(rank: RankReport) -> dict[str, Any]:
-    log = rank.log
-    return {
-        "overlapped_scheduling": overlaps_scheduling(rank),
-        "graphs_captured": None if rank.is_recording else len(log.graphs),
-        "capture_ns": log.startup and log.startup.capture_ns,
-        "timed_steps": None if rank.is_recording else len(log.timed_steps),
-        "overhead": log.overhead and asdict(log.overhead),
-    }
 
 
 def probe_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
@@ -50,10 +25,10 @@ def probe_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
 
 
 def describe_launches(rank: RankReport, phase: Phase) -> Iterator[str]:
-    term = launch_term(rank, phase)
+    term = graph_coverage(rank, phase)
     if term.steps and term.graph_steps is not None and (term.graph_steps or rank.log.worker.device != "cpu"):
         yield from _describe_graphs(term, term.steps, term.graph_steps, rank, phase)
-    if times := _step_times(rank, phase):
+    if times := step_times(rank, phase):
         idle = f", then idle {duration(times.idle_ns / times.gaps)}" if times.gaps else ""
         yield (
             f"device: {duration(times.device_ns / times.steps)} a step{idle}; it hid "
@@ -82,7 +57,3 @@ def _describe_graphs(
         yield "ran eagerly: " + "; ".join(f"{plural(n, 'step')} ({why})" for why, n in term.eager_steps.items())
     if graph_steps and term.eager_kernels:
         yield "outside graphs: " + ", ".join(f"{count(n / steps)} in {at}" for at, n in term.eager_kernels.items())
-
-
-def _step_times(rank: RankReport, phase: Phase) -> StepTimes | None:
-    return next((times for times in rank.log.step_times if times.phase == phase and times.steps > 0), None)

@@ -6,11 +6,10 @@ from itertools import groupby
 from rich.console import Console
 
 from ledgerprobe.analysis.advice.findings import advise_on
-from ledgerprobe.analysis.compare.planned_steps import settings_of
 from ledgerprobe.analysis.report.cache_state import explain_miss
-from ledgerprobe.analysis.report.phases import PhaseSums
 from ledgerprobe.analysis.report.ranks import RankReport, Report
 from ledgerprobe.analysis.report.rows import RowKey, divisor
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.terminal import text
@@ -63,7 +62,7 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
     print_skew(report, output)
     if rows:
         bases = {figures.basis.get("kernels") for figures in rows.values()}
-        if "estimated" in bases and not any(rank.is_recording for rank in report.ranks):
+        if "estimated" in bases and all(rank.ledger.counted == "operators" for rank in report.ranks):
             bases.add("operators")  # the probe estimates from its own observations
         counted = "operators and compiled kernels" if "operators" in bases else "device kernels"
         if bases == {"config"}:
@@ -114,12 +113,12 @@ def rank_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
             yield "KV capacity", plural(startup.kv_cache_tokens, "token")
     elif rank.cache.state:
         yield "compile cache", f"{rank.cache.state}: {rank.cache.reason}"
-    if settings := settings_of(rank):
+    if settings := rank.ledger.settings():
         yield "settings", describe_settings(settings)
     yield from probe_facts(rank)
     yield "fingerprint", rank.fingerprint or text.UNKNOWN
-    if rank.traces.layers_found:
-        yield "layers found", str(rank.traces.layers_found)
+    if layers := rank.ledger.layers_found():
+        yield "layers found", str(layers)
     if shares := rank.attributed:
         roleless = f", and {shares.gemm_share:.1%} is products of unknown role" * (shares.gemm_share >= 0.0005)
         yield "attributed", f"{shares.share:.1%} of kernel time has a term{roleless}"

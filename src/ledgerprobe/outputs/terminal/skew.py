@@ -1,6 +1,4 @@
-"""The part of a report that sets ranks side by side, as JSON and as a table."""
-
-from typing import Any
+"""The part of a report that sets ranks side by side."""
 
 from rich.console import Console
 
@@ -21,17 +19,6 @@ _FIGURE_NAMES = {
     "wall_ns": "time",
 }
 _MARKS = {"estimated": "~", "config": "*"}
-
-
-def skew_documents(report: Report) -> list[dict[str, Any]]:
-    return [
-        {
-            **{name: getattr(skew, name) for name in ("phase", "across", "figure", "per", "basis", "percent")},
-            "ranks": list(skew.values),
-            "values": list(skew.values.values()),
-        }
-        for skew in report.skews
-    ]
 
 
 def print_skew(report: Report, output: Console) -> None:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ledgerprobe.analysis.compare.coverage import is_whole
 from ledgerprobe.analysis.following.recent import RecentRank, RecentRows
-from ledgerprobe.analysis.report.phases import PhaseSums
+from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.outputs.shares import Shares

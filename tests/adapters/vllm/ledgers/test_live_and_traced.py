@@ -3,9 +3,9 @@
 import math
 
 from cases import for_cases
-from ledgerprobe.attribution.costs.shapes import call_cost
-from ledgerprobe.attribution.live.ledger import RankLedger
+from ledgerprobe.attribution.live.counting import LaunchCounter
 from ledgerprobe.attribution.rules.kernels import KernelRules
+from ledgerprobe.attribution.traced.arguments import call_cost
 from ledgerprobe.ledger.program import COMBO
 from ledgerprobe.ledger.trace import Activity, Argument
 from ledgerprobe.store.reader import read_run
@@ -19,7 +19,7 @@ def decode_launches(directory):
     observation = next(
         o for o in log.observations.values() if log.keys[o.key].variant.startswith("decode FULL") and o.nodes
     )
-    placed = RankLedger(log).placed(observation)
+    placed = LaunchCounter(log).placed(observation)
     sizes, costs = observation.extents_by_launch(placed.program), placed.costs(observation)
     for index, (launch, extents) in enumerate(zip(placed.launches, sizes, strict=True)):
         kernels = [node.name for node in observation.nodes_of(index) if node.kind == "kernel"]

@@ -6,7 +6,7 @@ from ledgerprobe.attribution.costs.flops import PER_ELEMENT, experts_touched
 from ledgerprobe.attribution.models.architecture import Architecture
 from ledgerprobe.attribution.models.parts import FeedForward, Mixer, Product
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
-from ledgerprobe.ledger.step import measure_context
+from ledgerprobe.ledger.step import Phase, measure_context
 from ledgerprobe.ledger.trace import Batch
 
 Pieces = dict[str, list[Figures]]  # by term, in launch order
@@ -135,3 +135,10 @@ class Reference:
         if fewest != most:
             figures.basis["weight_bytes"] = "estimated"
         return figures
+
+
+def equal_requests(phase: Phase, batch: int, context: int) -> Batch:
+    """A step of `batch` requests that each end `context` tokens long."""
+    added = 1 if phase == "decode" else context
+    _, tokens, pairs = measure_context(0, [added], [context - added])
+    return Batch(phase, added * batch, added * batch, batch, tokens * batch, pairs * batch)

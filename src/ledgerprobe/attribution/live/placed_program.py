@@ -1,6 +1,5 @@
 """A program with its launches placed, and what each costs in one observation."""
 
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -8,11 +7,12 @@ from typing import NamedTuple
 from ledgerprobe.attribution.costs import flops
 from ledgerprobe.attribution.costs.cache_rates import CacheCharges, CacheRates
 from ledgerprobe.attribution.costs.experts import Experts, experts_of, is_packed
-from ledgerprobe.attribution.costs.traffic import operand_bytes
+from ledgerprobe.attribution.costs.operands import operand_bytes
+from ledgerprobe.attribution.entries import Place, positions_in_layers
 from ledgerprobe.attribution.live.flow import Flow
-from ledgerprobe.attribution.live.model_index import ModelIndex
-from ledgerprobe.attribution.live.placement import Place, named_terms, place_forward, place_outside_forward
+from ledgerprobe.attribution.live.placement import named_terms, place_forward, place_outside_forward
 from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import NamedTensor
 from ledgerprobe.ledger.program import Extent, Observation, Program, Segment
 
@@ -40,6 +40,7 @@ class PlacedProgram:
             self.places = place_forward(self.launches, self._extents, self.flow, model)
         else:
             self.places = [place_outside_forward(launch, segment) for launch in self.launches]
+        self.positions = positions_in_layers(place.layer for place in self.places)
 
     def costs(self, observation: Observation) -> list[Cost]:
         sizes = (observation.extents, observation.operands, observation.tokens, observation.requests)
@@ -47,16 +48,6 @@ class PlacedProgram:
             by_launch = enumerate(observation.extents_by_launch(self.program))
             self._costs[sizes] = [self._cost(index, extents, observation) for index, extents in by_launch]
         return self._costs[sizes]
-
-    @cached_property
-    def positions(self) -> list[int]:
-        """Each launch's place among those of its layer."""
-        seen: Counter[int | None] = Counter()
-        positions = []
-        for place in self.places:
-            positions.append(seen[place.layer])
-            seen[place.layer] += 1
-        return positions
 
     @cached_property
     def rates(self) -> list[CacheRates]:

@@ -1,0 +1,159 @@
+"""What every source gives the rest of the program, be it a live run, a recording or a plan."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
+
+from ledgerprobe.attribution.models.architecture import Architecture
+from ledgerprobe.ledger.figures import Entry, Figures
+from ledgerprobe.ledger.program import Segment
+from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.trace import Batch
+from ledgerprobe.store.reader import RankLog
+
+NEGLIGIBLE_LOSS = 0.01  # of a phase's launches; with more of them missing, its times are unknown
+Counted = Literal["operators", "device kernels", "predicted launches", "TensorRT's layers"]
+TimedRow = tuple[int | None, tuple[str, ...], bool]  # layer, terms, and whether it is their sum over all layers
+
+
+class Shape(NamedTuple):
+    """A step of `batch` equal requests that each end `context` tokens long."""
+
+    phase: Phase
+    batch: int
+    context: int
+
+
+class StepSize(NamedTuple):
+    requests: int
+    tokens: int
+    context: int | None  # of one request, on average
+
+
+@dataclass(frozen=True)
+class PhaseSums:
+    """None is unknown."""
+
+    steps: int | None
+    observed_steps: int | None
+    tokens: int | None
+    padded_tokens: int | None
+    requests: int | None
+    context_tokens: int | None
+    wall_ns: int | None
+    busy_ns: int | None = None
+    idle_ns: int | None = None
+    stall_ns: int | None = None
+
+
+class KernelUse(NamedTuple):
+    name: str
+    code: str | None
+    dtypes: tuple[str, ...]
+    terms: tuple[str, ...]
+
+
+class Memory(NamedTuple):
+    weight_bytes: int
+    cache_bytes_per_request: int | None
+
+
+@dataclass
+class LayerWeights:
+    layer: int
+    parameter_bytes: int = 0
+    seen_bytes: int = 0
+    unseen: list[str] = field(default_factory=list)
+
+    @property
+    def share(self) -> float:
+        return self.seen_bytes / self.parameter_bytes
+
+
+class RepeatedLaunch(NamedTuple):
+    """A launch that costs the same in each of these layers."""
+
+    phase: Phase
+    terms: tuple[str, ...]
+    layers: tuple[int | None, ...]
+    figures: Figures
+
+
+class PhaseSteps(Protocol):
+    """One phase's steps, in the form in which they are set beside another ledger's."""
+
+    leaves_out: str | None = None  # why it has only the forward pass and the head
+    sizes: Literal["any", "recorded", "unknown"] = "any"  # at which it can give a step
+
+    def usual_sizes(self) -> Counter[StepSize]:
+        """Those that it ran, or was planned for, with how often."""
+
+    def paths(self, segment: Segment) -> Counter[str]:
+        """How often each path through the segment ran."""
+        return Counter([""] if segment == "forward" else [])
+
+    def segment_at(self, size: StepSize, segment: Segment, path: str) -> tuple[list[Entry], bool]:
+        """One run of the segment, and whether its figures are exact."""
+
+    def row_times(self, size: StepSize) -> dict[TimedRow, list[int]]:
+        """The device time in each timed step."""
+        return {}
+
+    def step_times(self, requests: int) -> list[int]:
+        return []
+
+
+class Ledger(Protocol):
+    """One rank's. The defaults are for what a source does not know."""
+
+    log: RankLog
+    counted: Counted  # what one launch is
+    has_steps: bool = True  # that an engine ran
+    probed: bool = False  # the probe was in the engine, so what it did not note did not happen
+    model: Architecture | None = None  # by a config
+
+    def entries(self) -> list[Entry]: ...
+
+    def phases(self) -> dict[Phase, PhaseSums]: ...
+
+    def kernel_set(self) -> Counter[KernelUse]:
+        """The most launches of each kernel in one forward pass."""
+
+    def memory(self, context: int) -> Memory | None: ...
+
+    def warnings(self, entries: Sequence[Entry]) -> Iterable[str]: ...
+
+    def at(self, shape: Shape) -> list[Entry]:
+        """A whole step of any size, as this engine would run it."""
+
+    def steps_of(self, phase: Phase) -> PhaseSteps | None: ...
+
+    def one_step(self, step: Any) -> tuple[Batch, list[Entry]]:
+        """For one of the steps that its log holds."""
+        return Batch(), []
+
+    def settings(self) -> dict[str, str]:
+        return self.log.startup.settings if self.log.startup else {}
+
+    def layers_found(self) -> int | None:
+        """Where layers had to be found among the launches, for want of the model's own names."""
+        return None
+
+    def weights_seen(self) -> list[LayerWeights]:
+        return []
+
+    def eager_steps(self, phase: Phase) -> Counter[str] | None:
+        """Those that replayed no CUDA graph, by the reason."""
+        return None
+
+    def missing_share(self, phase: Phase) -> float:
+        """Of the phase's launches, those whose kernels were lost."""
+        return 0
+
+    def parts(self) -> dict[Hashable, tuple[int, object]]:
+        """For following a run that grows: each part's count of steps, and what else its figures depend on."""
+        return {None: (1, self)}
+
+    def launches_in(self, part: Any) -> Iterable[RepeatedLaunch]:
+        return (RepeatedLaunch(entry.phase, entry.terms, (entry.layer,), entry.figures) for entry in self.entries())

@@ -1,0 +1,88 @@
+"""Puts the programs that a live run observed through a step of any size."""
+
+from collections import Counter
+
+from ledgerprobe.attribution.entries import grow
+from ledgerprobe.attribution.ledger import PhaseSteps, Shape, StepSize
+from ledgerprobe.attribution.live.counting import LaunchCounter
+from ledgerprobe.ledger.figures import Entry, group
+from ledgerprobe.ledger.program import Segment, SegmentPath
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context
+from ledgerprobe.ledger.totals import Tally
+
+
+class LiveSteps(PhaseSteps):
+    def __init__(self, counter: LaunchCounter, phase: Phase) -> None:
+        self._counter, self._log, self._phase = counter, counter.log, phase
+        self._runs = [
+            (self._log.keys[path], observation, tally)
+            for (in_phase, path, observation), tally in self._log.passes.items()
+            if in_phase == phase
+        ]
+
+    def usual_sizes(self) -> Counter[StepSize]:
+        """Steps are tallied by their padded tokens, but a graph's observations know the real ones."""
+        seen, sums = set[int](), self._log.phases[self._phase]
+        for path, observation, tally in self._runs:
+            if path.segment == "forward" and not path.replays:
+                seen |= tally.by_tokens.keys()
+            elif path.segment == "forward" and observation is not None:
+                seen.add(self._log.observations[observation].size[0])
+        context, is_decode = sums.context_tokens[NO_WINDOW] // sums.requests, self._phase == "decode"
+        return Counter(StepSize(n, n, context) if is_decode else StepSize(1, n, n) for n in seen or sums.by_tokens)
+
+    def paths(self, segment: Segment) -> Counter[str]:
+        """Those with sizes of their own, such as admitting a request, follow the traffic and are left out."""
+        counts: Counter[str] = Counter()
+        for path, _, tally in self._runs:
+            has_step_size = len(tally.size) == 2 and tally.size[1] == tally.requests
+            if path.segment == segment and (has_step_size or segment == "forward"):
+                counts[path.variant] += tally.count
+        return counts
+
+    def segment_at(self, size: StepSize, segment: Segment, path: str) -> tuple[list[Entry], bool]:
+        taken, tally = self._run_at(size.requests, size.context or 1, segment, path)
+        is_exact = self._counter.fit_covers(taken, tally)
+        seen = None if is_exact or segment != "forward" else self._counter.observation_at(taken, tally)
+        return list(self._counter.entries_of(self._phase, taken, tally, seen)), is_exact or seen is not None
+
+    def whole_step(self, shape: Shape) -> list[Entry]:
+        """The forward pass follows its fit. The rest was seen only at the sizes served, and grows with the requests."""
+        sums = self._log.phases[self._phase]
+        growth = shape.batch * sums.count / sums.requests
+        around: dict[bool, list[Entry]] = {False: [], True: []}
+        for path, observation, tally in self._runs:
+            if path.segment != "forward":
+                is_for_one_request = path.variant.split(" ")[0] == "admit"
+                around[is_for_one_request] += self._counter.entries_of(self._phase, path, tally, observation)
+        step = []
+        for is_for_one_request, entries in around.items():
+            for place, summed in group(entries, lambda entry: entry[:-1]).items():
+                figures = summed.times((growth if is_for_one_request else 1) / sums.count)
+                for column in ("activation_bytes", "flops"):
+                    grow(figures, column, 1 if is_for_one_request else growth)
+                step.append(Entry(*place, figures))
+        for usual, _ in self.paths("forward").most_common(1):
+            step += self.segment_at(StepSize(shape.batch, 0, shape.context), "forward", usual)[0]
+        return step
+
+    def _run_at(self, requests: int, context: int, segment: Segment, variant: str) -> tuple[SegmentPath, Tally]:
+        log, added = self._log, 1 if self._phase == "decode" else context
+        tokens = added * requests
+        windows = {NO_WINDOW} | {cache.window for cache in log.model.caches if cache.window}
+        contexts = tuple(measure_context(w, [added] * requests, [context - added] * requests) for w in windows)
+        ones = (tokens == 1, requests == 1)
+        alike = [path for path in log.keys.values() if (path.segment, path.variant) == (segment, variant)]
+        # A graph serves every batch up to its own size, and the engine takes the smallest that fits.
+        if fitting := [path for path in alike if (path.padded_tokens or 0) >= tokens]:
+            path = min(fitting, key=lambda each: (each.padded_tokens, (each.one_token, each.one_request) != ones))
+        elif any(path.padded_tokens for path in alike):
+            path = SegmentPath(-1, segment, variant, *ones, padded_tokens=tokens)
+        else:
+            matching = (path for path in alike if (path.one_token, path.one_request) == ones)
+            path = next(matching, SegmentPath(-1, segment, variant, *ones))
+        # A plain PyTorch model's forward is also fitted on its cached tokens.
+        lengths = (len(o.size) for o in log.observations.values() if log.keys[o.key].segment == segment == "forward")
+        size, tally = (tokens, requests, (context - added) * requests)[: next(lengths, 2)], Tally()
+        tally.add(Step(0, 0, self._phase, tokens, path.padded_tokens or tokens, requests, contexts, ()), size)
+        return path, tally
