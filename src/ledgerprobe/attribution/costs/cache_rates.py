@@ -40,7 +40,7 @@ class CacheCharges:
 
     def rates_of(self, launch: Launch, extents: Sequence[Extent], place: Place) -> CacheRates:
         model, terms = self._model, place.terms
-        is_attention = "attention" in terms and "attention" in rules.operator_terms(launch.name)
+        is_attention = "attention" in terms and rules.is_attention(launch.name)
         # One that both writes and reads the cache may be told of neither.
         keeps_cache = {"kv_write", "attention"} <= set(terms)
         cache = model.cache_of(launch) or (model.attention_of(place.layer) if keeps_cache else None)

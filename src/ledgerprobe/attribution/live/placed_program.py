@@ -94,7 +94,7 @@ class PlacedProgram:
             return 0
         if experts := self.experts[index]:
             return experts.flops(tokens)
-        if launch.kind != "compiled" and "gemm" in rules.operator_terms(launch.name):
+        if launch.kind != "compiled" and rules.is_product(launch.name):
             return 0 if terms in (("rope",), ("attention",)) else flops.product_flops(launch, extents, model)
         if self.segment == "draft":  # of a drafter, only the products count
             return 0

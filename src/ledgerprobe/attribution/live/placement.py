@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.live.flow import Flow
 from ledgerprobe.attribution.rules import operators as rules
-from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.rules.model_index import ModelIndex
+from ledgerprobe.attribution.rules.table import RULES, PositionRule
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.program import Extent, Launch, Segment
 
@@ -16,7 +16,6 @@ _SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sam
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
-_KERNELS = KernelRules()
 
 
 def place_outside_forward(launch: Launch, segment: Segment) -> Place:
@@ -45,16 +44,19 @@ def place_forward(
         if quantised := _quantised_elements(launch, extents[index]):
             only_quantises = not has_own_terms[index] and _is_plain_input(quantised, extents[index], flow, index, terms)
             terms[index] = frozenset({"quant"}) if only_quantises else terms[index] | {"quant"}
-        if rules.is_softmax(launch.name) and "routing" not in terms[index]:  # a router's is part of routing
+        if (
+            rules.operator_terms(launch.name) == {"softmax"}
+            and launch.kind == "operator"
+            and "routing" not in terms[index]
+        ):
             terms[index] = frozenset({"softmax"})
     return [Place(layer, in_term_order(own or {"other"})) for layer, own in zip(layers, terms, strict=True)]
 
 
 def named_terms(launch: Launch) -> Terms:
-    """A kernel has the terms that its name has in a trace."""
-    if launch.kind in ("node", "triton") and (terms := _KERNELS.family(launch.name).terms):
-        return terms
-    return frozenset() if launch.kind in ("compiled", "node", "graph") else rules.operator_terms(launch.name)
+    """Inductor names a kernel for its neighbours too, and a bare softmax may be a router's or attention's."""
+    terms = frozenset() if launch.kind in ("compiled", "graph") else rules.operator_terms(launch.name)
+    return terms - {"softmax"} if launch.kind == "operator" else terms
 
 
 def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int, model: ModelIndex) -> Terms:
@@ -137,11 +139,11 @@ def _mark_fused_rope(launches: Sequence[Launch], flow: Flow, terms: list[Terms])
 
 def _match_positions(
     launches: Sequence[Launch], flow: Flow, terms: list[Terms], settling: bool
-) -> list[tuple[int, rules.PositionRule, frozenset[int]]]:
+) -> list[tuple[int, PositionRule, frozenset[int]]]:
     """Launches with no term, the rule that gives them one, and the nearest later launches that have one."""
     earlier = flow.nearest_before(lambda other: bool(terms[other]))
     later = flow.nearest_after(lambda other: bool(terms[other]))
-    candidates = [rule for rule in rules.POSITIONS if rule.settles == settling]
+    candidates = [rule for rule in RULES.positions if rule.settles == settling]
     matches = []
     for index, launch in enumerate(launches):
         if not terms[index]:

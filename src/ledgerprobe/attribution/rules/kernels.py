@@ -1,13 +1,12 @@
-"""Loads kernels.toml and a user's additions, and answers from them."""
+"""What a name says of a kernel or an operator, by the rule table and a user's additions."""
 
 import re
 from collections.abc import Iterable
-from functools import cache
-from importlib.resources import files
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
+from ledgerprobe.attribution.rules.table import RULES, NameRule
 from ledgerprobe.ledger.figures import TERMS
 
 _RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")
@@ -16,41 +15,13 @@ _MANGLED_PART = re.compile(r"L?(\d+)")
 _LONGEST_NAME_SEARCHED = 8192
 
 
-class _KernelRule(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
-    template: str = ""
-    terms: frozenset[str] = frozenset()
-    shape: str = ""
-
-
-class Idiom(msgspec.Struct, forbid_unknown_fields=True):
-    letters: str
-    terms: frozenset[str]
-
-
-class OperatorSignature(msgspec.Struct, forbid_unknown_fields=True):
-    operator: str
-    uses: str
-    result: Literal["first", "product", "rows", "index", "sum", "broadcast"] | None = None
-
-
 class _UserRules(msgspec.Struct, forbid_unknown_fields=True):
-    kernels: list[_KernelRule] = []
-
-
-class _Rules(_UserRules):
-    besides: list[_KernelRule] = []
-    idioms: list[Idiom] = []
-    signatures: list[OperatorSignature] = []
+    kernels: list[NameRule] = []
 
 
 class KernelFamily(NamedTuple):
     terms: frozenset[str] = frozenset()
     shape: str = ""
-
-
-_RULES = msgspec.toml.decode(files(__package__).joinpath("kernels.toml").read_bytes(), type=_Rules)
-IDIOMS = _RULES.idioms
 
 
 class KernelRules:
@@ -73,7 +44,7 @@ class KernelRules:
             function, whole = function_name(name), name[:_LONGEST_NAME_SEARCHED]
             own = function.rpartition("::")[2]
             searched = [(rule, function) for rule in self._users]
-            searched += [(rule, function if "::" in rule.name else own) for rule in _RULES.kernels]
+            searched += [(rule, function if "::" in rule.name else own) for rule in RULES.kernels]
             matching = (
                 rule
                 for rule, text in searched
@@ -81,7 +52,7 @@ class KernelRules:
             )
             first = next(matching, None)
             self._unused = [rule for rule in self._unused if rule is not first]
-            besides = [] if first in self._users else [r.terms for r in _RULES.besides if re.search(r.name, own)]
+            besides = [] if first in self._users else [r.terms for r in RULES.besides if re.search(r.name, own)]
             self._known[name] = KernelFamily(first.terms.union(*besides), first.shape) if first else KernelFamily()
         return self._known[name]
 
@@ -104,8 +75,3 @@ def function_name(name: str) -> str:
         if not name.startswith("_ZN"):
             break
     return "::".join(parts)[:300] or name[:300]
-
-
-@cache
-def signature_of(operator: str) -> OperatorSignature | None:
-    return next((rule for rule in _RULES.signatures if re.search(rule.operator, operator, re.IGNORECASE)), None)

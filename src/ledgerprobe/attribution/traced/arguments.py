@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerprobe.attribution.costs.flops import values_per_element
-from ledgerprobe.attribution.rules.kernels import OperatorSignature, signature_of
+from ledgerprobe.attribution.rules.operators import signature_of
+from ledgerprobe.attribution.rules.table import OperatorSignature
 from ledgerprobe.ledger.trace import Activity, Argument
 
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence, Set
 
 from ledgerprobe.attribution.rules import operators as rules
-from ledgerprobe.attribution.rules.kernels import IDIOMS, KernelRules
+from ledgerprobe.attribution.rules.kernels import KernelRules
+from ledgerprobe.attribution.rules.table import RULES
 from ledgerprobe.attribution.tensorrt.layer_names import NVTX_PREFIX
 from ledgerprobe.ledger.trace import Activity
 
@@ -69,7 +70,7 @@ class KernelSequence:
             "G" if "gemm" in terms else "Q" if terms == {"quant"} else "." if terms or not shape else shape
             for terms, shape in zip(self.terms, self.shapes, strict=True)
         )
-        for idiom in IDIOMS:
+        for idiom in RULES.idioms:
             for match in re.finditer(idiom.letters, letters):
                 self.terms[match.start() : match.end()] = [idiom.terms] * len(match[0])
 
