@@ -6,6 +6,7 @@ from ledgerprobe.attribution.models.parts import FeedForward, Mixer, Product
 from ledgerprobe.attribution.predicted.pieces import Pieces, Reference, piece
 from ledgerprobe.attribution.tensorrt.build import Build, Producer
 from ledgerprobe.ledger.figures import Figures, in_term_order
+from ledgerprobe.ledger.step import measure_context
 from ledgerprobe.ledger.trace import Batch
 
 _LOGIT_BYTES = 4
@@ -81,7 +82,9 @@ class _Step:
 
     def _decoder_layer(self, layer: int, opens_stage: bool) -> None:
         mixer, feed_forward = self._build.model.layers[layer]
-        pieces = self._reference.layer(layer)
+        added = (self._batch.tokens or 0) // self._requests
+        pairs = measure_context(mixer.window or 0, [added], [self._context - added]).pairs * self._requests
+        pieces = Reference(self._build.model, self._batch._replace(context_pairs=pairs)).layer(layer)
         first_norm, *others = pieces["norm"]
         inner_norms, later_norms = others[: len(mixer.norms)], others[len(mixer.norms) :]
         closing_norms = later_norms[1:]
@@ -122,7 +125,7 @@ class _Step:
     def _close_branch(self, branch: str, residual: Figures, then: tuple[str, int | None, Figures] | None) -> None:
         """Sums the shards, adds the branch to the stream, and applies the norm that follows, if this rank has it."""
         if "norm" not in self._launches[-1].terms:  # a branch that ends in a norm was summed before it
-            self._all_reduce(branch)
+            self._all_reduce(branch if self._build.model.layers[self._layer or 0][1].activated else "attention")
         add = _with_activations(residual, 3 * self._hidden * self._row_bytes)
         in_all_reduce = bool(then) and self._fusions.allreduce_with_norm and self._launches[-1].terms == ("collective",)
         if in_all_reduce:
@@ -156,12 +159,12 @@ class _Step:
             self._add("attention/qkv/bias", "attn_proj", self._moves(2 * mixer.products[0].outputs))
         for product in middle:
             self._add("attention/projection", "attn_proj", product)
+        if mixer.kind != "attention":
+            self._add("attention", mixer.kind, pieces[mixer.kind][0])
         for index, norm in enumerate(inner_norms):
             (self._fuse if index and self._fusions.qk_norms else self._add)("attention/norm", "norm", norm)
         if mixer.kind == "attention":
             self._attend(mixer, pieces)
-        else:
-            self._add("attention", mixer.kind, pieces[mixer.kind][0])
         narrowing = self._quantise(mixer.products[-1], "attention")
         self._add("attention/dense", "attn_proj", _sum(last, narrowing))
 
@@ -216,7 +219,9 @@ class _Step:
         build, hidden, replicas = self._build, part.expert_products[0].inputs, self._build.data_parallel
         latent = pieces["mlp_proj"][len(part.dense_products) :]
         self._add("mlp/router", "routing", pieces["routing"][0])
-        self._add("mlp/top_k", "routing", self._moves(part.experts + 2 * part.experts_per_token))
+        self._add(
+            "mlp/top_k", "routing", piece(0, self._row_bytes * part.experts + self._rows * part.experts_per_token * 8)
+        )
         for product in latent[:1]:
             self._add("mlp/latent_in", "mlp_proj", product)
         if replicas > 1:  # each rank's experts serve the tokens of all

@@ -162,11 +162,11 @@ class _Step:
             mixing = list(self._mixer(mixer, pieces, inner)) if mixer.products else []
             branches = filter(None, (mixing, list(self._feed_forward(feed_forward, pieces))))
             for index, (opening, branch) in enumerate(zip([first, *later[:1]], branches, strict=True)):
-                yield from [self._add()] * (self._layer + index > 0)
                 yield from (self._stream_norm(opening, "next"), *branch, *self._all_reduce())
                 yield from (self._stream_norm(norm, "last") for norm in later[1 + index : 2 + index])
+                yield self._add()
         self._layer = None
-        yield from (self._add(), self._stream_norm(outside["norm"][0], "next"))
+        yield self._stream_norm(outside["norm"][0], "next")
         yield from self._product("lm_head", outside["lm_head"][0], model.head, self._requests)
         logits = self._requests * model.vocabulary * model.activation_bytes
         if model.ranks > 1:
