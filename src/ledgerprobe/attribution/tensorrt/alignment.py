@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ledgerprobe.attribution.predicted.planned_launches import Planned
+from ledgerprobe.attribution.predicted.work import Work
 from ledgerprobe.attribution.tensorrt.layer_names import NetworkLayer
 
 PRODUCT_TERMS = frozenset({"attn_proj", "mlp_proj", "routing", "moe", "lm_head", "gemm"})
@@ -20,7 +20,7 @@ class Listed(NamedTuple):
     is_region: bool
 
 
-def align(listed: Sequence[Listed], work: Sequence[Planned], first_layer: int) -> list[list[Planned]]:
+def align(listed: Sequence[Listed], work: Sequence[Work], first_layer: int) -> list[list[Work]]:
     """The work of each listed layer. Each piece goes to exactly one, so weights and FLOPs keep their sums."""
     owners = _named_owners(listed, work, first_layer)
     taken: dict[int, set[str]] = defaultdict(set)
@@ -42,7 +42,7 @@ def align(listed: Sequence[Listed], work: Sequence[Planned], first_layer: int) -
             taken[owner].update(piece.terms)
 
     # What no layer shows was fused into a neighbour.
-    shares: list[list[Planned]] = [[] for _ in listed]
+    shares: list[list[Work]] = [[] for _ in listed]
     for at, piece in enumerate(work):
         later, earlier = range(at, len(work)), range(at, -1, -1)
         nearest = (later, earlier) if piece.terms in _JOINS_NEXT else (earlier, later)
@@ -50,7 +50,7 @@ def align(listed: Sequence[Listed], work: Sequence[Planned], first_layer: int) -
     return shares
 
 
-def _named_owners(listed: Sequence[Listed], work: Sequence[Planned], first_layer: int) -> dict[int, int]:
+def _named_owners(listed: Sequence[Listed], work: Sequence[Work], first_layer: int) -> dict[int, int]:
     by_layer: dict[int | None, list[int]] = defaultdict(list)
     for at, piece in enumerate(work):
         by_layer[piece.layer].append(at)
@@ -63,7 +63,7 @@ def _named_owners(listed: Sequence[Listed], work: Sequence[Planned], first_layer
     return owners
 
 
-def _could_do(layer: Listed, taken: set[str], piece: Planned) -> bool:
+def _could_do(layer: Listed, taken: set[str], piece: Work) -> bool:
     if PRODUCT_TERMS.intersection(piece.terms):
         return bool(layer.terms & {"gemm", *piece.terms}) and not taken & PRODUCT_TERMS
     return bool(layer.terms.intersection(piece.terms) - taken)

@@ -5,11 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ledgerprobe.attribution.predicted.planned_launches import Planned, planned_launches
+from ledgerprobe.attribution.predicted.work import Work
 from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.tensorrt import layer_names
 from ledgerprobe.attribution.tensorrt.alignment import PRODUCT_TERMS, Listed, align
 from ledgerprobe.attribution.tensorrt.build import Build, Fusions
+from ledgerprobe.attribution.tensorrt.planned_launches import planned_launches
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, in_term_order
 from ledgerprobe.ledger.plan import PlanLayer, PlanTensor
 from ledgerprobe.ledger.trace import Batch
@@ -21,12 +22,12 @@ _HIDES_WEIGHTS = re.compile(r"kgen|Myelin$|Plugin")
 
 def listed_launches(
     layers: Sequence[PlanLayer], build: Build | None, rank: int, batch: Batch, rules: KernelRules
-) -> list[Planned]:
+) -> list[Work]:
     """One for each listed layer, those that launch nothing included."""
     described = [_describe(layer, rules) for layer in layers]
     working = [index for index, layer in enumerate(layers) if not layer_names.launches_nothing(layer)]
     first_layer = first_layer_named(described, build.stage_of(rank)) if build else 0
-    shares: dict[int, list[Planned]] = {}
+    shares: dict[int, list[Work]] = {}
     if build and working:
         work = planned_launches(replace(build, fusions=_least_fused(described, build)), rank, batch)
         shares = dict(zip(working, align([described[index] for index in working], work, first_layer), strict=True))
@@ -44,7 +45,7 @@ def listed_launches(
         else:
             figures = Figures(dict.fromkeys((*BYTE_COLUMNS, "flops"), 0))
         figures.values["kernels"] = int(index in is_working)
-        launches.append(Planned(layer.name, numbers[index], terms, figures))
+        launches.append(Work(layer.name, numbers[index], terms, figures))
     return launches
 
 
@@ -81,7 +82,7 @@ def _least_fused(described: Sequence[Listed], build: Build) -> Fusions:
     return Fusions(gate_with_up=joined, **{name: getattr(build.fusions, name) for name in attention})
 
 
-def _layer_numbers(described: Sequence[Listed], shares: dict[int, list[Planned]], first_layer: int) -> list[int | None]:
+def _layer_numbers(described: Sequence[Listed], shares: dict[int, list[Work]], first_layer: int) -> list[int | None]:
     """By most of its work, else by its names, else by its neighbours. A norm that also closes a layer is the next's."""
     known: dict[int, int | None] = {}
     for index, layer in enumerate(described):
@@ -100,7 +101,7 @@ def _layer_numbers(described: Sequence[Listed], shares: dict[int, list[Planned]]
     return numbers
 
 
-def _predicted(share: list[Planned]) -> Figures:
+def _predicted(share: list[Work]) -> Figures:
     """A layer that does none of the model's work moves activations of a size that only its tensors tell."""
     whole = Figures() if share else Figures({"weight_bytes": 0, "kv_bytes": 0, "flops": 0})
     for piece in share:

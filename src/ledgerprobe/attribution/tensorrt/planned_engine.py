@@ -6,8 +6,7 @@ from dataclasses import replace
 from ledgerprobe.attribution.entries import positions_in_layers, segment_of
 from ledgerprobe.attribution.ledger import Memory
 from ledgerprobe.attribution.models.architecture import Architecture
-from ledgerprobe.attribution.predicted.pieces import equal_requests
-from ledgerprobe.attribution.predicted.planned_launches import planned_launches
+from ledgerprobe.attribution.predicted.batches import equal_requests
 from ledgerprobe.attribution.predicted.reference_ledger import cache_bytes_per_request
 from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.tensorrt.backend_arguments import backend_build
@@ -15,6 +14,7 @@ from ledgerprobe.attribution.tensorrt.build import Build
 from ledgerprobe.attribution.tensorrt.engine_config import EngineConfig
 from ledgerprobe.attribution.tensorrt.layer_names import element_bytes
 from ledgerprobe.attribution.tensorrt.listed_layers import listed_launches
+from ledgerprobe.attribution.tensorrt.planned_launches import planned_launches
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.plan import Plan
 from ledgerprobe.ledger.step import Phase
@@ -103,7 +103,7 @@ class PlannedEngine:
         in_graph = bool(self.build and batch.phase == "decode" and batch.padded_tokens in self.build.graph_sizes)
         entries: list[Entry] = []
         positions = positions_in_layers(launch.layer for launch in launches)
-        for (name, layer, terms, figures), position in zip(launches, positions, strict=True):
+        for (name, layer, terms, figures, *_), position in zip(launches, positions, strict=True):
             count = figures.values.setdefault("kernels", 1)
             from_host = int(not entries) if in_graph else count
             figures.values |= {"graph_kernels": count * in_graph, "host_launches": from_host, "copies": 0}

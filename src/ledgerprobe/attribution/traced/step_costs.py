@@ -1,11 +1,13 @@
 """One launch's bytes and FLOPs for each activity of a step: from shapes, else from the config, else unknown."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.models.architecture import Architecture
-from ledgerprobe.attribution.predicted.pieces import Pieces, Reference, windowed
+from ledgerprobe.attribution.predicted.batches import windowed
+from ledgerprobe.attribution.predicted.walk import Walker
+from ledgerprobe.attribution.predicted.work import Work
 from ledgerprobe.attribution.traced.arguments import cache_bytes_per_token, call_cost
 from ledgerprobe.attribution.traced.placement import StepLayout
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
@@ -14,6 +16,10 @@ from ledgerprobe.ledger.trace import Activity, Batch
 _COSTS = (*BYTE_COLUMNS, "flops")
 # Their FLOPs are not the model's, so they have none.
 _OVERHEADS = {"input_prep", "embedding", "kv_write", "quant", "collective", "sampler", "copy"}
+# Engines differ too much in these for the config to say what their kernels move.
+_UNPREDICTABLE = ("all_reduce", "all_gather", "top_k", "finalize", "sampler")
+
+_Pieces = dict[str, list[Figures]]  # by term, in launch order
 
 
 def step_costs(
@@ -106,14 +112,27 @@ def _by_layer_and_term(activities: list[Activity], places: list[Place]) -> dict[
     return members
 
 
-def _pieces(model: Architecture, batch: Batch, layer: int | None, runs_twice: bool) -> Pieces:
+def _pieces(model: Architecture, batch: Batch, layer: int | None, runs_twice: bool) -> _Pieces:
+    walker = Walker(model, batch, layer)
     if layer is None:
-        return Reference(model, batch).outside_layers()
+        return _by_term([*walker.before_layers(), walker.residual_add(), *walker.after_layers()])
     if not runs_twice:
-        return Reference(model, batch).layer(layer)
+        return _by_term(walker.decoder_layer())
     halves = (Batch(batch.phase, *(size and (size + odd) // 2 for size in batch[1:])) for odd in (1, 0))
-    first, second = (Reference(model, half).layer(layer) for half in halves)
+    first, second = (_by_term(Walker(model, half, layer).decoder_layer()) for half in halves)
     return {term: first[term] + second[term] for term in first}
+
+
+def _by_term(works: Iterable[Work]) -> _Pieces:
+    pieces: _Pieces = {}
+    for name, _, (term,), figures, taken, *_ in works:
+        if term == "residual" and taken:  # as fused with a norm, which does not read the sum back
+            figures.values["activation_bytes"] -= round(taken)
+        if term == "activation" and term in pieces:  # one kernel may serve both the shared expert and the others
+            pieces[term][0].add(figures)
+        elif not name.endswith(_UNPREDICTABLE):
+            pieces.setdefault(term, []).append(figures)
+    return pieces
 
 
 def _fill_from_config(
@@ -121,7 +140,7 @@ def _fill_from_config(
     activities: list[Activity],
     places: list[Place],
     times: list[int | None],
-    by_layer: dict[int | None, Pieces],
+    by_layer: dict[int | None, _Pieces],
 ) -> None:
     """Fill each column of a layer's term for which no kernel of that term has a figure."""
     additions = [Figures() for _ in costs]
@@ -129,8 +148,6 @@ def _fill_from_config(
         pieces = by_layer.get(layer, {})
         for term in members.keys() & pieces.keys():
             indices, parts = members[term], pieces[term]
-            if not parts:
-                continue
             # A term's longest kernels are its products, and they run in the config's order.
             chosen = sorted(sorted(indices, key=lambda index: -(times[index] or 0))[: len(parts)])
             targets = chosen if len(chosen) == len(parts) else [_longest(indices, times)] * len(parts)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ledgerprobe.attribution.entries import grow, segment_of, table_movers
 from ledgerprobe.attribution.ledger import NEGLIGIBLE_LOSS, PhaseSteps, Shape, StepSize, TimedRow
-from ledgerprobe.attribution.predicted.pieces import equal_requests
+from ledgerprobe.attribution.predicted.batches import equal_requests
 from ledgerprobe.attribution.traced.recording import PlacedRecording
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import Entry, group
