@@ -1,208 +1,241 @@
-"""The probe's cost inside a running vLLM, beside no probe, its audit mode and torch.profiler.
+"""What the probe costs a busy vLLM on the emulated GPU, beside no probe and torch.profiler.
 
-    python benchmarks/overhead.py tiny|windowed|MODEL [--batches 1,256] [--rounds 12] [--steps 40] [--eager]
+    ledgerprobe run --emulate H100 -- python benchmarks/overhead.py examples/llama-3-8b-shaped
 
-One engine serves the same requests in each mode, in shuffled turns. Timers go above and below the probe's hooks;
-what they read with no probe between them is subtracted.
+One engine does everything, with the probe and without it in turns, since the machine's speed drifts. The emulated
+device takes no time, so a step's time is the host's alone, and the probe's share of it is the largest that it can be.
+
+The probe's own time comes from timers that lie above and below each of its wrappers. What the same timers read with no
+probe between them is subtracted, and the CPU time of the probe's writer thread is added.
 """
 
 import argparse
-import gc
-import json
 import os
 import random
 import statistics
-import tempfile
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager
-from functools import wraps
-from pathlib import Path
-from time import perf_counter_ns
+from contextlib import nullcontext
+from time import perf_counter_ns, thread_time_ns
+from typing import NamedTuple
 
-MODES = ("no probe", "ledgerprobe", "every-step", "torch.profiler")
-METHODS = ("execute_model", "sample_tokens")
-TINY = {
-    "architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "hidden_size": 128, "intermediate_size": 320,
-    "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32, "vocab_size": 2048,
-    "max_position_embeddings": 512,
-}  # fmt: skip
-WINDOWED = {**TINY, "architectures": ["Gemma2ForCausalLM"], "model_type": "gemma2", "sliding_window": 16}
+os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_USE_FLASHINFER_SAMPLER="0", VLLM_LOGGING_LEVEL="ERROR")
+
+import torch
+from vllm import LLM, SamplingParams
+from vllm.compilation.cuda_graph import CUDAGraphWrapper
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from ledgerprobe import Probe
+from ledgerprobe.probe.patches import Patches
+
+STEPS_A_TURN = 250
+PROFILED_STEPS = 40
+PROMPT_TOKENS, ANSWER_TOKENS = (20, 80), (20, 60)
+MIXED_SAMPLING = (
+    {"temperature": 0},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"temperature": 1, "top_k": 40},
+    {"temperature": 0.7, "frequency_penalty": 0.5},
+)
 
 
-class Timers:
-    """`own_ns` is the time between the two, plus that of the hooks that lie deeper in the engine."""
+class Wrappers:
+    """Learns of the probe's wrappers as they are put in place, and can then take them off or put timers around them."""
 
-    def __init__(self, worker_class):
-        self.own_ns, self.budget = 0, None
-        for name in METHODS:
-            setattr(worker_class, name, self._below(getattr(worker_class, name)))
+    def __init__(self):
+        self.probe, self.own_ns, self._placed = None, 0, []
+        wrap, build = Patches.wrap, Probe.__init__
 
-    def _below(self, method):
-        @wraps(method)
+        def noted_wrap(patches, owner, name, wrapper_for):
+            if self.probe and (patches is self.probe.hooks._patches or owner is torch.cuda.CUDAGraph):
+                self._placed.append((owner, name, getattr(owner, name), wrapper_for))
+            return wrap(patches, owner, name, wrapper_for)
+
+        def noted_build(probe, *args, **kwargs):
+            self.probe = probe
+            build(probe, *args, **kwargs)
+
+        Patches.wrap, Probe.__init__ = noted_wrap, noted_build
+
+    def arrange(self, probed, timed=False):
+        for owner, name, call, wrapper_for in self._placed:
+            call = self._timer(call, -1) if timed else call
+            call = wrapper_for(call) if probed else call
+            setattr(owner, name, self._timer(call, +1) if timed else call)
+
+    def _timer(self, call, sign):
         def timed(*args, **kwargs):
-            start = perf_counter_ns()
-            budget = self.budget
-            hooks_ns = budget.hooks_ns if budget else 0
-            result = method(*args, **kwargs)
-            self.own_ns += (budget.hooks_ns if budget else 0) - hooks_ns + start - perf_counter_ns()
+            start_ns = perf_counter_ns()
+            result = call(*args, **kwargs)
+            self.own_ns += sign * (perf_counter_ns() - start_ns)
             return result
 
         return timed
 
-    def above(self, method):
-        def timed(*args, **kwargs):
-            start = perf_counter_ns()
-            result = method(*args, **kwargs)
-            self.own_ns += perf_counter_ns() - start
-            return result
 
-        return timed
+def capture_in_turns(wrappers, rounds, seconds):
+    """Has vLLM capture all its graphs several times, the last time with the probe."""
+    capture_model, earlier_graphs = GPUModelRunner.capture_model, []
 
+    def capture_again(runner, **options):
+        if wrappers.probe is None:  # vLLM is only measuring memory
+            return capture_model(runner, **options)
+        for probed in (False, *(False, True) * rounds):
+            # The earlier graphs stay alive, and with them their pool.
+            for table in (
+                runner.cudagraph_manager.graphs,
+                *(each.concrete_cudagraph_entries for each in CUDAGraphWrapper._all_instances),
+            ):
+                earlier_graphs.extend(table.values())
+                table.clear()
+            wrappers.arrange(probed)
+            start_ns = thread_time_ns()
+            with wrappers.probe._writer._lock:
+                memory = capture_model(runner, **options)
+                wrappers.probe._writer.flush()
+            seconds[probed].append((thread_time_ns() - start_ns) / 1e9)
+            wrappers.probe.end_capture()
+            wrappers.probe.begin_capture()
+        del seconds[False][0]  # the first capture also loads kernels
+        return memory
 
-class Bench:
-    def __init__(self, model, eager, largest_batch):
-        from vllm import LLM
-        from vllm.v1.worker.cpu_worker import CPUWorker
-        from vllm.v1.worker.gpu_worker import Worker
-
-        self.timers = Timers(Worker)
-        llm = LLM(
-            model, load_format="dummy", dtype="float32", skip_tokenizer_init=True, enforce_eager=eager,
-            max_model_len=256, max_num_seqs=largest_batch, enable_prefix_caching=False, block_size=32,
-        )  # fmt: skip
-        assert not set(METHODS) & vars(CPUWorker).keys(), "the lower timers would be bypassed"
-        self.engine = llm.llm_engine
-        self.worker = self.engine.engine_core.engine_core.model_executor.driver_worker.worker
-        self.hooked = {name: getattr(self.worker, name) for name in METHODS}
-        cells = (cell.cell_contents for cell in self.worker.execute_model.__closure__)
-        self.hooks = next(value for value in cells if type(value).__name__ == "StepCalls").steps
-        self.probe = self.hooks._probe
-        self.timers.budget = self.probe.budget
-        self.requests, self.mode, self.choose = 0, None, random.Random(0)
-        self.sampling = [{"temperature": 0}]
-
-    def add_request(self, prompt_tokens, steps):
-        from vllm import SamplingParams
-
-        self.requests += 1
-        options = SamplingParams(
-            **self.choose.choice(self.sampling), max_tokens=steps, ignore_eos=True, detokenize=False
-        )
-        self.engine.add_request(str(self.requests), {"prompt_token_ids": list(range(5, 5 + prompt_tokens))}, options)
-
-    def serve(self, mode, batch, steps, arrivals=0):
-        """Each step's kind, whole time and time in the probe; and the time of starting and stopping the mode.
-
-        So many `arrivals`, of any length up to twice `steps`, take the places of requests that finish.
-        """
-        import torch
-
-        probed = mode in ("ledgerprobe", "every-step")
-        for name, hooked in self.hooked.items():
-            setattr(self.worker, name, self.timers.above(hooked if probed else hooked.__wrapped__))
-        self.hooks.inner.lift()
-        self.probe._passes.audits = mode == "every-step"
-        for _ in range(batch):
-            self.add_request(4, steps)
-        # One mode's garbage and records must not be charged to the next.
-        if mode != self.mode:
-            self.probe._writer.flush()
-            gc.collect()
-        rows, self.mode, started = [], mode, perf_counter_ns()
-        with ExitStack() as stack:
-            if mode == "torch.profiler":
-                stack.enter_context(torch.profiler.profile(record_shapes=True))
-            while arrivals or self.engine.has_unfinished_requests():
-                while arrivals and self.engine.get_num_unfinished_requests() < batch:
-                    arrivals -= 1
-                    self.add_request(self.choose.randrange(2, 48), self.choose.randrange(1, 2 * steps))
-                repeats = self.probe.repeats.count
-                self.timers.own_ns, observing_ns, start = 0, self.probe.budget.observing_ns, perf_counter_ns()
-                self.engine.step()
-                wall_ns = perf_counter_ns() - start
-                observed_ns = self.probe.budget.observing_ns - observing_ns
-                kind = "observed" if observed_ns else "decode" if rows else "prefill"
-                if kind == "decode" and probed and self.probe.repeats.count == repeats:
-                    kind = "decode after a change of batch"
-                rows.append((kind, wall_ns, max(self.timers.own_ns, observed_ns)))
-        return rows, perf_counter_ns() - started - sum(row[1] for row in rows)
+    GPUModelRunner.capture_model = capture_again
 
 
-def interval(values, statistic=statistics.median):
-    """A 95% bootstrap interval."""
-    choose = random.Random(0)
-    again = sorted(statistic(choose.choices(values, k=len(values))) for _ in range(400))
-    return f"{statistic(values):.3g} [{again[10]:.3g}, {again[-11]:.3g}]"
+class Sample(NamedTuple):
+    wall_ns: int
+    own_ns: int
+    observing_ns: int
+
+
+class Traffic:
+    """Keeps `requests` running. In a steady batch none finishes, and otherwise a new one replaces each that does."""
+
+    def __init__(self, engine, wrappers, requests, is_steady=False, sampling=MIXED_SAMPLING[:1]):
+        self._engine, self._wrappers, self._requests, self._is_steady = engine, wrappers, requests, is_steady
+        self._sampling, self._random = sampling, random.Random(requests)
+
+    def turn(self, steps, around=None):
+        """Each step's times, and the time spent beside them: by the writer, or in stopping `around`."""
+        engine, probe, samples = self._engine, self._wrappers.probe, []
+        # Requests of every age, so that they come and go from the first step on.
+        self._top_up((1, ANSWER_TOKENS[1]), steps)
+        for _ in range(2 + self._requests // 32):
+            engine.step()
+        writing_ns = probe._writer.spent_ns
+        with around or nullcontext():
+            for _ in range(steps):
+                self._top_up(ANSWER_TOKENS, steps)
+                self._wrappers.own_ns, observing_ns, start_ns = 0, probe._limit.spent_ns, perf_counter_ns()
+                engine.step()
+                wall_ns = perf_counter_ns() - start_ns
+                samples.append(Sample(wall_ns, self._wrappers.own_ns, probe._limit.spent_ns - observing_ns))
+            start_ns = perf_counter_ns()
+        stopping_ns = perf_counter_ns() - start_ns
+        engine.abort_request(list(engine.output_processor.request_states), internal=True)
+        for _ in range(3):  # in which the worker lets them go
+            engine.step()
+        probe._writer.flush()
+        return samples, stopping_ns if around else probe._writer.spent_ns - writing_ns
+
+    def _top_up(self, answer_tokens, steps):
+        choose = self._random
+        for _ in range(self._requests - self._engine.get_num_unfinished_requests()):
+            prompt = {"prompt_token_ids": choose.choices(range(3, 900), k=choose.randrange(*PROMPT_TOKENS))}
+            tokens = steps + 50 if self._is_steady else choose.randrange(*answer_tokens)
+            options = SamplingParams(**choose.choice(self._sampling), max_tokens=tokens, ignore_eos=True)
+            self._engine.add_request(f"{choose.getrandbits(64):x}", prompt, options)
 
 
 def percentile_99(values):
     return statistics.quantiles(values, n=100)[-1]
 
 
-def measure(bench, batch, rounds, steps):
-    first = [row for _ in range(3) for row in bench.serve("ledgerprobe", batch, min(steps, 8))[0]]
-    rows, means, writer = defaultdict(list), defaultdict(list), bench.probe._writer
-    modes = MODES if batch < 64 else MODES[:2]  # a profile of the CPU's attention, request by request, fills memory
-    for _ in range(rounds):
-        for mode in random.sample(modes, len(modes)):
-            served, around_ns = bench.serve(mode, batch, steps)
-            rows[mode] += served
-            means[mode].append((sum(row[1] for row in served) + around_ns) / len(served) / 1e3)
-
-    timers_ns = statistics.median(own for _, _, own in rows["no probe"])
-    print(f"\nbatch {batch}: {rounds} rounds of {steps} steps; the timers themselves read {timers_ns / 1e3:.1f} µs")
-    for kind in ("decode", "decode after a change of batch", "prefill"):
-        own = [(ns - timers_ns) / 1e3 for its, _, ns in rows["ledgerprobe"] if its == kind]
-        print(f"  {kind}: median {interval(own)} µs in the probe, 99th percentile {percentile_99(own):.3g}")
-    print(f"  a first observation: at most {statistics.median(n for k, _, n in first if k == 'observed') / 1e6:.3g} ms")
-    for mode in modes:
-        ratios = [own / bare for own, bare in zip(means[mode], means["no probe"], strict=True)]
-        walls = [wall / 1e6 for _, wall, _ in rows[mode]]
-        print(
-            f"  {mode}: {interval(ratios)} times; "
-            f"step {statistics.median(walls):.3g} ms, 99th percentile {percentile_99(walls):.3g}"
-        )
-
-    # A steady stretch, with the writer's thread and the re-checks at their own pace.
-    steady, writing_ns, started = [], writer.spent_ns, perf_counter_ns()
-    while batch == 1 and perf_counter_ns() - started < 90e9:
-        steady += bench.serve("ledgerprobe", batch, 200)[0]
-    if steady:
-        own_us = (sum(own - timers_ns for _, _, own in steady) + writer.spent_ns - writing_ns) / len(steady) / 1e3
-        step_us = sum(wall for _, wall, _ in steady) / len(steady) / 1e3
-        added_us = statistics.median(means["torch.profiler"]) - statistics.median(means["no probe"])
-        print(
-            f"  steady state, {len(steady):,} steps and {sum(row[0] == 'observed' for row in steady)} re-checks: "
-            f"{own_us:.3g} µs a step, {(writer.spent_ns - writing_ns) / len(steady) / 1e3:.2g} of them writing; "
-            f"{own_us / step_us:.2%} of a step; torch.profiler adds {added_us / own_us:.0f} times that"
-        )
+def interval(values):
+    """The median, with a 95% bootstrap interval."""
+    choose = random.Random(0)
+    again = sorted(statistics.median(choose.choices(values, k=len(values))) for _ in range(400))
+    return f"{statistics.median(values):.3f} [{again[10]:.3f}, {again[-11]:.3f}]"
 
 
-@contextmanager
-def engine_of(model, eager, largest_batch):
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(
-            LEDGERPROBE_RUN=f"{scratch}/run", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_LOGGING_LEVEL="ERROR"
-        )
-        if config := {"tiny": TINY, "windowed": WINDOWED}.get(model):
-            Path(scratch, "config.json").write_text(json.dumps(config))
-        bench = Bench(scratch if config else model, eager, largest_batch)
-        with bench.probe:
-            yield bench
+def measure(title, traffic, wrappers, steps):
+    """The probe sees `steps` steps, half of them under timers."""
+    modes = [(probed, timed) for probed in (False, True) for timed in (False, True)]
+    samples, means, writing_ns, choose = defaultdict(list), defaultdict(list), 0, random.Random(0)
+    limit = wrappers.probe._limit
+    observing_ns, skipped = limit.spent_ns, limit.skipped
+    for _ in range(steps // (2 * STEPS_A_TURN)):
+        for mode in choose.sample(modes, len(modes)):
+            wrappers.arrange(*mode)
+            turn, beside_ns = traffic.turn(STEPS_A_TURN)
+            samples[mode] += turn
+            means[mode].append(statistics.mean(each.wall_ns for each in turn))
+            writing_ns += beside_ns * mode[0]
+    bare, plain = ([each.wall_ns for each in samples[probed, False]] for probed in (False, True))
+    probed = samples[True, False] + samples[True, True]
+
+    wrappers.arrange(False)
+    profiled, profiler_ratios = [], []
+    for _ in range(3):
+        profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True)
+        (without, _), (turn, stopping_ns) = traffic.turn(PROFILED_STEPS), traffic.turn(PROFILED_STEPS, profiler)
+        profiled += (each.wall_ns for each in turn)
+        profiler_ratios.append((sum(profiled[-len(turn) :]) + stopping_ns) / sum(each.wall_ns for each in without))
+
+    timers_ns = statistics.mean(each.own_ns for each in samples[False, True])
+    own = [each.own_ns - timers_ns for each in samples[True, True] if not each.observing_ns]
+    hooks_us, writer_us, step_us = (
+        statistics.mean(own) / 1e3,
+        writing_ns / len(probed) / 1e3,
+        statistics.mean(bare) / 1e3,
+    )
+    ratios = [ours / theirs for ours, theirs in zip(means[True, False], means[False, False], strict=True)]
+    observed = [each for each in probed if each.observing_ns]
+    print(f"\n{title}, {len(probed):,} steps of {step_us:,.0f} µs")
+    print(
+        f"  own time: {hooks_us + writer_us:.1f} µs a step ({writer_us:.1f} of them writing), "
+        f"{(hooks_us + writer_us) / step_us:.2%}; in hooks, median {statistics.median(own) / 1e3:.1f} µs and "
+        f"99th percentile {percentile_99(own) / 1e3:.0f} µs; the timers alone read {timers_ns / 1e3:.1f} µs"
+    )
+    print(f"  end to end: {interval(ratios)} times; torch.profiler {statistics.median(profiler_ratios):.2f} times")
+    tails = (f"{percentile_99(times) / 1e6:.1f}" for times in (bare, plain, profiled))
+    print("  99th percentile step: {} ms without, {} ms with, {} ms under torch.profiler".format(*tails))
+    print(
+        f"  observing: {(limit.spent_ns - observing_ns) / 1e9:.2f} s in {len(observed)} steps, "
+        f"at most {max(each.observing_ns for each in probed) / 1e6:.0f} ms in one; "
+        f"{limit.skipped - skipped} segment runs left unobserved; the longest step took "
+        f"{max(each.wall_ns for each in probed) / 1e6:.0f} ms, and without the probe {max(bare) / 1e6:.0f} ms",
+        flush=True,
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--batches", default="1,256")
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--eager", action="store_true")
+    parser.add_argument("--steps", type=int, default=20_000, help="at 32 changing requests; a quarter of it elsewhere")
+    parser.add_argument("--captures", type=int, default=3)
     given = parser.parse_args()
-    batches = [int(batch) for batch in given.batches.split(",")]
-    with engine_of(given.model, given.eager, max(batches)) as bench:
-        for batch in batches:
-            measure(bench, batch, given.rounds, given.steps if batch < 64 else min(given.steps, 12))
+
+    wrappers, seconds = Wrappers(), defaultdict(list)
+    if given.captures:
+        capture_in_turns(wrappers, given.captures, seconds)
+    sizes = {"max_model_len": 2048, "max_num_seqs": 256, "max_num_batched_tokens": 2048}
+    engine = LLM(given.model, load_format="dummy", skip_tokenizer_init=True, **sizes).llm_engine
+    if given.captures:
+        without, with_probe = (statistics.median(seconds[probed]) for probed in (False, True))
+        graphs = wrappers.probe._runs.graphs.captures // given.captures
+        print(f"capture of {graphs:,} graphs: {without:.2f} s, and {with_probe:.2f} s with the probe", end="")
+        print(f", {with_probe / without - 1:.0%} longer", flush=True)
+
+    measure("32 changing requests", Traffic(engine, wrappers, 32), wrappers, given.steps)
+    for title, traffic in {
+        "256 changing requests": Traffic(engine, wrappers, 256),
+        "32 changing requests with mixed sampling": Traffic(engine, wrappers, 32, sampling=MIXED_SAMPLING),
+        "steady decode of 1 request": Traffic(engine, wrappers, 1, is_steady=True),
+        "steady decode of 32 requests": Traffic(engine, wrappers, 32, is_steady=True),
+    }.items():
+        measure(title, traffic, wrappers, given.steps // 4)
+    assert wrappers.probe.active
 
 
 if __name__ == "__main__":

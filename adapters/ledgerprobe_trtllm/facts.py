@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ledgerprobe import CacheLayer
-from ledgerprobe.ledger.plan import kept_arguments
-from ledgerprobe.probe.secrets import scrub
+from ledgerprobe.adapter import CacheLayer, scrub, tensorrt_arguments
 
 _CACHE_BYTES = {"FLOAT": 4, "HALF": 2, "BF16": 2, "FP8": 1, "INT8": 1, "NVFP4": 0.5 + 1 / 16}
 _BACKEND_SIZES = ("layer_idx", "num_heads", "num_kv_heads", "head_dim", "forward")
@@ -40,16 +38,16 @@ def attention_modules(model: OwnModules) -> list[Attention]:
     return found
 
 
-def attention_calls(attention: list[Attention]) -> list[tuple[str, str]]:
+def attention_calls(attention: list[Attention]) -> dict[str, str]:
     """A backend calls its kernels past the dispatcher, and finds the cache by a host pointer, so it is one launch."""
     rotates: dict[type, bool] = {}
     for _, module, backends in attention:
         for kind in map(type, backends):
             rotates[kind] = rotates.get(kind, False) or bool(getattr(module, "rope_fusion", False))
-    return [
-        (f"{kind.__module__}:{kind.__qualname__}.forward", f"trtllm::{'rope_' * does}kv_write_attention")
+    return {
+        f"{kind.__module__}:{kind.__qualname__}.forward": f"trtllm::{'rope_' * does}kv_write_attention"
         for kind, does in rotates.items()
-    ]
+    }
 
 
 def cache_manager(resource_manager: Any) -> Any:
@@ -95,7 +93,9 @@ def model_name(model_engine: Any) -> str:
 def engine_settings(executor: Any) -> dict[str, str]:
     engine = executor.model_engine
     arguments = getattr(executor, "llm_args", None) or getattr(engine, "llm_args", None)
-    values = kept_arguments(arguments or {"pytorch_backend_config": getattr(engine, "pytorch_backend_config", None)})
+    values = tensorrt_arguments(
+        arguments or {"pytorch_backend_config": getattr(engine, "pytorch_backend_config", None)}
+    )
     # What the engine settled on, where its arguments left that open.
     if sizes := getattr(getattr(engine, "cuda_graph_runner", None), "supported_batch_sizes", None):
         values["cuda_graph_config.batch_sizes"] = sorted(sizes)

@@ -1,19 +1,16 @@
 """Follows the PyTorch backend's start-up. It builds an executor twice around one model, first to measure memory."""
 
 import sys
+from dataclasses import replace
 from time import perf_counter_ns
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ledgerprobe import Probe
-from ledgerprobe.ledger.plan import ENGINE
-from ledgerprobe.ledger.startup import CacheEvidence, Startup
-from ledgerprobe.probe.messages import say
+from ledgerprobe.adapter import CacheEvidence, Probe, Startup, say
 from ledgerprobe_trtllm import facts
+from ledgerprobe_trtllm.profile import PACKAGE, PROFILE
+from ledgerprobe_trtllm.startup_calls import StartupCall, around, engine_version
 from ledgerprobe_trtllm.steps import ExecutorHooks
-from ledgerprobe_trtllm.wrapping import Call, around, engine_version
-
-_PACKAGE = "tensorrt_llm._torch.pyexecutor"
 
 
 class _Engine:
@@ -32,14 +29,14 @@ _said: set[str] = set()
 
 
 def hook_executor() -> None:
-    executor = getattr(sys.modules[f"{_PACKAGE}.py_executor"], "PyExecutor", None)
+    executor = getattr(sys.modules[f"{PACKAGE}.py_executor"], "PyExecutor", None)
     if not around(executor, "__init__", _before_executor, _after_executor):
         _say_once("this TensorRT-LLM has no PyExecutor.__init__, so no step is recorded; the engine is unaffected")
 
 
 def hook_creator() -> None:
     """Without it, start-up is timed from the executor's construction."""
-    around(sys.modules.get(f"{_PACKAGE}.py_executor_creator"), "create_py_executor", before=_before_creation)
+    around(sys.modules.get(f"{PACKAGE}.py_executor_creator"), "create_py_executor", before=_before_creation)
 
 
 def _say_once(message: str) -> None:
@@ -48,11 +45,11 @@ def _say_once(message: str) -> None:
         say(message)
 
 
-def _before_creation(call: Call) -> None:
+def _before_creation(call: StartupCall) -> None:
     _creations[:] = [call.started_ns]
 
 
-def _before_executor(call: Call) -> None:
+def _before_executor(call: StartupCall) -> None:
     """Warm-up and graph capture happen inside the constructor."""
     model_engine = call.arguments.get("model_engine")
     if getattr(model_engine, "model", None) is None:
@@ -62,10 +59,10 @@ def _before_executor(call: Call) -> None:
         _engines[model_engine] = None
         _engines[model_engine] = _Engine(_start_probe(call), _creations.pop() if _creations else call.started_ns)
     if engine := _engines[model_engine]:
-        engine.probe.starting_up = True
+        engine.probe.begin_startup()
 
 
-def _start_probe(call: Call) -> Probe:
+def _start_probe(call: StartupCall) -> Probe:
     model_engine = call.arguments["model_engine"]
     mapping, model = model_engine.mapping, facts.OwnModules(model_engine.model)
     attention = facts.attention_modules(model)
@@ -73,13 +70,12 @@ def _start_probe(call: Call) -> Probe:
         model,
         caches=facts.cache_layers(attention, facts.cache_manager(call.arguments.get("resource_manager"))),
         name=facts.model_name(model_engine),
-        engine=ENGINE,
+        engine=replace(PROFILE, library_calls=facts.attention_calls(attention)),
         engine_version=engine_version(),
         rank=mapping.rank,
         world_size=mapping.world_size,
     )
     try:
-        probe.library_calls += facts.attention_calls(attention)
         if not attention:
             probe.warn("no attention backend was found in this model, so KV bytes are missing")
         ExecutorHooks(type(call.arguments["self"]), model_engine, probe)
@@ -88,12 +84,12 @@ def _start_probe(call: Call) -> Probe:
     return probe
 
 
-def _after_executor(call: Call) -> None:
+def _after_executor(call: StartupCall) -> None:
     executor, model_engine = call.arguments["self"], call.arguments.get("model_engine")
     if model_engine is None or not (engine := _engines.get(model_engine)):
         return
     probe = engine.probe
-    probe.starting_up = False
+    probe.end_startup()
     try:
         settings = facts.engine_settings(executor)
         compiled = CacheEvidence(enabled=False, graphs_compiled=_graphs_compiled() - engine.graphs_before)
@@ -102,9 +98,8 @@ def _after_executor(call: Call) -> None:
             cache=compiled if settings["torch_compile"] == "True" else None,
             kv_cache_tokens=facts.kv_cache_tokens(facts.cache_manager(call.arguments.get("resource_manager"))),
             settings=settings,
-            capture_ns=probe.capture_ns,
         )
-        probe.record("startup", startup)  # the second executor's replaces the first's
+        probe.end_startup(startup)  # the second executor's replaces the first's
         for message in () if engine.has_started else facts.unattributed_features(settings):
             probe.warn(message)
         engine.has_started = True

@@ -3,15 +3,10 @@
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from ledgerprobe import Probe
-from ledgerprobe.ledger.step import Phase, phase_of
-from ledgerprobe.probe.hooks import Hooks
-from ledgerprobe.probe.patches import Patches
-
-_PACKAGE = "tensorrt_llm._torch.pyexecutor"
+from ledgerprobe.adapter import Phase, Probe, phase_of
+from ledgerprobe_trtllm.profile import PACKAGE
 
 
 class ExecutorHooks:
@@ -20,16 +15,14 @@ class ExecutorHooks:
     def __init__(self, executor_class: type, model_engine: Any, probe: Probe) -> None:
         self._probe = probe
         self._engine = weakref.ref(model_engine)
-        self._patches = Patches()
-        self._capture = ExitStack()
         self._phase: Phase = "unknown"
         self._batch_ids: list[int] = []
         self._sampling = ""
         self._in_step = self._in_forward = self._in_capture = self._has_served = self._is_closing = False
 
-        add = Hooks(probe, self._patches).add
-        runner = getattr(sys.modules.get(f"{_PACKAGE}.cuda_graph_runner"), "CUDAGraphRunner", None)
-        caller = getattr(sys.modules.get(f"{_PACKAGE}.engine.model_call"), "ModelCaller", None)
+        add = probe.hooks.add
+        runner = getattr(sys.modules.get(f"{PACKAGE}.cuda_graph_runner"), "CUDAGraphRunner", None)
+        caller = getattr(sys.modules.get(f"{PACKAGE}.engine.model_call"), "ModelCaller", None)
         steps = add(executor_class, "_forward_step", self._begin, self._after_forward, self._drop)
         samples = add(executor_class, "_sample_async", self._before_sampling, self._end, self._drop)
         calls = add(caller, "__call__", self._before_model)
@@ -75,7 +68,7 @@ class ExecutorHooks:
         if (ids := [request.py_request_id for request in (*prompts, *running)]) != self._batch_ids:
             self._batch_ids, self._sampling = ids, _sampling_of([*prompts, *running])
 
-        self._probe.begin_step(self._phase, None if not prompts and sum(tokens) == len(tokens) else tokens, cached)
+        self._probe.begin_step(self._phase, tokens, cached)
         self._in_step = self._has_served = True
         self._in_forward = False
         sources = ("overlapped" if on_device else "", "partly" if 0 < on_device < len(running) else "")
@@ -103,14 +96,13 @@ class ExecutorHooks:
     def _before_capture(self, *_args: Any, **_kwargs: Any) -> None:
         """Up to 1.2 this can happen during a step, and its trial passes are not that step's forward."""
         self._in_capture = True
-        if self._probe.starting_up:
-            self._capture.enter_context(self._probe.watch_captures())
+        self._probe.begin_capture()
 
-    def _after_capture(self) -> None:
+    def _after_capture(self, *_args: Any, **_kwargs: Any) -> None:
         self._in_capture = False
-        self._capture.close()
+        self._probe.end_capture()
 
-    def _after_forward(self) -> None:
+    def _after_forward(self, *_args: Any, **_kwargs: Any) -> None:
         if self._in_step:
             (self._probe.pause if self._samples else self._end)()
 
@@ -118,10 +110,10 @@ class ExecutorHooks:
         if self._in_step:
             self._probe.segment("sampler", self._sampling)
 
-    def _end(self) -> None:
+    def _end(self, *_args: Any, **_kwargs: Any) -> None:
         self._leave(self._probe.end_step)
 
-    def _drop(self) -> None:
+    def _drop(self, *_args: Any, **_kwargs: Any) -> None:
         self._leave(self._probe.drop_step)
 
     def _leave(self, how: Callable[[], None]) -> None:
@@ -132,10 +124,9 @@ class ExecutorHooks:
     def _before_shutdown(self, executor: Any, *_args: Any, **_kwargs: Any) -> None:
         self._is_closing = getattr(executor, "model_engine", None) is self._engine()
 
-    def _after_shutdown(self) -> None:
+    def _after_shutdown(self, *_args: Any, **_kwargs: Any) -> None:
         # The executor that only measured memory is shut down too.
         if self._is_closing and self._has_served:
-            self._patches.undo()
             self._probe.close()
 
 

@@ -1,32 +1,24 @@
 """Gives vLLM what it needs in place of results on the emulated GPU, where no kernel runs."""
 
 import ctypes
-import json
-import os
 import sys
-from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 import numpy
 import torch
 
-from ledgerprobe.probe import settings
-from ledgerprobe.probe.patches import Patches
-from ledgerprobe_vllm.remedies import remedy_for
+from ledgerprobe.adapter import Hooks, prepare_emulated_process, say
+from ledgerprobe_vllm.emulator_remedies import remedy_for
 
 
 def prepare_worker(worker: Any) -> None:
     """This changes the engine, with or without the probe."""
-    # A script may have named its own caches since the launcher named ours.
-    os.environ.update(json.loads(os.environ[settings.EMULATOR_CACHES]))
+    prepare_emulated_process()
     worker.vllm_config.compilation_config.cache_dir = ""
-    # cuDNN links CUDA's runtime statically, and so cannot start. Encoders then take PyTorch's own kernels.
-    torch.backends.cudnn.enabled = False
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    Patches().wrap(worker, "sample_tokens", lambda sample_tokens: _with_tokens(worker, sample_tokens))
+    hooks, tokens = Hooks(), _MadeUpTokens(worker)
+    hooks.add(worker, "sample_tokens", tokens.note_batch, tokens.fill)
     for method in ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model"):
-        Patches().wrap(worker, method, _with_remedy)
+        hooks.add(worker, method, on_error=_name_remedy)
     if worker.vllm_config.lora_config:
         from vllm.lora.ops.triton_ops import lora_kernel_metadata
 
@@ -38,17 +30,13 @@ def prepare_worker(worker: Any) -> None:
         runtime.cudaSetDevice = lambda device: (torch.cuda.set_device(device) or runtime.cudaError_t.cudaSuccess,)
 
 
-def _with_remedy(method: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(method)
-    def start(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return method(*args, **kwargs)
-        except Exception as error:
-            if remedy := remedy_for(error):
-                raise RuntimeError(f"ledgerprobe: {remedy}") from error
-            raise
-
-    return start
+def _name_remedy(error: BaseException) -> None:
+    if not (remedy := remedy_for(error)):
+        return
+    if hasattr(error, "add_note"):  # from Python 3.11; it ends the traceback, where the user will look
+        error.add_note(f"ledgerprobe: {remedy}")
+    else:
+        say(remedy)
 
 
 class _TorchWithAdapterCounts:
@@ -76,19 +64,20 @@ def _on_host(tensor: Any) -> Any:
     return numpy.frombuffer(memory, str(tensor.dtype).removeprefix("torch."))
 
 
-def _with_tokens(worker: Any, sample_tokens: Callable[..., Any]) -> Callable[..., Any]:
-    # In every common vocabulary this is an ordinary word piece, which stops nothing.
-    token = worker.model_config.get_vocab_size() // 16
+class _MadeUpTokens:
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+        self._batch: Any = None
+        # In every common vocabulary this is an ordinary word piece, which stops nothing.
+        self._token = worker.model_config.get_vocab_size() // 16
 
-    @wraps(sample_tokens)
-    def sample(grammar_output: Any) -> Any:
-        batch = getattr(getattr(worker.model_runner, "execute_model_state", None), "input_batch", None)
-        output = sample_tokens(grammar_output)
+    def note_batch(self, *_args: Any, **_kwargs: Any) -> None:
+        self._batch = getattr(getattr(self._worker.model_runner, "execute_model_state", None), "input_batch", None)
+
+    def fill(self, output: Any, *_args: Any, **_kwargs: Any) -> None:
+        batch, self._batch = self._batch, None
         if hasattr(output, "num_sampled_tokens_np"):  # the V1 runner counts on the host, and needs none of this
-            _fill(output, batch, token)
-        return output
-
-    return sample
+            _fill(output, batch, self._token)
 
 
 def _fill(output: Any, batch: Any, token: int) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from ledgerprobe import CacheLayer
-from ledgerprobe.ledger.model import ExpertLayer
-from ledgerprobe.probe.secrets import flatten
+from ledgerprobe.adapter import CacheLayer, ExpertLayer, flatten
 
 _SETTINGS = {
     "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager"),

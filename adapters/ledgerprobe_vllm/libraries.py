@@ -1,5 +1,8 @@
-"""The places from which vLLM calls kernel libraries past the dispatcher."""
+"""The places from which vLLM calls kernel libraries past the dispatcher, and what its own operators launch."""
 
+from ledgerprobe.adapter import DeviceWork, OperatorCall
+
+_ALWAYS_ONE_SHOT_BYTES = 128 << 10
 _FLASHINFER = "vllm.v1.attention.backends.flashinfer"
 _DEEP_GEMM = "vllm.utils.deep_gemm"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.experts"
@@ -8,21 +11,52 @@ _COLLECTIVES = (
     "all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv", "all_to_all_single", "send", "recv",
 )  # fmt: skip
 
-CALLS = [
-    (f"{_FLASHINFER}:trtllm_batch_decode_with_kv_cache", "flashinfer::trtllm_decode_attention"),
-    (f"{_FLASHINFER}:trtllm_batch_context_with_kv_cache", "flashinfer::trtllm_prefill_attention"),
-    (f"{_EXPERTS}.flashinfer_cutedsl_sm90_moe:flashinfer_cute_dsl_fused_moe_bf16", "flashinfer::cute_fused_moe"),
-    (f"{_EXPERTS}.flashinfer_cutlass_moe:flashinfer_cutlass_fused_moe", "flashinfer::cutlass_fused_moe"),
-    ("vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd", "cute::flash_attention"),
-    (f"{_DEEP_GEMM}:_fp8_gemm_nt_impl", "deep_gemm::fp8_gemm_nt"),
-    (f"{_DEEP_GEMM}:_grouped_impl", "deep_gemm::grouped_moe_gemm"),
-    (f"{_DEEP_GEMM}:_grouped_masked_impl", "deep_gemm::masked_moe_gemm"),
-    (f"{_DEEP_GEMM}:_grouped_fp4_impl", "deep_gemm::grouped_fp4_moe_gemm"),
-    *((f"{_NCCL}.{name}", f"nccl::{name}") for name in _COLLECTIVES),
-]
+CALLS = {
+    f"{_FLASHINFER}:trtllm_batch_decode_with_kv_cache": "flashinfer::trtllm_decode_attention",
+    f"{_FLASHINFER}:trtllm_batch_context_with_kv_cache": "flashinfer::trtllm_prefill_attention",
+    f"{_EXPERTS}.flashinfer_cutedsl_sm90_moe:flashinfer_cute_dsl_fused_moe_bf16": "flashinfer::cute_fused_moe",
+    f"{_EXPERTS}.flashinfer_cutlass_moe:flashinfer_cutlass_fused_moe": "flashinfer::cutlass_fused_moe",
+    "vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd": "cute::flash_attention",
+    f"{_DEEP_GEMM}:_fp8_gemm_nt_impl": "deep_gemm::fp8_gemm_nt",
+    f"{_DEEP_GEMM}:_grouped_impl": "deep_gemm::grouped_moe_gemm",
+    f"{_DEEP_GEMM}:_grouped_masked_impl": "deep_gemm::masked_moe_gemm",
+    f"{_DEEP_GEMM}:_grouped_fp4_impl": "deep_gemm::grouped_fp4_moe_gemm",
+    **{f"{_NCCL}.{name}": f"nccl::{name}" for name in _COLLECTIVES},
+}
 
 # LoRA's Triton kernels take the adapters' weights by address.
 TABLE_OPERATORS = {
     f"vllm::{name}"
     for name in ("lora_shrink", "lora_expand", "fused_moe_lora", "fused_moe_lora_shrink", "fused_moe_lora_expand")
+}
+
+
+def _flash_attention_3(call: OperatorCall) -> DeviceWork:
+    """It plans its tiles unless it is given a plan. Then it combines its splits, or else resets the given plan."""
+    is_split = len(call.given("result")) > 2
+    return DeviceWork(2 if call.given("scheduler_metadata") else 2 + is_split)
+
+
+def _flash_attention_2(call: OperatorCall) -> DeviceWork:
+    """In decode it regroups Q and the output by KV head, and splits if the context is long."""
+    requests = [extent.shape[0] - 1 for extent in call.given("cu_seqlens_q")]
+    return DeviceWork(1, has_more=requests == [call.extents[0].shape[0]])
+
+
+def _align_experts(call: OperatorCall) -> DeviceWork:
+    """One kernel counts and sorts a small batch's choices among few experts."""
+    return DeviceWork(1 if call.extents[0].elements < 1024 and 0 < call.experts <= 64 else 2)
+
+
+def _fused_all_reduce(call: OperatorCall) -> DeviceWork:
+    """FlashInfer reduces a larger batch in two shots, which on NVSwitch leaves the norm to a second kernel."""
+    return DeviceWork(1, has_more=call.extents[0].elements * call.operands[0].item_bytes > _ALWAYS_ONE_SHOT_BYTES)
+
+
+# These follow vLLM 0.35. Tests hold them against the emulated GPU's log.
+OPERATOR_KERNELS = {
+    "_vllm_fa3_C::fwd": _flash_attention_3,
+    "_vllm_fa2_C::varlen_fwd": _flash_attention_2,
+    "_moe_C::moe_align_block_size": _align_experts,
+    "vllm::flashinfer_trtllm_fused_allreduce_norm": _fused_all_reduce,
 }

@@ -35,8 +35,10 @@ def test_a_python_without_torch_and_a_collector_that_is_down_fail(tmp_path):
 
 
 def test_a_missing_hook_is_named():
-    assert installation._why_absent(("json:gone", "json:JSONDecoder.decode")) is None
-    assert "gone" in installation._why_absent(("json:gone", "nowhere:gone"))
+    points = {"moved": ["json:gone", "json:JSONDecoder.decode"], "absent": ["json:gone", "nowhere:gone"]}
+    hooks = installation.describe({"pytest": points})["engines"]["pytest"]["hooks"]
+    assert hooks["moved"] is None
+    assert "gone" in hooks["absent"]
 
 
 @pytest.mark.parametrize(("dram_bytes", "outcome"), [(LAYER_WEIGHT_BYTES * LAYERS * 1.1, "ok"), (10**9, "failed")])

@@ -172,3 +172,14 @@ def test_warm_cold_names_the_log_of_a_start_that_fails(tmp_path, command, cause)
 )
 def test_a_server_command_is_recognised(command, url):
     assert getattr(server_of(command.split(), None), "url", None) == url
+
+
+def test_the_launcher_passes_the_observation_limit_on(tmp_path):
+    command = ("--", "printenv", "LEDGERPROBE_MAX_OVERHEAD")
+    assert ledgerprobe("run", "-o", tmp_path / "run", "--max-overhead", "2%", *command).stdout == "2.0\n"
+
+
+@pytest.mark.parametrize("limit", ["0", "-1", "101", "nan", "lots"])
+def test_the_launcher_refuses_an_impossible_limit(tmp_path, limit):
+    done = ledgerprobe("run", "-o", tmp_path / "run", "--max-overhead", limit, "--", "true", status=2)
+    assert (done.stderr.count("\n"), "percentage" in done.stderr, (tmp_path / "run").exists()) == (1, True, False)

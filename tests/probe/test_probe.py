@@ -115,7 +115,7 @@ def test_padding_counts_in_bytes_but_not_in_flops(tmp_path):
     model = nn.Linear(8, 8, bias=False)
     x = torch.ones(4, 8)
     with Probe(model, tmp_path) as probe, torch.inference_mode():
-        probe.begin_step("decode", None, [5, 5, 5])
+        probe.begin_step("decode", (), [5, 5, 5])
         probe.pad_to(4)
         probe.segment("forward")
         model(x)
@@ -167,7 +167,7 @@ def test_an_error_of_ours_warns_once_and_the_model_runs_on(tmp_path, monkeypatch
 def test_an_observation_may_begin_or_end_inside_inference_mode(tmp_path, outer, inner):
     with Probe(nn.Identity(), tmp_path) as probe:
         for _ in range(4):
-            probe.begin_step("decode", None, [5])
+            probe.begin_step("decode", (), [5])
             probe.segment("input_prep", outer)
             with torch.inference_mode():
                 probe.segment("forward", inner)

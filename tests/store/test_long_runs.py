@@ -1,4 +1,4 @@
-"""Rolling up old steps, and the budget for observing."""
+"""Rolling up old steps, and the observation limit."""
 
 import random
 
@@ -8,10 +8,8 @@ from torch import nn
 
 from helpers import report, total
 from ledgerprobe import Probe
-from ledgerprobe.ledger.overhead import Overhead
-from ledgerprobe.probe.steps import archive
-from ledgerprobe.probe.steps import observation_limit as budget
-from ledgerprobe.probe.steps import paths as keys
+from ledgerprobe.probe import api
+from ledgerprobe.probe.steps import archive, observation_limit, paths, segment_runs
 from ledgerprobe.store import step_files, writer
 from ledgerprobe.store.reader import Run, read_run
 from plain_model import record
@@ -40,6 +38,7 @@ def small_files(monkeypatch):
     monkeypatch.setattr(step_files, "STEP_BYTES_PER_FILE", 10_000)
     monkeypatch.setattr(step_files, "_FIRST_SAMPLE_INTERVAL_NS", 1)
     monkeypatch.setattr(step_files, "_SAMPLES_KEPT", 20)
+    monkeypatch.setattr(step_files, "_STEPS_SUMMED_AT_ONCE", 70)
 
 
 def test_totals_stay_exact_and_samples_stay_while_old_steps_go(tmp_path, request):
@@ -95,12 +94,13 @@ def always_new(run, steps):
 
 
 @pytest.mark.parametrize(
-    ("module", "limit", "value"), [(budget, "ALLOWANCE_NS", 1), (keys, "_MOST_KEYS", 5), (archive, "MOST_BYTES", 1500)]
+    ("module", "limit", "value"),
+    [(observation_limit, "ALLOWANCE_NS", 1), (paths, "_MOST_PATHS", 5), (archive, "MOST_BYTES", 1500)],
 )
 def test_what_a_limit_leaves_unobserved_is_counted_and_estimated(tmp_path, monkeypatch, module, limit, value):
     assert always_new(tmp_path / "free", 60)["totals"]["basis"]["kernels"] == "operators"
     monkeypatch.setattr(module, limit, value)
-    monkeypatch.setattr(budget, "OBSERVING_SHARE", 0)
+    monkeypatch.setenv("LEDGERPROBE_MAX_OVERHEAD", "1e-9")
     document = always_new(tmp_path / "limited", 60)
     observed = total(document["phases"], "observed_steps")
     assert 0 < observed < 10
@@ -109,13 +109,24 @@ def test_what_a_limit_leaves_unobserved_is_counted_and_estimated(tmp_path, monke
     assert any("unobserved" in warning for warning in document["warnings"])
 
 
-def test_observing_settles_at_its_share_of_the_engines_time():
-    spending = budget.Budget()
-    for engine_ns in range(0, 10**14, 500_000_000):
-        spending.settle(engine_ns, Overhead())
-        if spending.allows(True):
-            spending.charge_observing(200_000_000)
-    assert (spending.observing_ns - budget.ALLOWANCE_NS) / engine_ns == pytest.approx(0.002, rel=0.01)
+@pytest.mark.parametrize(("given", "per_cent"), [("", 0.5), ("5%", 5)])
+def test_observing_settles_at_its_share_of_the_time_spent_serving(tmp_path, monkeypatch, given, per_cent):
+    """Every step takes a new path, and 10 ms that count as observing whenever it is observed."""
+    clock = [0]
+    for module in (api, segment_runs):
+        monkeypatch.setattr(module, "perf_counter_ns", lambda: clock[0])
+    monkeypatch.setattr(observation_limit, "ALLOWANCE_NS", 20_000_000)
+    monkeypatch.setenv("LEDGERPROBE_MAX_OVERHEAD", given)
+    with Probe(nn.Identity(), tmp_path) as probe:
+        for step in range(6000):
+            probe.begin_step("decode", (), [9])
+            probe.segment("forward", None)
+            clock[0] += 10_000_000
+            probe.end_step()
+            if step % 10 == 0:
+                probe._writer.flush()
+    overhead = read_run([tmp_path]).ranks[0].overhead
+    assert 100 * overhead.observing_ns / clock[0] == pytest.approx(per_cent, rel=0.1)
 
 
 def test_steps_that_a_hung_disk_cannot_take_are_dropped_and_counted(tmp_path, monkeypatch):

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from ledgerprobe.ledger.startup import FactorChange, changed_factors, is_another_model
-from ledgerprobe.probe.secrets import flatten
+from ledgerprobe.adapter import flatten, nearest_cache_entry
 
 _ENTRIES_COMPARED = 500
 _COMPILER_PARTS = ("system", "torch_build", "inductor", "functorch")
@@ -51,7 +50,7 @@ def _factors_of_entry(entry: Path) -> dict[str, str] | None:
         return None  # an entry that is half written, or another version's, explains nothing
 
 
-def nearest_entry(own: Path) -> tuple[str | None, list[FactorChange]]:
+def nearest_entry(own: Path) -> tuple[str | None, list[Any]]:
     """The key of the entry that differs least from `own`, and how it differs."""
     factors = _factors_of_entry(own)
     try:
@@ -60,9 +59,5 @@ def nearest_entry(own: Path) -> tuple[str | None, list[FactorChange]]:
         others = []
     if factors is None:  # with no factors to go by, the newest
         return next((entry.name for entry in others if any(entry.glob("rank_*/model"))), None), []
-    candidates = [
-        (entry.name, changed_factors(theirs, factors))
-        for entry in others[:_ENTRIES_COMPARED]
-        if (theirs := _factors_of_entry(entry))
-    ]
-    return min(candidates, key=lambda each: (is_another_model(each[1]), len(each[1])), default=(None, []))
+    entries = {entry.name: theirs for entry in others[:_ENTRIES_COMPARED] if (theirs := _factors_of_entry(entry))}
+    return nearest_cache_entry(factors, entries)

@@ -1,9 +1,7 @@
 """vLLM 0.32 keeps only digests of most cache-key factors, so here they are gathered as it works the key out."""
 
 import hashlib
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from functools import wraps
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,10 @@ from vllm import envs
 from vllm.compilation import caching
 from vllm.config import utils
 
-from ledgerprobe.probe.patches import Patches
+from ledgerprobe.adapter import Hooks
 
 
-def gather_factors(config: Any, results: dict[str, list[Any]], patches: Patches) -> None:
+def gather_factors(config: Any, results: dict[str, list[Any]], hooks: Hooks) -> None:
     """Fill `results` with what the hashing functions of later versions return."""
 
     def note_settings(env: Any) -> None:
@@ -27,32 +25,18 @@ def gather_factors(config: Any, results: dict[str, list[Any]], patches: Patches)
         sources = [{"path": path, "hash": hashlib.sha256(text.encode()).hexdigest()} for path, text in sorted(contents)]
         results.setdefault("get_code_factors", []).append(sources)
 
-    patches.wrap(envs, "compile_factors", _after(note_settings))
-    patches.wrap(caching, "_compute_code_hash_with_content", _after(lambda _, files: note_sources(files.items())))
-
-
-def _after(note: Callable[..., None]) -> Callable[[Any], Any]:
-    def wrapper_for(original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            with suppress(Exception):  # a factor that is not recorded must not fail the engine's compile
-                note(result, *args, *kwargs.values())
-            return result
-
-        return hooked
-
-    return wrapper_for
+    hooks.add(envs, "compile_factors", after=note_settings)
+    hooks.add(caching, "_compute_code_hash_with_content", after=lambda _hash, files: note_sources(files.items()))
 
 
 def _config_factors(config: Any) -> dict[str, Any]:
     """Each section's hashed fields, or its digest where it hashes them by hand."""
     fields: dict[int, Any] = {}
     sections = {name: section for name, section in vars(config).items() if hasattr(section, "compute_hash")}
-    patches = Patches()
-    patches.wrap(utils, "get_hash_factors", _after(lambda found, section, *_: fields.update({id(section): found})))
+    hooks = Hooks(lambda _error: None)  # the section's digest then stands for its fields
+    hooks.add(utils, "get_hash_factors", after=lambda found, section, *_, **__: fields.update({id(section): found}))
     try:
         digests = {name: section.compute_hash() for name, section in sections.items()}
     finally:
-        patches.undo()
+        hooks.remove()
     return {name.removesuffix("_config"): fields.get(id(sections[name]), digests[name][:12]) for name in sections}

@@ -2,22 +2,17 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial, wraps
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from torch._dynamo.utils import counters
+from torch._inductor.codecache import PyCodeCache
 from vllm.compilation import backends, caching, compiler_interface, decorators
 from vllm.compilation.counter import compilation_counter
 
-from ledgerprobe.ledger.startup import CacheEvidence
-from ledgerprobe.probe.messages import cause_of
-from ledgerprobe.probe.observe import inductor
-from ledgerprobe.probe.patches import Patches
-from ledgerprobe.probe.secrets import scrub
+from ledgerprobe.adapter import CacheEvidence, Hooks, inductor_kernel_digests, scrub
 from ledgerprobe_vllm.compile_cache import key as cache_key
 from ledgerprobe_vllm.compile_cache import key_0_32 as cache_key_0_32
 
@@ -41,18 +36,22 @@ class CacheWatch:
         self._error: Exception | None = None
         self._modules: list[ModuleType] = []
         self._results: dict[str, list[Any]] = {}
-        self._patches = Patches()
-        self._patches.wrap(decorators, "_try_load_aot_compiled_fn", self._load_hook)
-        self._patches.wrap(decorators, "monitor_torch_compile", self._monitor_hook)
-        self.missing = list(self._patches.missing)  # each of the rest is in only some of these modules
+        self._began: tuple[Counter[str], set[ModuleType], int] = (Counter(), set(), 0)
+        self._hooks = Hooks(self._keep_error)
+        self._hooks.add(decorators, "_try_load_aot_compiled_fn", self._begin_load, self._end_load, self._end_load)
+        self._hooks.add(decorators, "monitor_torch_compile", self._begin, self._end, self._fail, around_block=True)
+        self.missing = self._hooks.missing
+        # Each of these is in only some of the modules, and a factor that is not recorded does no harm.
+        self._factor_hooks = Hooks(lambda _error: None)
         for module in (backends, caching, compiler_interface):
             for function in ("compute_env_and_config_hashes", "get_inductor_factors", "get_code_factors"):
-                self._patches.wrap(module, function, partial(self._result_hook, function))
+                self._factor_hooks.add(module, function, after=partial(self._keep_result, function))
         if not hasattr(caching, "compute_env_and_config_hashes"):
-            cache_key_0_32.gather_factors(config, self._results, self._patches)
+            cache_key_0_32.gather_factors(config, self._results, self._factor_hooks)
 
     def stop(self) -> None:
-        self._patches.undo()
+        self._hooks.remove()
+        self._factor_hooks.remove()
 
     def finish(self) -> CacheEvidence | None:
         """None if the model was not compiled."""
@@ -73,8 +72,8 @@ class CacheWatch:
         cache = "fxgraph_cache" if any(name.startswith("fxgraph_cache") for name in counts) else "autograd_cache"
         evidence.graphs_loaded = counts[f"{cache}_hit"]
         evidence.graphs_compiled = counts[f"{cache}_miss"] + counts[f"{cache}_bypass"]
-        evidence.autotuner_hits, evidence.autotuner_misses = inductor.autotuner_lookups(self._modules)
-        evidence.kernels = tuple(sorted({str(kernel.code) for _, kernel in inductor.kernels_of(self._modules)}))
+        evidence.autotuner_hits, evidence.autotuner_misses = _autotuner_lookups(self._modules)
+        evidence.kernels = inductor_kernel_digests(self._modules)
         if evidence.enabled:
             unsaved = evidence.artifacts_built - counts["num_aot_artifacts_saved"]
             evidence.failed_saves = unsaved + counts["fxgraph_cache_write_error"] + counts["fxgraph_cache_pickle_error"]
@@ -89,66 +88,50 @@ class CacheWatch:
             evidence.nearest_key, evidence.nearest_changes = cache_key.nearest_entry(entry)
         return evidence
 
-    def _result_hook(self, name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self._results.setdefault(name, []).append(result)
-            return result
+    def _keep_error(self, error: Exception) -> None:
+        """There may be no probe yet to turn off, so it waits for `finish`."""
+        self._error = self._error or error
 
-        return hooked
+    def _keep_result(self, function: str, result: Any, /, *_args: Any, **_kwargs: Any) -> None:
+        self._results.setdefault(function, []).append(result)
 
-    def _load_hook(self, try_load: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(try_load)
-        def hooked(model: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-            self._artifact = self._artifact or Path(path)
-            self._loading = True
-            try:
-                return try_load(model, path, *args, **kwargs)
-            finally:
-                self._loading = False
+    def _begin_load(self, _model: Any, path: str, *_args: Any, **_kwargs: Any) -> None:
+        self._artifact, self._loading = self._artifact or Path(path), True
 
-        return hooked
+    def _end_load(self, *_args: Any, **_kwargs: Any) -> None:
+        self._loading = False
 
-    def _monitor_hook(self, monitor: Callable[..., Any]) -> Callable[..., Any]:
-        @contextmanager
-        def hooked(*args: Any, **kwargs: Any) -> Iterator[None]:
-            before, start_ns = self._safely(self._snapshot), time.perf_counter_ns()
-            try:
-                with monitor(*args, **kwargs):
-                    yield
-            except Exception as error:
-                # vLLM swallows this and compiles instead. A missing file is an ordinary miss.
-                if self._loading and not isinstance(error, FileNotFoundError):
-                    self._safely(self._note_failure, error)
-                raise
-            else:
-                self._safely(self._count_since, before)
-            finally:
-                if self._loading:
-                    self._evidence.load_ns += time.perf_counter_ns() - start_ns
-                else:
-                    self._evidence.compile_ns += time.perf_counter_ns() - start_ns
+    def _begin(self, *_args: Any, **_kwargs: Any) -> None:
+        self._began = (*self._snapshot(), time.perf_counter_ns())
 
-        return hooked
+    def _end(self, *_args: Any, **_kwargs: Any) -> None:
+        counts, modules = self._snapshot()
+        self._in_model = (self._in_model or Counter()) + (counts - self._began[0])
+        self._modules += modules - self._began[1]
+        self._add_time()
 
-    def _safely(self, action: Callable[..., Any], *args: Any) -> Any:
-        """An error of ours must not fail the engine's compile, so it waits for `finish`."""
-        try:
-            return action(*args)
-        except Exception as error:
-            self._error = self._error or error
-            return None
+    def _fail(self, error: BaseException) -> None:
+        self._add_time()
+        # vLLM swallows this and compiles instead. A missing file is an ordinary miss.
+        if self._loading and isinstance(error, Exception) and not isinstance(error, FileNotFoundError):
+            reason = scrub(f"{type(error).__name__}: {error}".splitlines()[0])[:300]
+            edited = cache_key.edited_sources(self._results)
+            self._evidence.load_failures.append(f"{reason} ({', '.join(edited)})" if edited else reason)
+
+    def _add_time(self) -> None:
+        if self._loading:
+            self._evidence.load_ns += time.perf_counter_ns() - self._began[2]
+        else:
+            self._evidence.compile_ns += time.perf_counter_ns() - self._began[2]
 
     def _snapshot(self) -> tuple[Counter[str], set[ModuleType]]:
-        return _counts(), set(inductor.compiled_modules())
+        return _counts(), set(PyCodeCache.modules)
 
-    def _count_since(self, before: tuple[Counter[str], set[ModuleType]]) -> None:
-        counts, modules = self._snapshot()
-        self._in_model = (self._in_model or Counter()) + (counts - before[0])
-        self._modules += modules - before[1]
 
-    def _note_failure(self, error: Exception) -> None:
-        reason = scrub(cause_of(error))[:300]
-        edited = cache_key.edited_sources(self._results)
-        self._evidence.load_failures.append(f"{reason} ({', '.join(edited)})" if edited else reason)
+def _autotuner_lookups(modules: list[ModuleType]) -> tuple[int | None, int | None]:
+    """Hits and misses of Triton kernels in the autotuner's cache, or None for both where none looked."""
+    values = (value for module in modules for value in vars(module).values())
+    kernels = {id(value): value for value in values if type(value).__name__.endswith("Autotuner")}
+    states = [(kernel.autotune_cache_info or {}).get("autotune_cache_state") for kernel in kernels.values()]
+    hits, misses = states.count("hit"), states.count("miss")
+    return (hits, misses) if hits or misses else (None, None)

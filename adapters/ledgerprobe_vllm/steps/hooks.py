@@ -1,121 +1,97 @@
 """Marks where vLLM's steps and their segments begin."""
 
-from functools import partial
+from itertools import compress
 from typing import Any
 
 from vllm import forward_context
 
-from ledgerprobe import Probe
-from ledgerprobe.ledger.step import Phase
-from ledgerprobe.probe.hooks import Hooks
-from ledgerprobe.probe.patches import Patches
-from ledgerprobe_vllm.steps.batch import HeldRequests
-from ledgerprobe_vllm.steps.sampling import variant_of
-from ledgerprobe_vllm.steps.sizes import admission_size, draft_tokens, new_blocks, sizes_of
-from ledgerprobe_vllm.steps.step_calls import StepCalls
+from ledgerprobe.adapter import Phase, Probe
+from ledgerprobe_vllm.steps.sampling import HeldRequests, variant_of
+from ledgerprobe_vllm.steps.sizes import BLOCK_CHANGES, admission_size, block_changes, sizes_of
 
 
 class RunnerHooks:
-    """A decode step of the same requests as the last takes the same paths.
+    """Every step passes through all of these, so each does as little as it can."""
 
-    The inner hooks are lifted for it, and for a glance.
-    """
-
-    def __init__(self, worker: Any, probe: Probe, patches: Patches) -> None:
+    def __init__(self, worker: Any, probe: Probe) -> None:
         self._probe = probe
         self._runner = runner = worker.model_runner
-        self._batch = HeldRequests(probe.windows)
-        self._scheduled: Any = None  # the scheduler's output, during a step
-        self._phase: Phase = "unknown"
-        self._new_requests: list[Any] = []
-        self._forwards = self._heads = 0
-        self._sampling_started = False
-        self._proposals = ""  # how many tokens the drafter is asked for
-        config = worker.vllm_config
-        # With these, a step's padding, graph or contexts depend on more than its requests.
-        replicas = config.parallel_config.data_parallel_size
-        self._ever_repeats = not (config.lora_config or config.speculative_config or replicas > 1)
-        self._is_repeatable = False  # the step did nothing that the next one of its requests will not
         is_v1 = hasattr(runner, "input_batch")
         # The GPU's runner keeps its tables on the device, and launches kernels to change them.
-        self.stages_writes = not is_v1 and runner.device.type != "cpu"
+        self._stages_writes = not is_v1 and runner.device.type != "cpu"
+        self._has_head = getattr(runner, "is_last_pp_rank", True)
+        self._held = HeldRequests(launches_per_request=not self._stages_writes)
+        self._scheduled: Any = None  # the scheduler's output, during a step
+        self._phase: Phase = "unknown"
+        self._admitted: list[tuple[int, ...]] = []  # the sizes of the step's new requests, so far
+        self._forwards = self._heads = self._drafts = 0
+        self._sampling_started = False
         self._inputs: tuple[tuple[str, ...], tuple[int, ...] | None] = ((), None)  # their variant and size
+        self._proposals = ""  # how many tokens the drafter is asked for
 
-        self.inner = Patches()
-        probe.hold_to_limit()
-        outer = Hooks(probe, patches)
-        calls = StepCalls(probe, self, self._batch.glance, outer.run)
-        patches.wrap(worker, "execute_model", calls.wrap_execute)
-        patches.wrap(worker, "sample_tokens", calls.wrap_sample)
-        outer.add(worker, "execute_dummy_batch", before=self._begin_dummy, after=self.end, on_error=self.drop)
-        hook = Hooks(probe, self.inner).add
-        hook(runner, "execute_model", after=probe.resume)  # the worker may go on to pool, or to send
-        hook(forward_context, "override_forward_context", before=self._before_forward)
+        config, hook = worker.vllm_config, probe.hooks.add
+        hook(worker, "execute_model", self._begin, self._after_execution, self._drop)
+        hook(worker, "sample_tokens", self._before_sampling, self._end, self._drop)
+        hook(worker, "execute_dummy_batch", self._begin_dummy, self._end, self._drop)
+        hook(forward_context, "override_forward_context", self._before_forward)
+        if runner.is_pooling_model or config.parallel_config.pipeline_parallel_size > 1:
+            hook(runner, "execute_model", after=self._resume)  # the worker goes on to pool, or to send
         if not runner.is_pooling_model:
-            hook(worker.get_model(), "compute_logits", before=self._before_logits, after=self._after_logits)
+            hook(worker.get_model(), "compute_logits", self._before_logits, self._after_logits)
         if is_v1:
-            hook(runner, "_prepare_inputs", before=self._before_inputs)
+            hook(runner, "_prepare_inputs", self._before_inputs)
             hook(runner, "_model_forward", after=self._after_v1_forward)
             return
-        hook(getattr(runner, "req_states", None), "add_request", before=self._before_admission)
-        hook(runner, "update_requests", before=self._before_update)
-        hook(runner, "prepare_inputs", before=self._before_inputs)
-        if self.stages_writes:
-            hook(getattr(runner, "req_states", None), "apply_staged_writes", before=self._before_admitted_writes)
-        if config.speculative_config and runner.is_last_pp_rank:
-            hook(getattr(runner, "speculator", None), "propose", before=self._before_drafts, after=self._after_drafts)
-        if config.lora_config and self.stages_writes:
+        hook(getattr(runner, "req_states", None), "add_request", self._before_admission)
+        hook(runner, "update_requests", self._before_update)
+        hook(runner, "prepare_inputs", self._before_inputs)
+        if self._stages_writes:
+            hook(getattr(runner, "req_states", None), "apply_staged_writes", self._before_admitted_writes)
+        if config.speculative_config and self._has_head:
+            hook(getattr(runner, "speculator", None), "propose", self._before_drafts, self._after_drafts)
+        if config.lora_config and self._stages_writes:
             adapters = getattr(getattr(runner, "lora_manager", None), "_adapter_manager", None)
-            hook(adapters, "_set_adapter_mapping", before=self._before_adapter_mapping)
-            hook(runner, "_set_active_loras", after=partial(self._go_on_with_inputs, "metadata"))
+            hook(adapters, "_set_adapter_mapping", self._before_adapter_mapping)
+            hook(runner, "_set_active_loras", after=self._after_adapters)
         if config.compilation_config.cudagraph_mode.has_full_cudagraphs():
-            hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", before=self._before_full_graph)
+            hook(getattr(runner, "cudagraph_manager", None), "run_fullgraph", self._before_full_graph)
 
-    def begin(self, scheduled: Any) -> None:
-        self._is_repeatable, self._probe.repeats.until_ns = False, 0
-        is_same_batch = self._batch.follow(scheduled)
-        if not scheduled.total_num_scheduled_tokens:
+    def _begin(self, scheduler_output: Any, *_args: Any, **_kwargs: Any) -> None:
+        for request_id in scheduler_output.finished_req_ids:
+            self._held.finish(request_id)
+        for request in scheduler_output.scheduled_new_reqs:
+            self._held.admit(request)
+        if not scheduler_output.total_num_scheduled_tokens:
             return
-        self.inner.restore()
-        self._phase, tokens, cached = sizes_of(scheduled)
+        self._phase, tokens, cached = sizes_of(scheduler_output)
+        self._scheduled, self._admitted, self._sampling_started = scheduler_output, [], False
+        self._forwards = self._heads = self._drafts = 0
+        if self._stages_writes and (drafts := scheduler_output.scheduled_spec_decode_tokens):
+            self._drafts = sum(map(len, drafts.values()))
         self._probe.begin_step(self._phase, tokens, cached)
-        if is_same_batch and self._ever_repeats and not (scheduled.finished_req_ids or scheduled.new_block_ids_to_zero):
-            self._is_repeatable = tokens is None
-            self._probe.repeats.only_ids = self._batch.ids_among_others()
-        self._scheduled, self._new_requests = scheduled, scheduled.scheduled_new_reqs[::-1]
-        self._forwards = self._heads = 0
-        self._sampling_started = False
         self._probe.segment("input_prep", "update")
 
-    def _begin_dummy(self) -> None:
+    def _begin_dummy(self, *_args: Any, **_kwargs: Any) -> None:
         """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
-        self.inner.restore()
-        self._phase = "unknown"
-        self._forwards = 0
-        self._probe.begin_step("unknown", None, [0])
+        self._phase, self._forwards = "unknown", 0
+        self._probe.begin_step("unknown", (), [0])
         self._probe.segment("input_prep", "dummy")
 
     def _before_admission(self, *_args: Any, **_kwargs: Any) -> None:
-        if self._scheduled and self._new_requests:
-            request = self._new_requests.pop()
-            sampling = variant_of([self._batch.requests[request.req_id]])
-            self._probe.segment("input_prep", ("admit", sampling), admission_size(request))
+        if self._scheduled and len(self._admitted) < len(new := self._scheduled.scheduled_new_reqs):
+            request = new[len(self._admitted)]
+            self._admitted.append(size := admission_size(request))
+            self._probe.segment("input_prep", ("admit", variant_of([self._held.options[request.req_id]])), size)
 
     def _before_admitted_writes(self) -> None:
         if self._scheduled and (new := self._scheduled.scheduled_new_reqs):
-            sampling = variant_of([self._batch.requests[request.req_id] for request in new])
-            size = (len(new), *map(sum, zip(*map(admission_size, new), strict=False)))
+            sampling = variant_of([self._held.options[request.req_id] for request in new])
+            size = (len(new), *map(sum, zip(*self._admitted, strict=False)))
             self._probe.segment("input_prep", ("write admitted", sampling), size)
 
     def _before_update(self, scheduled: Any) -> None:
-        changes = {
-            "zeroed": len(scheduled.new_block_ids_to_zero or ()),
-            "copied": len(scheduled.kv_cache_block_copies or ()),
-            **(new_blocks(scheduled) if self.stages_writes else {}),
-        }
-        if any(changes.values()):
-            self._is_repeatable = False
-            self._probe.segment("input_prep", ("blocks", *filter(changes.get, changes)), tuple(changes.values()))
+        if any(size := block_changes(scheduled, self._stages_writes)):
+            self._probe.segment("input_prep", ("blocks", *compress(BLOCK_CHANGES, size)), size)
         elif scheduled.scheduled_new_reqs:
             self._probe.segment("input_prep", "admitted")
 
@@ -123,23 +99,30 @@ class RunnerHooks:
         self, scheduled: Any, _state: Any = None, graph: Any = None, *_args: Any, **_kwargs: Any
     ) -> None:
         tokens, requests = scheduled.total_num_scheduled_tokens, len(scheduled.num_scheduled_tokens)
-        # The runner also clears the block-table rows that a larger batch left behind.
-        stale_rows = getattr(getattr(self._runner, "block_tables", None), "_num_dirty_rows", 0)
-        sizes = {"shrinking": stale_rows} if stale_rows > requests else {}
         variant: tuple[str, ...] = (self._phase,)
-        if self.stages_writes and graph is not None:
-            variant += (graph.cg_mode.name,) * (graph.cg_mode.name != "NONE")
-            sizes |= {"padded": graph.num_tokens} if graph.num_tokens > tokens else {}
-            sizes |= {"drafts": drafts} if (drafts := draft_tokens(scheduled)) else {}
-        self._inputs = ((*variant, *sizes), (tokens, requests, *sizes.values()) if sizes else None)
+        size: tuple[int, ...] = (tokens, requests)
+        has_graph = self._stages_writes and graph is not None
+        if has_graph:
+            variant += (_graph_mode(graph.cg_mode),)
+        # The runner also clears the block-table rows that a larger batch left behind.
+        if (stale_rows := getattr(getattr(self._runner, "block_tables", None), "_num_dirty_rows", 0)) > requests:
+            variant, size = (*variant, "shrinking"), (*size, stale_rows)
+        if has_graph and graph.num_tokens > tokens:
+            variant, size = (*variant, "padded"), (*size, graph.num_tokens)
+        if self._drafts:
+            variant, size = (*variant, "drafts"), (*size, self._drafts)
+        self._inputs = (variant, own_size := size if len(size) > 2 else None)
         if scheduled.scheduled_encoder_inputs:
             self._probe.segment("input_prep", None)
         else:
-            self._probe.segment("input_prep", *self._inputs)
+            self._probe.segment("input_prep", variant, own_size)
 
     def _before_adapter_mapping(self, mapping: Any) -> None:
         """The batch's adapters differ from the last step's, so their tables are made again."""
         self._go_on_with_inputs("adapters" if any(mapping.index_mapping) else "adapters none")
+
+    def _after_adapters(self, *_args: Any, **_kwargs: Any) -> None:
+        self._go_on_with_inputs("metadata")
 
     def _go_on_with_inputs(self, part: str) -> None:
         if self._scheduled and not self._forwards:
@@ -152,73 +135,84 @@ class RunnerHooks:
         self._forwards += 1
         if self._sampling_started and self._scheduled:
             self._probe.segment("draft", (*self._inputs[0], self._proposals, self._forwards))
-            return
-        batch = context.batch_descriptor
-        if batch is not None:
-            self._probe.pad_to(batch.num_tokens)
-        graphs = context.cudagraph_runtime_mode.name
-        loras = getattr(batch, "num_active_loras", 0)
-        variant = (self._phase, "" if graphs == "NONE" else graphs, f"loras={loras}" if loras else "")
-        self._probe.segment("forward", variant)
+        else:
+            self._begin_forward(context.batch_descriptor, _graph_mode(context.cudagraph_runtime_mode))
 
     def _before_full_graph(self, batch: Any, *_args: Any, **_kwargs: Any) -> None:
         if not self._sampling_started:
-            self._probe.pad_to(batch.num_tokens)
-            loras = getattr(batch, "num_active_loras", 0)
-            self._probe.segment("forward", (self._phase, "FULL", f"loras={loras}" if loras else ""))
+            self._begin_forward(batch, "FULL")
 
-    def _after_v1_forward(self) -> None:
+    def _begin_forward(self, batch: Any, graph_mode: str) -> None:
+        if batch is not None:
+            self._probe.pad_to(batch.num_tokens)
+        loras = getattr(batch, "num_active_loras", 0)
+        self._probe.segment("forward", (self._phase, graph_mode, f"loras={loras}" if loras else ""))
+
+    def _after_v1_forward(self, *_args: Any, **_kwargs: Any) -> None:
         """V1 runs the head before `sample_tokens`."""
         if self._scheduled and not self._runner.is_pooling_model:
             self._probe.segment("head", "drafts" if self._scheduled.scheduled_spec_decode_tokens else "")
 
-    def before_sampling(self) -> None:
-        self._sampling_started = True
-        if self._heads or not getattr(self._runner, "is_last_pp_rank", True):
-            self._probe.segment("sampler", self._batch.sampling)
+    def _resume(self, *_args: Any, **_kwargs: Any) -> None:
+        self._probe.resume()
+
+    def _after_execution(self, output: Any, *_args: Any, **_kwargs: Any) -> None:
+        if output is None:  # `sample_tokens` follows
+            self._probe.pause()
         else:
-            self._probe.segment("head", *self._with_drafts(""))
+            self._end()
 
-    def _with_drafts(self, variant: str) -> tuple[str, tuple[int, int] | None]:
-        """Each draft token that is verified has a row of logits too."""
-        if not (self.stages_writes and self._scheduled and (drafts := draft_tokens(self._scheduled))):
-            return variant, None
-        requests = len(self._scheduled.num_scheduled_tokens)
-        return f"{variant} drafts".lstrip(), (requests + drafts, requests)
-
-    def _before_drafts(self, *_args: Any, num_speculative_tokens: int | None = None, **_kwargs: Any) -> None:
-        if self._scheduled:
-            self._proposals = f"proposals={num_speculative_tokens}"
-            self._probe.segment("draft", (*self._inputs[0], self._proposals))
-
-    def _after_drafts(self) -> None:
-        if self._scheduled:
-            self._probe.segment("draft", ("store", self._proposals))
+    def _before_sampling(self, *_args: Any, **_kwargs: Any) -> None:
+        self._sampling_started = True
+        if not self._scheduled:
+            return
+        if self._heads or not self._has_head:
+            self._probe.segment("sampler", self._held.sampler_variant(self._scheduled.num_scheduled_tokens))
+        elif self._drafts:
+            self._probe.segment("head", "drafts", self._rows_with_drafts())
+        else:
+            self._probe.segment("head")
 
     def _before_logits(self, hidden_states: Any, *_args: Any, **_kwargs: Any) -> None:
         self._heads += 1
         if self._heads > 1:
             self._probe.segment("head", "rows", (len(hidden_states),))
 
-    def _after_logits(self) -> None:
-        if not self._sampling_started:
+    def _after_logits(self, *_args: Any, **_kwargs: Any) -> None:
+        if not (self._sampling_started and self._scheduled):
             return
-        # Prompt logprobs are cut up by request and chunk, which no cheap key predicts.
-        irregular = self._heads > 1 or ("prompt_logprobs" in self._batch.sampling and self._phase != "decode")
-        if irregular:
+        sampling = self._held.sampler_variant(self._scheduled.num_scheduled_tokens)
+        # Prompt logprobs are cut up by request and chunk, which no cheap variant predicts.
+        if self._heads > 1 or (self._phase != "decode" and "prompt_logprobs" in sampling):
             self._probe.segment("sampler", None)
+        elif self._drafts:
+            self._probe.segment("sampler", f"{sampling} drafts", self._rows_with_drafts())
         else:
-            self._probe.segment("sampler", *self._with_drafts(self._batch.sampling))
+            self._probe.segment("sampler", sampling)
 
-    def end(self) -> None:
-        repeats, self._scheduled = self._probe.repeats, None
-        if repeats.start_ns is not None:
-            repeats.finish()
-            return
-        self._probe.end_step(self._is_repeatable)
-        if repeats.until_ns or repeats.glance_until_ns:
-            self.inner.lift()
+    def _rows_with_drafts(self) -> tuple[int, int]:
+        """Each draft token that is verified has a row of logits too."""
+        requests = len(self._scheduled.num_scheduled_tokens)
+        return requests + self._drafts, requests
 
-    def drop(self) -> None:
-        self._scheduled, self._is_repeatable = None, False
+    def _before_drafts(self, *_args: Any, num_speculative_tokens: int | None = None, **_kwargs: Any) -> None:
+        if self._scheduled:
+            self._proposals = f"proposals={num_speculative_tokens}"
+            self._probe.segment("draft", (*self._inputs[0], self._proposals))
+
+    def _after_drafts(self, *_args: Any, **_kwargs: Any) -> None:
+        if self._scheduled:
+            self._probe.segment("draft", ("store", self._proposals))
+
+    def _end(self, *_args: Any, **_kwargs: Any) -> None:
+        self._scheduled = None
+        self._probe.end_step()
+
+    def _drop(self, _error: BaseException) -> None:
+        self._scheduled = None
         self._probe.drop_step()
+
+
+def _graph_mode(mode: Any) -> str:
+    name: str = mode._name_  # an enum's `name` is a slow property
+    return "" if name == "NONE" else name

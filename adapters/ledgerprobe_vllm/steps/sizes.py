@@ -1,27 +1,32 @@
 """A step's phase and sizes, from the scheduler's output on the host."""
 
-from itertools import chain, compress
+from itertools import compress
 from typing import Any
 
-from ledgerprobe.ledger.step import Phase, phase_of
+from ledgerprobe.adapter import Phase, phase_of
+
+BLOCK_CHANGES = ("zeroed", "copied", "rows", "gained")
 
 
-def sizes_of(scheduled: Any) -> tuple[Phase, list[int] | None, list[int]]:
-    """As `Probe.begin_step` takes them."""
-    running, new = scheduled.scheduled_cached_reqs, scheduled.scheduled_new_reqs
-    ids, outputs = running.req_ids, running.num_output_tokens
-    if not new and scheduled.total_num_scheduled_tokens == len(ids) and 0 not in outputs:
-        return "decode", None, running.num_computed_tokens
-    tokens = list(map(scheduled.num_scheduled_tokens.__getitem__, ids + [request.req_id for request in new]))
+def sizes_of(scheduled: Any) -> tuple[Phase, list[int], list[int]]:
+    """As `Probe.begin_step` takes them. New requests come first, so running ones that add one token need no count."""
+    running, by_request = scheduled.scheduled_cached_reqs, scheduled.num_scheduled_tokens
+    ids, outputs, cached = running.req_ids, running.num_output_tokens, running.num_computed_tokens
+    tokens = []
+    if new := scheduled.scheduled_new_reqs:
+        tokens = [by_request[request.req_id] for request in new]
+        cached = [request.num_computed_tokens for request in new] + cached
+    if scheduled.total_num_scheduled_tokens == sum(tokens) + len(ids) and all(outputs):
+        return phase_of(len(new), len(ids)), tokens, cached
+    of_running = list(map(by_request.__getitem__, ids))
     if drafts := scheduled.scheduled_spec_decode_tokens:
         decodes = sum(
             given > 0 and count <= 1 + len(drafts.get(request_id, ()))
-            for request_id, count, given in zip(ids, tokens, outputs, strict=False)
+            for request_id, count, given in zip(ids, of_running, outputs, strict=True)
         )
     else:
-        decodes = list(compress(tokens, outputs)).count(1)
-    cached = running.num_computed_tokens + [request.num_computed_tokens for request in new]
-    return phase_of(len(tokens) - decodes, decodes), tokens, cached
+        decodes = list(compress(of_running, outputs)).count(1)
+    return phase_of(len(cached) - decodes, decodes), tokens + of_running, cached
 
 
 def admission_size(request: Any) -> tuple[int, ...]:
@@ -32,14 +37,16 @@ def admission_size(request: Any) -> tuple[int, ...]:
     return len(request.prefill_token_ids), biased, len(params.all_stop_token_ids)
 
 
-def new_blocks(scheduled: Any) -> dict[str, int]:
-    """The rows of the block tables that grow, and the blocks that they gain."""
-    running = filter(None, scheduled.scheduled_cached_reqs.new_block_ids)
-    gains = [
-        len(ids) for groups in chain(running, (r.block_ids for r in scheduled.scheduled_new_reqs)) for ids in groups
-    ]
-    return {"rows": len(gains) - gains.count(0), "gained": sum(gains)}
-
-
-def draft_tokens(scheduled: Any) -> int:
-    return sum(map(len, scheduled.scheduled_spec_decode_tokens.values()))
+def block_changes(scheduled: Any, with_tables: bool) -> tuple[int, ...]:
+    """The blocks that are zeroed and copied. Then the rows of the block tables that grow, and the blocks they gain."""
+    sizes = (len(scheduled.new_block_ids_to_zero or ()), len(scheduled.kv_cache_block_copies or ()))
+    if not with_tables:
+        return sizes
+    rows = gained = 0
+    for groups in filter(None, scheduled.scheduled_cached_reqs.new_block_ids):
+        for ids in filter(None, groups):
+            rows, gained = rows + 1, gained + len(ids)
+    for request in scheduled.scheduled_new_reqs:
+        for ids in filter(None, request.block_ids):
+            rows, gained = rows + 1, gained + len(ids)
+    return (*sizes, rows, gained)

@@ -1,6 +1,5 @@
 """`ledgerprobe attach`"""
 
-import os
 import shlex
 import signal
 import time
@@ -20,7 +19,11 @@ from ledgerprobe.errors import InputError
 @click.option("-o", "--output", type=PATH, required=True, metavar="RUN", help="A new directory for the run.")
 @click.option("--seconds", type=click.FloatRange(0, 600), default=2, show_default=True, help="How long to profile.")
 @click.option(
-    "--steps", type=click.IntRange(min=1), default=200, show_default=True, help="The most steps that vLLM profiles."
+    "--steps",
+    type=click.IntRange(min=1),
+    default=200,
+    show_default=True,
+    help="The most steps to profile, if the server takes a limit.",
 )
 @click.option("--send-requests", is_flag=True, help="For an idle server: profile three short requests of ours.")
 @click.option("--trace-dir", type=PATH, metavar="DIR", help="Where the server writes traces, as this machine sees it.")
@@ -41,11 +44,11 @@ def attach(
     from ledgerprobe.importers.importing import ImportOptions, import_recordings
     from ledgerprobe.importers.model_config import read_config
     from ledgerprobe.launcher import attaching
-    from ledgerprobe.launcher.server import Server
+    from ledgerprobe.launcher.server import Server, api_key_from_environment, server_profiles
     from ledgerprobe.ledger.trace import Assumptions
     from ledgerprobe.store.directory import create_empty_directory
 
-    server = Server(_base_of(url), os.environ.get("VLLM_API_KEY"))
+    server = Server(_base_of(url), api_key_from_environment(server_profiles()))
     assumptions = Assumptions(read_config(model) if model else None, tp)
     if assumptions.config is not None:
         try:
@@ -68,8 +71,7 @@ def attach(
             server, directory, steps, server.send_workload if send_requests else lambda: time.sleep(seconds)
         )
         tell(f"the server wrote {', '.join(map(str, traces))}")
-        # The frontend's own trace has no launches.
-        workers = [path for path in traces if "async_llm" not in path.name] or traces
+        workers = attaching.without_frontends(traces)
         try:
             notes = import_recordings(workers, output, ImportOptions(assumptions, model, counts_operators=True))
         except InputError as error:

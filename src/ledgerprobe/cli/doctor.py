@@ -54,11 +54,12 @@ def doctor(python: str | None, otlp: str | None, output: Path) -> None:
 def _checks(python: str, otlp: str | None, scratch: Path) -> Iterator["Check"]:
     from ledgerprobe.doctor import accuracy, installation
     from ledgerprobe.doctor.trials import Check, TaskFailed, run_task
-    from ledgerprobe.launcher.environment import adapter_packages
+    from ledgerprobe.engines import installed_profiles
 
+    hook_points = {each.distribution: dict(each.hook_points) for each in installed_profiles() if each.distribution}
     yield from installation.check_collector(otlp)
     try:
-        found = run_task(python, "installation", scratch / "installation", adapter_packages())
+        found = run_task(python, "installation", scratch / "installation", [json.dumps(hook_points)])
     except TaskFailed as error:
         yield Check("python", "failed", str(error), {"output": error.last_lines})
         return

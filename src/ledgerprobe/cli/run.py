@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     type=percentage,
     envvar=MAX_OVERHEAD,
     metavar="PCT",
-    help="The share of vLLM's step time that the probe may take. Above it, some steps' launches are estimated."
+    help="The share of serving time that observing may take, after its first 10 s. Beyond it, new paths are estimated."
     f"  [default: {DEFAULT_MAX_OVERHEAD}]",
 )
 @SPAN_INTERVAL
@@ -106,6 +106,7 @@ def _finish(export: "Export", with_url: bool) -> None:
 
 def _summary(directory: Path, export: "Export | None", own_status: int | None) -> str:
     """`own_status` is None if the user stopped the command."""
+    from ledgerprobe.engines import installed_profiles
     from ledgerprobe.outputs.terminal.text import plural
     from ledgerprobe.store.reader import read_run
 
@@ -119,7 +120,8 @@ def _summary(directory: Path, export: "Export | None", own_status: int | None) -
         by_rank[log.rank] += sum(tally.count for tally in log.phases.values())
     steps = max(by_rank.values(), default=0)
     if not ranks:
-        return "no engine was seen: the command did not get a vLLM or TensorRT-LLM worker as far as its warm-up"
+        engines = " or ".join(each.title or each.name for each in installed_profiles() if each.installers)
+        return f"no engine was seen: the command did not get a {engines} worker as far as its warm-up"
     if not steps and ranks[0].plan:
         return f"recorded the engine's plan; to see it: ledgerprobe report {shlex.quote(str(directory))}"
     if not steps:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-# What a cold start lacks and a warm one has.
-COMPILE_CACHES = {
-    "VLLM_CACHE_ROOT": "vllm",
+from ledgerprobe.engines import installed_profiles
+
+_COMPILE_CACHES = {
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "TRITON_CACHE_DIR": "triton",
     "CUDA_CACHE_PATH": "cuda",
@@ -26,15 +26,19 @@ _LIBRARY_CACHES = {
 }
 # Without these, the cache is off or lies inside one of the above.
 OTHER_CACHE_VARIABLES = (
-    "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR",
     "TRITON_CACHE_MANAGER",
     "TRITON_REMOTE_CACHE_BACKEND",
     *(f"TORCHINDUCTOR_{name}_REMOTE_CACHE" for name in ("FX_GRAPH", "AUTOGRAD", "AUTOTUNE", "BUNDLED_AUTOTUNE")),
 )
 
 
+def compile_caches() -> dict[str, str]:
+    """What a cold start lacks and a warm one has: each cache's variable, and a name for its folder."""
+    return _COMPILE_CACHES | {name: at for each in installed_profiles() for name, at in each.compile_caches.items()}
+
+
 def compile_cache_variables(root: Path) -> dict[str, str]:
-    return {name: str(root / directory) for name, directory in COMPILE_CACHES.items()}
+    return {name: str(root / directory) for name, directory in compile_caches().items()}
 
 
 def library_cache_variables(root: Path) -> dict[str, str]:

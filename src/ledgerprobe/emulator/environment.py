@@ -12,6 +12,7 @@ from ledgerprobe.emulator.build import LIBRARY, built_library
 from ledgerprobe.emulator.caches import OTHER_CACHE_VARIABLES, compile_cache_variables, library_cache_variables
 from ledgerprobe.emulator.profiles import EmulatedGpus, parse_gpus
 from ledgerprobe.emulator.toolkit import find_toolkit
+from ledgerprobe.engines import installed_profiles
 from ledgerprobe.errors import InputError
 from ledgerprobe.probe import settings
 
@@ -28,7 +29,9 @@ class Emulation(NamedTuple):
         def in_front(name: str, entry: object) -> dict[str, str]:
             return {name: os.pathsep.join(filter(None, (str(entry), environment.get(name))))}
 
-        dropped = ("CUDA_VISIBLE_DEVICES", *OTHER_CACHE_VARIABLES)  # the first names real GPUs
+        of_engines = {name: value for each in installed_profiles() for name, value in each.emulator_variables.items()}
+        dropped = ("CUDA_VISIBLE_DEVICES", *OTHER_CACHE_VARIABLES, *of_engines)  # the first names real GPUs
+        library = str(self.library / LIBRARY)
         caches = compile_cache_variables(compile_caches or self.caches) | library_cache_variables(self.caches)
         return {
             **{name: value for name, value in environment.items() if name not in dropped},
@@ -40,8 +43,7 @@ class Emulation(NamedTuple):
             **in_front("LD_LIBRARY_PATH", self.library),
             **in_front("LIBRARY_PATH", self.library),
             "TRITON_LIBCUDA_PATH": str(self.library),
-            "VLLM_NO_USAGE_STATS": "1",  # or else it would report a GPU that is not there
-            "VLLM_NCCL_SO_PATH": str(self.library / LIBRARY),
+            **{name: value.replace("{library}", library) for name, value in of_engines.items() if value is not None},
             **({"CUDA_HOME": str(self.cuda_home)} if self.cuda_home else {}),
         }
 

@@ -11,14 +11,11 @@ from pathlib import Path
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
 
+from ledgerprobe.engines import ServerProfile
 from ledgerprobe.errors import InputError
-from ledgerprobe.launcher.server import Server, server_of
+from ledgerprobe.launcher.server import Server, api_key_variables, server_of, server_profiles
 
-_NEEDED = (
-    "start vLLM with --profiler-config.profiler=torch --profiler-config.torch_profiler_dir=DIR; "
-    "TensorRT-LLM offers it from 1.3"
-)
-_DIRECTORY_OPTION = re.compile(r"""torch[-_]profiler[-_]dir["']?\s*[:=\0]\s*["']?([^"'\0]+)""")
+_OPTION_VALUE = r"""["']?\s*[:=\0]\s*["']?(?P<value>[^"'\0]+)"""
 _TRACE_SECONDS = 60
 _QUIET_SECONDS = 1.5
 
@@ -29,39 +26,52 @@ def check_offers_profiles(server: Server) -> None:
         server.call("/start_profile", timeout=10)
     except HTTPError as error:
         if error.code in (401, 403):
-            raise InputError(f"{server.url}: wants an API key; put it in VLLM_API_KEY") from error
+            variables = " or ".join(api_key_variables(server_profiles()))
+            raise InputError(f"{server.url}: wants an API key; put it in {variables}") from error
         if error.code != 405:
-            raise InputError(f"{server.url}: does not offer /start_profile; {_NEEDED}") from error
+            needed = "; ".join(filter(None, (profile.how_to_enable_profiling for profile in server_profiles())))
+            raise InputError(f"{server.url}: does not offer /start_profile; {needed}") from error
     except (OSError, HTTPException) as error:
         raise InputError(f"{server.url}: {getattr(error, 'reason', error)}") from error
 
 
-def takes_a_directory(server: Server) -> bool:
-    """TensorRT-LLM is told in the request where to write."""
+def _profiles_for(server: Server) -> list[ServerProfile]:
+    """That of the engine which the server says it is, or else all."""
+    owner = None
     with suppress(OSError, HTTPException, ValueError, LookupError, TypeError):
-        return bool(json.loads(server.call("/v1/models", timeout=10))["data"][0]["owned_by"] == "tensorrt_llm")
-    return False
+        owner = json.loads(server.call("/v1/models", timeout=10))["data"][0]["owned_by"]
+    return [profile for profile in server_profiles() if owner and profile.owner == owner] or server_profiles()
+
+
+def takes_a_directory(server: Server) -> bool:
+    """Whether it is told in the request where to write."""
+    return not any(profile.trace_directory_option for profile in _profiles_for(server))
+
+
+def without_frontends(traces: list[Path]) -> list[Path]:
+    """A frontend's own trace has no launches."""
+    names = [profile.frontend_trace for profile in server_profiles() if profile.frontend_trace]
+    return [path for path in traces if not any(name in path.name for name in names)] or traces
 
 
 def directory_from_command(server: Server) -> Path | None:
     """From the arguments of a server on this machine, which no endpoint tells."""
     address = urlsplit(server.url)
+    options = "|".join(filter(None, (profile.trace_directory_option for profile in server_profiles())))
     for process in Path("/proc").glob("[0-9]*") if address.hostname in ("localhost", "127.0.0.1", "::1") else ():
         with suppress(OSError, ValueError):
             command = os.fsdecode((process / "cmdline").read_bytes())
-            option, own = _DIRECTORY_OPTION.search(command), server_of(command.split("\0"), None)
+            option, own = re.search(f"(?:{options}){_OPTION_VALUE}", command), server_of(command.split("\0"), None)
             if option and own and urlsplit(own.url).port == address.port:
-                return (process / "cwd").resolve() / option[1]
+                return (process / "cwd").resolve() / option["value"]
     return None
 
 
 def take_profile(server: Server, directory: Path, most_steps: int, meanwhile: Callable[[], None]) -> list[Path]:
     earlier, prefix = _traces_in(directory), f"ledgerprobe-{os.urandom(4).hex()}"
     request: dict[str, object] = {"output_dir": str(directory.resolve())}
-    if not takes_a_directory(server):  # TensorRT-LLM refuses a field that it does not know
-        # Shapes give bytes. Python's stacks are never read, and slow the server.
-        profiler = {"record_shapes": True, "with_stack": False}
-        request |= {"profile_prefix": prefix, "max_iterations": most_steps, "profiler_kwargs": profiler}
+    for profile in _profiles_for(server):  # an engine may refuse a field that it does not know
+        request |= profile.profile_request(prefix, most_steps) if profile.profile_request else {}
     may_have_started = True
     try:
         try:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ledgerprobe.emulator.caches import COMPILE_CACHES, compile_cache_variables
+from ledgerprobe.emulator.caches import compile_cache_variables, compile_caches
 from ledgerprobe.emulator.environment import Emulation
 from ledgerprobe.errors import CheckFailed, InputError
 from ledgerprobe.launcher.environment import probed_environment
@@ -17,12 +17,12 @@ from ledgerprobe.launcher.server import Server
 from ledgerprobe.store.directory import create_run, owner_only
 from ledgerprobe.store.writer import FLUSH_SECONDS
 
-_OWN_CACHE = re.compile(rf"""(\.|["'])cache[_-]dir\b|\b({"|".join(COMPILE_CACHES)})=""")
 _STOP_SECONDS = 60
 
 
 def check_uses_our_caches(command: Sequence[str]) -> None:
-    if word := next((word for word in command if _OWN_CACHE.search(word)), None):
+    own_cache = re.compile(rf"""(\.|["'])cache[_-]dir\b|\b({"|".join(compile_caches())})=""")
+    if word := next((word for word in command if own_cache.search(word)), None):
         raise InputError(f"{word}: names a compile cache, which warm-cold would fill; leave it out")
 
 

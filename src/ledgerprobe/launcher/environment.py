@@ -2,10 +2,10 @@
 
 import json
 import os
-from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+from ledgerprobe.engines import installed_profiles
 from ledgerprobe.probe import settings
 
 _BOOT_VARIABLE = "LEDGERPROBE_BOOT"  # read by probe/boot/sitecustomize.py
@@ -15,8 +15,9 @@ _BOOT_DIRECTORY = Path(settings.__file__).with_name("boot")
 def probed_environment(
     run: Path, observe: str | None, kernel_timing: bool = False, max_overhead: float | None = None
 ) -> dict[str, str]:
-    packages = ("ledgerprobe", *adapter_packages())
-    boot = {"adapters": _adapters(), "packages": {name: home for name in packages if (home := _home_of(name))}}
+    installers = {module: place for each in installed_profiles() for module, place in each.installers.items()}
+    packages = {"ledgerprobe", *(place.partition(":")[0].partition(".")[0] for place in installers.values())}
+    boot = {"adapters": installers, "packages": {name: home for name in sorted(packages) if (home := _home_of(name))}}
     return {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, (str(_BOOT_DIRECTORY), os.environ.get("PYTHONPATH")))),
@@ -26,14 +27,6 @@ def probed_environment(
         **({settings.KERNEL_TIMING: "1"} if kernel_timing else {}),
         **({settings.MAX_OVERHEAD: str(max_overhead)} if max_overhead else {}),
     }
-
-
-def adapter_packages() -> list[str]:
-    return sorted({adapter.partition(":")[0].partition(".")[0] for adapter in _adapters().values()})
-
-
-def _adapters() -> dict[str, str]:
-    return {entry.name: entry.value for entry in entry_points(group="ledgerprobe.adapters")}
 
 
 def _home_of(package: str) -> str | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import ProxyHandler, Request, build_opener
 
-_DEFAULT_PORT = "8000"
+from ledgerprobe.engines import ServerProfile, installed_profiles
+
 _REQUEST_SECONDS = 300
 _PROMPTS = ("The capital of France is", "Count to ten: one, two, three, four,", "Water boils at")
 _NEW_TOKENS = 24
@@ -53,17 +55,31 @@ class Server:
             return bytes(response.read())
 
 
+def server_profiles() -> list[ServerProfile]:
+    return [profile.server for profile in installed_profiles() if profile.server]
+
+
+def api_key_variables(profiles: Sequence[ServerProfile]) -> list[str]:
+    return [profile.api_key_variable for profile in profiles if profile.api_key_variable]
+
+
+def api_key_from_environment(profiles: Sequence[ServerProfile]) -> str | None:
+    return next(filter(None, map(os.environ.get, api_key_variables(profiles))), None)
+
+
 def server_of(command: Sequence[str], url: str | None) -> Server | None:
     """None for a command that ends by itself."""
-    words = [Path(word).name for word in command]
-    serves = ("vllm", "serve") in pairwise(words) or any(w.endswith(("api_server", "trtllm-serve")) for w in words)
-    if not (url or serves):
-        return None
-    host = _option(command, "--host")
-    if host in (None, "0.0.0.0", "::"):
-        host = "127.0.0.1"
-    url = url or f"http://{f'[{host}]' if ':' in str(host) else host}:{_option(command, '--port') or _DEFAULT_PORT}"
-    return Server(url.rstrip("/"), _option(command, "--api-key") or os.environ.get("VLLM_API_KEY"))
+    words = " ".join(Path(word).name for word in command)
+    matching = [profile for profile in server_profiles() if re.search(profile.command, words)]
+    if not url:
+        if not matching:
+            return None
+        host = _option(command, "--host")
+        if host in (None, "0.0.0.0", "::"):
+            host = "127.0.0.1"
+        url = f"http://{f'[{host}]' if ':' in str(host) else host}:{_option(command, '--port') or matching[0].port}"
+    api_key = _option(command, "--api-key") or api_key_from_environment(matching or server_profiles())
+    return Server(url.rstrip("/"), api_key)
 
 
 def _option(command: Sequence[str], name: str) -> str | None:

@@ -1,14 +1,14 @@
 """Who ran, and the tensors and caches of the model that it ran."""
 
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
-
-from ledgerprobe.ledger.record import Record
 
 TensorKind = Literal["parameter", "buffer", "cache"]
 NOT_EMULATED = "values, device time, cuBLAS's and NCCL's own kernels, and autotuners' picks"
 
 
-class Worker(Record):
+@dataclass(frozen=True)
+class Worker:
     """One rank of one engine."""
 
     engine: str
@@ -39,7 +39,8 @@ class NamedTensor(NamedTuple):
     bytes: int
 
 
-class CacheLayer(Record):
+@dataclass(frozen=True)
+class CacheLayer:
     """What one attention or state-space module keeps between steps, on this rank."""
 
     module: str
@@ -52,7 +53,8 @@ class CacheLayer(Record):
     value_size: int = 0
 
 
-class ExpertLayer(Record):
+@dataclass(frozen=True)
+class ExpertLayer:
     """A mixture of experts, whose stacked weights lie in `module`."""
 
     module: str
@@ -64,7 +66,8 @@ class ExpertLayer(Record):
     gated: bool = True
 
 
-class Model(Record):
+@dataclass(frozen=True)
+class Model:
     tensors: tuple[NamedTensor, ...] = ()
     caches: tuple[CacheLayer, ...] = ()
     experts: tuple[ExpertLayer, ...] = ()

@@ -1,9 +1,8 @@
 """What the probe sees when it observes a segment of a step."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
-
-from ledgerprobe.ledger.record import Record
 
 Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
 Access = Literal["read", "write", "mutate"]
@@ -43,7 +42,8 @@ class Node(NamedTuple):
     block: tuple[int, ...] | None = None
 
 
-class CapturedGraph(Record):
+@dataclass(frozen=True)
+class CapturedGraph:
     launches: int
     kernels: int | None  # None if its nodes could not be listed
     digest: str  # of its launches, and its kernels' names, grids and blocks
@@ -55,12 +55,14 @@ class Extent(NamedTuple):
     elements: int  # leaves out broadcasts, and elements that another operand of the launch covers
 
 
-class Program(Record):
+@dataclass(frozen=True)
+class Program:
     id: int
     launches: tuple[Launch, ...]
 
 
-class SegmentPath(Record):
+@dataclass(frozen=True)
+class SegmentPath:
     """A path through a segment, which is expected to run one program."""
 
     id: int
@@ -70,10 +72,11 @@ class SegmentPath(Record):
     one_token: bool
     one_request: bool
     replays: int = 0
-    padded_tokens: int | None = None  # fixed by the graphs, so its passes are sized by real tokens and requests
+    padded_tokens: int | None = None  # fixed by the graphs, so its runs are sized by real tokens and requests
 
 
-class Observation(Record):
+@dataclass(frozen=True)
+class Observation:
     """One run of a program, with the size of every operand."""
 
     id: int

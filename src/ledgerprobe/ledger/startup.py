@@ -1,19 +1,19 @@
 """What an engine did between its start and its first step."""
 
-from dataclasses import field
-
-from ledgerprobe.ledger.record import MutableRecord, Record
+from dataclasses import dataclass, field
 
 _MODEL_FACTORS = ("config.model.model", "config.model.hf_config.architectures", "config.model.hf_config.model_type")
 
 
-class FactorChange(Record):
+@dataclass(frozen=True)
+class FactorChange:
     name: str
     before: str | None
     after: str | None
 
 
-class CacheEvidence(MutableRecord):
+@dataclass
+class CacheEvidence:
     """What the engine did about its compiled model. An artifact holds a whole model; a graph is one piece of it."""
 
     enabled: bool = True
@@ -34,7 +34,8 @@ class CacheEvidence(MutableRecord):
     nearest_changes: list[FactorChange] = field(default_factory=list)
 
 
-class Startup(Record):
+@dataclass(frozen=True)
+class Startup:
     wall_ns: int  # from the worker's creation until it was ready to serve
     weights_ns: int | None = None
     cache: CacheEvidence | None = None  # None when the model is not compiled
@@ -43,7 +44,8 @@ class Startup(Record):
     capture_ns: int | None = None  # None where no CUDA graph was captured
 
 
-class LateCompile(Record):
+@dataclass(frozen=True)
+class LateCompile:
     """A compile after start-up, which stalls the step that meets it."""
 
     function: str | None
@@ -56,6 +58,14 @@ def changed_factors(before: dict[str, str], after: dict[str, str]) -> list[Facto
     # Which files get traced follows from the other factors, so a file that only one side has is a last resort.
     causes = [c for c in changes if not c.name.startswith("source.") or None not in (c.before, c.after)]
     return causes or changes
+
+
+def nearest_cache_entry(
+    factors: dict[str, str], entries: dict[str, dict[str, str]]
+) -> tuple[str | None, list[FactorChange]]:
+    """Of a compile cache's entries, given as factors by key: the one that differs least from `factors`, and how."""
+    candidates = [(key, changed_factors(theirs, factors)) for key, theirs in entries.items()]
+    return min(candidates, key=lambda each: (is_another_model(each[1]), len(each[1])), default=(None, []))
 
 
 def is_another_model(changes: list[FactorChange]) -> bool:

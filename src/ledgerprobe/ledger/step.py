@@ -22,7 +22,7 @@ class Context(NamedTuple):
 
 
 class SegmentRun(NamedTuple):
-    """A segment that had a size of its own or was observed. Any other is stored as its bare key."""
+    """A segment that had a size of its own or was observed. Any other is stored as its path's number alone."""
 
     key: int
     size: tuple[int, ...] | None = None
@@ -47,28 +47,23 @@ class Step(NamedTuple):
         return any(not isinstance(entry, int) and entry.observation is not None for entry in self.passes)
 
 
-class StepTemplate(NamedTuple):
-    """All of a step but its times and contexts. Decode steps share theirs for as long as the batch stays."""
-
-    phase: Phase
-    tokens: int
-    padded_tokens: int
-    requests: int
-    windows: tuple[int, ...]
-    passes: tuple[int | SegmentRun, ...]
-
-    def step(self, numbers: Sequence[int]) -> Step:
-        """From its start, its wall time, and the tokens and pairs of each window."""
-        contexts = tuple(map(Context, self.windows, numbers[2::2], numbers[3::2]))
-        return Step(numbers[0], numbers[1], *self[:4], contexts, self.passes)
+# The probe hands a step to the writer in two plain parts, as those are quick to make and to add up.
+# Its template is the phase, the attention windows and the segment runs, which steps share while the batch stays.
+StepTemplate = tuple[Phase, tuple[int, ...], Sequence[int | SegmentRun]]
+# Its numbers are the start, wall time, tokens, padded tokens and requests, then the tokens and pairs of each window.
+StepNumbers = tuple[int, ...]
 
 
-def split_step(step: Step) -> tuple[StepTemplate, tuple[int, ...]]:
-    windows, numbers = [], [step.start_ns, step.wall_ns]
-    for window, tokens, pairs in step.contexts:
-        windows.append(window)
-        numbers += (tokens, pairs)
-    return StepTemplate(*step[2:6], tuple(windows), step.passes), tuple(numbers)
+def join_step(template: StepTemplate, numbers: StepNumbers) -> Step:
+    (phase, windows, runs), (start_ns, wall_ns, tokens, padded_tokens, requests) = template, numbers[:5]
+    contexts = tuple(map(Context, windows, numbers[5::2], numbers[6::2]))
+    return Step(start_ns, wall_ns, phase, tokens, padded_tokens, requests, contexts, tuple(runs))
+
+
+def split_step(step: Step) -> tuple[StepTemplate, StepNumbers]:
+    windows = tuple(window for window, _, _ in step.contexts)
+    contexts = (number for context in step.contexts for number in context[1:])
+    return (step.phase, windows, step.passes), (*step[:2], *step[3:6], *contexts)
 
 
 def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:
@@ -82,18 +77,21 @@ def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> C
     return Context(window, tokens, pairs)
 
 
-def contexts_of(windows: Sequence[int], new: Sequence[int] | None, cached: Sequence[int]) -> tuple[int, ...]:
-    """The tokens and pairs with no window, and then in each. `new` is None when every request adds one token."""
-    if new is not None:
-        added = sum(new)  # with no window, the sums of `measure_context` need no loop in Python
-        pairs = sum(map(mul, new, cached)) + (sum(map(mul, new, new)) + added) // 2
-        numbers: tuple[int, ...] = (added + sum(cached), pairs)
-        for window in windows:
-            numbers += measure_context(window, new, cached)[1:]
-        return numbers
-    numbers = 2 * (sum(cached) + len(cached),)
+def contexts_of(windows: Sequence[int], new: Sequence[int], cached: Sequence[int]) -> tuple[int, ...]:
+    """The tokens and pairs of `measure_context` for each window. Requests beyond the end of `new` add one token."""
+    given = len(new)
+    numbers: tuple[int, ...] = ()
     for window in windows:
-        numbers += 2 * (sum([before if before < window else window - 1 for before in cached]) + len(cached),)
+        if window == NO_WINDOW:  # these sums need no loop in Python
+            tokens = pairs = sum(cached[given:]) + len(cached) - given
+            if given:
+                tokens += sum(new) + sum(cached[:given])
+                pairs += sum(map(mul, new, cached)) + (sum(map(mul, new, new)) + sum(new)) // 2
+        else:
+            _, tokens, pairs = measure_context(window, new, cached[:given])
+            of_the_rest = sum([before + 1 if before < window else window for before in cached[given:]])
+            tokens, pairs = tokens + of_the_rest, pairs + of_the_rest
+        numbers += (tokens, pairs)
     return numbers
 
 

@@ -1,8 +1,8 @@
 """Device time in a live run: of sampled steps from CUDA events, and of launches under `--kernel-timing`."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ledgerprobe.ledger.record import MutableRecord
 from ledgerprobe.ledger.step import Phase, Step
 
 TIMED_STEPS_KEPT = 16
@@ -29,7 +29,8 @@ class LaunchTime(NamedTuple):
     copies: int = 0
 
 
-class TimedStep(MutableRecord):
+@dataclass
+class TimedStep:
     """A step whose launches were timed. Each list has an item for every launch of the observation that keys it."""
 
     step: Step

@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from operator import add
 from typing import NamedTuple
 
-from ledgerprobe.ledger.record import Record
 from ledgerprobe.ledger.step import Context, Phase, SegmentRun, Step
 
 
 @dataclass
 class Tally:
-    """Sums over steps, or over the passes of one key."""
+    """Sums over steps, or over the segment runs of one path."""
 
     count: int = 0
     tokens: int = 0
@@ -40,8 +39,14 @@ class Tally:
 
     def merge(self, other: "Tally") -> None:
         self._add_size(other.size)
-        for name in vars(self).keys() - {"size"}:
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.count += other.count
+        self.tokens += other.tokens
+        self.padded_tokens += other.padded_tokens
+        self.requests += other.requests
+        self.wall_ns += other.wall_ns
+        self.context_tokens.update(other.context_tokens)
+        self.context_pairs.update(other.context_pairs)
+        self.by_tokens.update(other.by_tokens)
 
     def _add_size(self, size: Sequence[int]) -> None:
         self.size = tuple(map(add, self.size, size)) if self.count else tuple(size)
@@ -60,7 +65,8 @@ class StoredTally(NamedTuple):
         return Tally(*self.sums, self.size, context_tokens, pairs, by_tokens)
 
 
-class Rollup(Record):
+@dataclass(frozen=True)
+class Rollup:
     """All steps so far."""
 
     tallies: tuple[StoredTally, ...]
@@ -79,16 +85,13 @@ class Totals:
     def add_steps(self, steps: Sequence[Step]) -> None:
         """All or none: `passes_of` may refuse one."""
         sums = [(count, step, self.passes_of(step)) for count, step in _sum_alike(steps)]
-        for count, step, passes in sums:
-            self.add_alike(count, step, passes)
+        for count, step, runs in sums:
+            self.phases[step.phase].add(step, None, count)
+            self.observed_steps[step.phase] += count * step.observed
+            for path, size, observation in runs:
+                self.passes[step.phase, path, observation].add(step, size, count)
         if steps:
             self.latest_ns = max(self.latest_ns, steps[-1].start_ns + steps[-1].wall_ns)
-
-    def add_alike(self, count: int, summed: Step, passes: list[SegmentRun]) -> None:
-        self.phases[summed.phase].add(summed, None, count)
-        self.observed_steps[summed.phase] += count * summed.observed
-        for key, size, observation in passes:
-            self.passes[summed.phase, key, observation].add(summed, size, count)
 
     def passes_of(self, step: Step) -> list[SegmentRun]:
         return step.full_passes()

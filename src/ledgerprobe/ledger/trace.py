@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ledgerprobe.ledger.step import Phase
+from ledgerprobe.ledger.step import Phase, phase_of
 
 
 class Argument(NamedTuple):
@@ -46,6 +46,13 @@ class Batch(NamedTuple):
     requests: int | None = None
     context_tokens: int | None = None
     context_pairs: int | None = None
+
+    @staticmethod
+    def of_requests(prefilling: int, prompt_tokens: int | None, decoding: int, decoded: int | None = None) -> "Batch":
+        """From the requests and tokens of each phase. Unless `decoded` is given, a decoding request adds one token."""
+        is_known = prompt_tokens is not None or not prefilling
+        tokens = (prompt_tokens or 0) + (decoding if decoded is None else decoded) if is_known else None
+        return Batch(phase_of(prefilling, decoding), tokens, None, prefilling + decoding)
 
 
 @dataclass(frozen=True)

@@ -1,58 +1,98 @@
-"""Calls of ours around an engine's methods. An error in one turns the probe off, and never reaches the engine."""
+"""The one way in which an adapter wraps an engine's calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from time import perf_counter_ns
 from typing import Any
 
-from ledgerprobe.probe.api import Probe
+from ledgerprobe.probe.messages import cause_of, say
 from ledgerprobe.probe.patches import Patches
+
+Callback = Callable[..., object]
+
+
+def _say_so(error: Exception) -> None:
+    say(f"cannot attach; the engine is unaffected ({cause_of(error)})")
 
 
 class Hooks:
-    def __init__(self, probe: Probe, patches: Patches) -> None:
-        self._probe = probe
-        self._patches = patches
+    """Runs callbacks around calls, whose arguments, results and exceptions pass through unchanged.
+
+    An exception in a callback goes to `on_failure`, and never reaches the engine.
+    """
+
+    def __init__(self, on_failure: Callable[[Exception], object] = _say_so) -> None:
+        self.missing: list[str] = []  # the names that `add` did not find
+        self.spent_ns = 0  # in callbacks
+        self._on_failure = on_failure
+        self._patches = Patches()
 
     def add(
         self,
         owner: Any,
         name: str,
-        before: Callable[..., None] | None = None,
-        after: Callable[[], None] | None = None,
-        on_error: Callable[[], None] | None = None,
+        before: Callback | None = None,
+        after: Callback | None = None,
+        on_error: Callback | None = None,
+        around_block: bool = False,
     ) -> bool:
-        """`before` gets the call's arguments. Returns False if `owner` is None or lacks the method."""
-        probe, run = self._probe, self.run
+        """Hook `owner.name`, unless these hooks already do. Returns False if `owner` is None or lacks it.
 
-        def wrapper_for(original: Callable[..., Any]) -> Callable[..., Any]:
+        `before` gets the call's arguments, `after` its result and then its arguments, and `on_error` its exception.
+        With `around_block` the call makes a context manager, and the callbacks run around its `with` block.
+        """
+        run = self._run
+
+        def around_call(original: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(original)
             def hooked(*args: Any, **kwargs: Any) -> Any:
-                if before and probe.active:
-                    started_ns = perf_counter_ns()
-                    try:  # `run`, without passing the arguments on twice
-                        before(*args, **kwargs)
-                    except Exception as error:
-                        probe.turn_off(error)
-                    probe.budget.hooks_ns += perf_counter_ns() - started_ns
+                if before:
+                    run(before, args, kwargs)
                 try:
                     result = original(*args, **kwargs)
-                except BaseException:
+                except BaseException as error:
                     if on_error:
-                        run(on_error)
+                        run(on_error, (error,), {})
                     raise
-                if after:  # even when the probe is off, as it may have an observation to leave
-                    run(after)
+                if after:
+                    run(after, (result, *args), kwargs)
                 return result
 
             return hooked
 
-        return self._patches.wrap(owner, name, wrapper_for)
+        def around_with(original: Callable[..., Any]) -> Callable[..., Any]:
+            @wraps(original)
+            @contextmanager
+            def hooked(*args: Any, **kwargs: Any) -> Iterator[Any]:
+                if before:
+                    run(before, args, kwargs)
+                try:
+                    with original(*args, **kwargs) as value:
+                        yield value
+                except BaseException as error:
+                    if on_error:
+                        run(on_error, (error,), {})
+                    raise
+                if after:
+                    run(after, (None, *args), kwargs)
 
-    def run(self, action: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            return hooked
+
+        is_hooked = any(placed[0] is owner and placed[1] == name for placed in self._patches.placed)
+        if is_hooked or self._patches.wrap(owner, name, around_with if around_block else around_call):
+            return True
+        self.missing.append(name)
+        return False
+
+    def remove(self) -> None:
+        self._patches.undo()
+
+    def _run(self, callback: Callback, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         started_ns = perf_counter_ns()
         try:
-            action(*args, **kwargs)
+            callback(*args, **kwargs)
         except Exception as error:
-            self._probe.turn_off(error)
-        self._probe.budget.hooks_ns += perf_counter_ns() - started_ns
+            with suppress(Exception):
+                self._on_failure(error)
+        self.spent_ns += perf_counter_ns() - started_ns

@@ -1,5 +1,6 @@
 """The environment variables through which the launcher, or a user, configures the probe."""
 
+import os
 from contextlib import suppress
 
 RUN = "LEDGERPROBE_RUN"
@@ -13,6 +14,16 @@ EMULATOR_CACHES = "LEDGERPROBE_EMULATOR_CACHES"
 OBSERVE_MODES = ("when-new", "every-step")
 DEFAULT_RECHECK_SECONDS = 60.0
 DEFAULT_MAX_OVERHEAD = 0.5  # per cent
+
+
+def is_probed() -> bool:
+    """Whether this process is to record a run."""
+    return bool(os.environ.get(RUN))
+
+
+def is_emulated() -> bool:
+    """Whether this process is on the emulated GPU."""
+    return bool(os.environ.get(EMULATED_DEVICE))
 
 
 def percentage(given: str | float) -> float:

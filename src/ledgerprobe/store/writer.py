@@ -9,14 +9,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from io import FileIO
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ledgerprobe.ledger.step import Step, split_step
 from ledgerprobe.ledger.timing import TimedStep
 from ledgerprobe.store.directory import join_run, run_file, stop_marker
-from ledgerprobe.store.step_files import Row, StepFiles, lines, write_all
+from ledgerprobe.store.step_files import StepFiles, StepRow, lines, write_all
 
 FLUSH_SECONDS = 0.75
 _GAUGE_SECONDS = 5.0
@@ -51,10 +50,9 @@ class StreamWriter:
         self.path = stream_path(run.absolute(), rank)
         self.record_bytes = 0  # of all but steps, which are capped
         self.spent_ns = 0
-        self.engine_ns = self.dropped_steps = 0
-        self.steps: deque[Any] = deque()
-        self.complete_rows: Callable[[list[Any]], list[Row]] = list  # for those put straight into `steps`
-        self.after_flush: Callable[[], None] = lambda: None
+        self.serving_ns = 0  # from the first step to the last of each flush
+        self.dropped_steps = 0
+        self._steps: deque[StepRow] = deque(maxlen=_STEPS_QUEUED)
         self._file = FileIO(self.path, "x", opener=run_file)
         self._step_files = StepFiles(self.path)
         self._on_error = on_error
@@ -75,10 +73,10 @@ class StreamWriter:
     def add_step(self, step: Step) -> None:
         self.add_row(split_step(step))
 
-    def add_row(self, row: Row) -> None:
-        if (queued := len(self.steps)) >= _STEPS_QUEUED:
-            self.dropped_steps += len(_drain(self.steps, queued - _STEPS_QUEUED + 1))
-        self.steps.append(row)
+    def add_row(self, row: StepRow) -> None:
+        if len(self._steps) == _STEPS_QUEUED:
+            self.dropped_steps += 1
+        self._steps.append(row)
 
     def flush(self) -> None:
         if os.getpid() != self._pid:  # a forked child holds a copy of the parent's records
@@ -86,12 +84,11 @@ class StreamWriter:
         with self._lock:
             started_ns = time.thread_time_ns()
             # Steps are taken first and written last, as they refer to the other records.
-            timed, steps, records = _drain(self._timed), _drain(self.steps), _drain(self._records)
+            timed, steps, records = _drain(self._timed), _drain(self._steps), _drain(self._records)
             if self._file.closed:
                 return
             try:
-                self._write(records, self.complete_rows(steps), timed)
-                self.after_flush()
+                self._write(records, steps, timed)
             except Exception as error:
                 self._stop(error)
             self.spent_ns += time.thread_time_ns() - started_ns
@@ -107,13 +104,15 @@ class StreamWriter:
             self.flush()
             self._close_files()
 
-    def _write(self, records: list[object], steps: list[Row], timed: list[TimedStep]) -> None:
+    def _write(self, records: list[object], steps: list[StepRow], timed: list[TimedStep]) -> None:
         if records:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
         closing = self._closing.is_set()
-        self.engine_ns += sum([numbers[1] for _, numbers in steps])
-        if not (steps or timed or (closing and self.engine_ns)):
+        if steps:
+            (first_start_ns, *_), (last_start_ns, last_wall_ns, *_) = steps[0][1], steps[-1][1]
+            self.serving_ns += last_start_ns + last_wall_ns - first_start_ns
+        if not (steps or timed or (closing and self.serving_ns)):
             return
         gauges: dict[str, object] = {}
         if closing or self._step_files.is_full or time.monotonic() >= self._gauges_due:
@@ -141,8 +140,5 @@ class StreamWriter:
             self.flush()
 
 
-def _drain(queue: deque[Any], count: int | None = None) -> list[Any]:
-    taken: list[Any] = []
-    with suppress(IndexError):  # the other thread took some too
-        taken += islice(iter(queue.popleft, None), len(queue) if count is None else count)
-    return taken
+def _drain(queue: deque[Any]) -> list[Any]:
+    return [queue.popleft() for _ in range(len(queue))]

@@ -44,7 +44,7 @@ def test_device_time_the_idle_gap_and_hidden_host_time(overlaps, expected, every
 def test_the_report_gives_the_overlap(tmp_path, every_step_is_due):
     device = StandInDevice()
     with device.patch, Probe(nn.Identity(), tmp_path) as probe:
-        probe._timer = step_timer.StepTimer(None)
+        probe._instruments.timer = step_timer.StepTimer(None)
         for _ in range(12):
             with probe.step([1], [9]):
                 torch.ones(1)
@@ -82,7 +82,7 @@ def test_windows_stay_within_their_share(tmp_path, monkeypatch, every_step_is_du
 
 
 def with_profiler(probe):
-    probe.timing._uses_profiler = True
+    probe._instruments.timing._uses_profiler = True
     return probe
 
 

@@ -18,7 +18,7 @@ def test_the_node_types_exist():
     assert all(hasattr(driver.CUgraphNodeType, f"CU_GRAPH_NODE_TYPE_{name}") for name in graph_nodes._KINDS)
 
 
-@pytest.mark.parametrize("target", [target for target, _ in (*libraries.CALLS, *vllm_libraries.CALLS)])
+@pytest.mark.parametrize("target", [*libraries.CALLS, *vllm_libraries.CALLS])
 def test_each_library_entry_point_exists(target):
     module, _, path = target.partition(":")
     stem = Path(find_spec("vllm").origin).parents[1].joinpath(*module.split("."))

@@ -45,7 +45,7 @@ def test_a_run_says_that_it_is_emulated_and_holds_no_device_time(tmp_path, monke
         for _ in range(20):
             with probe.step([1], [9]):
                 model(x)
-        assert probe._timer.sums  # the code that a real GPU runs did run
+        assert probe._instruments.timer.sums  # the code that a real GPU runs did run
     document = report(tmp_path)
     assert document["run"]["emulated"] is True
     assert (document["launches"][0]["device_time"], document["totals"]["device_ns"]) == (None, None)

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import time
 import weakref
 
 import pytest
@@ -87,15 +86,17 @@ class Engine:
 
     @torch.inference_mode()
     def capture(self, sizes=SIZES):
-        self.probe.starting_up = True
-        with self.probe.watch_captures(), torch.cuda.stream(torch.cuda.Stream()):
+        self.probe.begin_startup()
+        self.probe.begin_capture()
+        with torch.cuda.stream(torch.cuda.Stream()):
             for size in sizes if self.mode != "eager" else ():
                 self.pieces = []
                 self._begin()
                 logits = self.model(self.tokens[:size])
                 self._end()
                 self.steps[size] = (self.pieces, logits)
-        self.probe.starting_up = False
+        self.probe.end_capture()
+        self.probe.end_startup()
         return self
 
     def between_pieces(self, call):
@@ -124,7 +125,7 @@ class Engine:
         for number, batch in enumerate(batches):
             self.tokens[:batch] = torch.arange(batch) + number
             size = min((size for size in self.steps if size >= batch), default=None)
-            self.probe.begin_step("decode", None, [5 + number] * batch)
+            self.probe.begin_step("decode", (), [5 + number] * batch)
             self.probe.pad_to(size or batch)
             self.probe.segment("forward")
             pieces, _ = self.steps[size] if size else ((), self.model(self.tokens[:batch]))
@@ -341,23 +342,15 @@ def test_a_capture_during_a_step_leaves_later_steps_exact(tmp_path):
     assert select(rows, phase="prefill")[0]["basis"]["kernels"] == "estimated"
 
 
-def test_a_repeated_step_that_replays_other_graphs_is_estimated(tmp_path):
-    graphs, bases = [torch.cuda.CUDAGraph() for _ in range(2)], []
+def test_a_step_that_replays_another_graph_than_its_like_counts_that_graph(tmp_path):
+    graphs, x = [torch.cuda.CUDAGraph() for _ in range(2)], torch.ones(2)
     with Probe(nn.Linear(1, 1), tmp_path) as probe:
-        probe._timer = None  # no step is repeated while one is due to be timed
-        for graph in graphs:
+        for kernels, graph in zip((1, 10), graphs, strict=True):
             with torch.cuda.graph(graph):
-                torch.ones(2)
-        for _ in range(2):
-            probe.begin_step("decode", None, [9])
-            probe.segment("forward")
-            graphs[0].replay()
-            probe.end_step(may_repeat=True)
-        for graph in graphs:
-            probe.repeats.start_ns = time.perf_counter_ns()
-            assert probe.repeats.until_ns > probe.repeats.start_ns
-            graph.replay()
-            probe.repeats.finish()
-            probe._writer.flush()
-            bases.append(report(tmp_path)["totals"]["basis"]["kernels"])
-        assert (bases, probe.repeats.until_ns) == (["kernels", "estimated"], 0)
+                for _ in range(kernels):
+                    x.sin()
+        for number in (0, 0, 0, 1, 1, 1, 0, 1, 0):
+            with probe.step([1], [9]):
+                graphs[number].replay()
+    totals = report(tmp_path)["totals"]
+    assert (totals["kernels"], totals["basis"]["kernels"]) == (5 * 1 + 4 * 10, "kernels")

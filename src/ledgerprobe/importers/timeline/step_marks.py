@@ -3,16 +3,19 @@
 import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 from ledgerprobe.attribution.tensorrt.layer_names import NVTX_PREFIX
+from ledgerprobe.engines import StepMarkPattern, installed_profiles
 from ledgerprobe.importers.timeline.events import Range
-from ledgerprobe.ledger.step import Phase, phase_of
+from ledgerprobe.ledger.step import PHASES, Phase, phase_of
 from ledgerprobe.ledger.trace import Batch
 
 TENSORRT_STEP = f"{NVTX_PREFIX}ExecutionContext::enqueue"
 _N = r"(\d{1,15})"
-_SUMS = rf"{_N}\(sq{_N}sk{_N}sqsq{_N}sqsk{_N}\)"
+_SUMS = r"{n}\(sq{n}sk{n}sqsq{n}sqsk{n}\)"  # several engines write these
+_OURS = "ledgerprobe step "
 
 
 class StepMark(NamedTuple):
@@ -29,48 +32,27 @@ def _from_sums(*numbers: int) -> Batch:
     return Batch(phase_of(numbers[0], numbers[5]), tokens, None, requests, context, products - (squares - tokens) // 2)
 
 
-def _from_counts(prefilling: int, prompt_tokens: int | None, decoding: int, decoded: int | None = None) -> Batch:
-    known = prompt_tokens is not None or not prefilling
-    tokens = (prompt_tokens or 0) + (decoding if decoded is None else decoded) if known else None
-    return Batch(phase_of(prefilling, decoding), tokens, None, prefilling + decoding)
-
-
-def _with_squares(prefilling: int, tokens: int, products: int, decoding: int, decoded: int) -> Batch:
-    batch = _from_counts(prefilling, tokens, decoding, decoded)
-    is_fresh_prompt = (prefilling, decoding, products) == (1, 0, tokens * tokens)
-    return batch._replace(context_tokens=tokens, context_pairs=(products + tokens) // 2) if is_fresh_prompt else batch
-
-
 def _ours(phase: Phase) -> Callable[..., Batch]:
     return lambda tokens, requests, context, pairs: Batch(phase, tokens, None, requests, context, pairs)
 
 
-_OURS = rf"tokens={_N} requests={_N} context={_N} pairs={_N}"
-_PHASES: tuple[Phase, ...] = ("prefill", "mixed", "decode", "unknown")
-# The most telling first: where one step has several marks, the first kind found is used.
-_KINDS: list[tuple[str, Callable[..., Batch], str | None]] = [
-    *((rf"ledgerprobe step {phase} {_OURS}", _ours(phase), None) for phase in _PHASES),
-    (rf"execute_\d+_context_{_SUMS}_generation_{_SUMS}", _from_sums, None),
-    (rf"execute_context_{_N}\({_N}_{_N}\)_generation_{_N}\({_N}\)", _with_squares, "vllm"),
-    (rf"execute_context_{_N}\({_N}\)_generation_{_N}\({_N}\)", _from_counts, "vllm"),
-    (rf"execute_new_{_N}_cached_{_N}", lambda new, cached: _from_counts(new, None, cached), "vllm"),
-    (rf"step\[DECODE bs={_N}", lambda requests: _from_counts(0, 0, requests), "sglang"),
-    (rf"step\[EXTEND bs={_N} toks={_N}", lambda requests, tokens: _from_counts(requests, tokens, 0), "sglang"),
-    (rf"step\[MIXED bs={_N} toks={_N}", lambda requests, tokens: Batch("mixed", tokens, None, requests), "sglang"),
-    (rf"step\[MIXED bs={_N}", lambda requests: Batch("mixed", requests=requests), "sglang"),
-    (rf"step\[EXTEND bs={_N}", lambda requests: _from_counts(requests, None, 0), "sglang"),
-    (rf"step\[(?:TARGET_VERIFY|DRAFT_EXTEND\w*) bs={_N}", lambda requests: Batch(requests=requests), "sglang"),
-    (rf"\[Executor\] _forward_step \d+: {_N} ctx reqs, {_N} ctx tokens, {_N} gen", _from_counts, "trtllm"),
-    (
-        rf"\[Executor\] _forward_step \d+: {_N} ctx reqs, {_N} gen",
-        lambda prefilling, decoding: _from_counts(prefilling, None, decoding),
-        "trtllm",
-    ),
-    (re.escape(TENSORRT_STEP), Batch, "tensorrt"),
-]
-_PATTERNS = [(re.compile(pattern), read, engine) for pattern, read, engine in _KINDS]
-# Engines add kinds of step, and change what a mark says.
-_ANY_MARK = re.compile(r"step\[|execute_\D*\d|\[Executor\] _forward_step|ledgerprobe step ")
+@cache
+def _kinds() -> list[tuple[re.Pattern[str], StepMarkPattern, str | None]]:
+    """With each one's engine. The most telling come first: of a step's several marks, the first kind is used."""
+    sizes = "tokens={n} requests={n} context={n} pairs={n}"
+    kinds: list[tuple[StepMarkPattern, str | None]] = [
+        *((StepMarkPattern(f"{_OURS}{phase} {sizes}", _ours(phase)), None) for phase in PHASES),
+        (StepMarkPattern(rf"execute_\d+_context_{_SUMS}_generation_{_SUMS}", _from_sums), None),
+        *((kind, profile.name) for profile in installed_profiles() for kind in profile.step_marks),
+        (StepMarkPattern(re.escape(TENSORRT_STEP), Batch), "tensorrt"),
+    ]
+    return [(re.compile(kind.pattern.replace("{n}", _N)), kind, engine) for kind, engine in kinds]
+
+
+@cache
+def _any_mark() -> re.Pattern[str]:
+    """Engines add kinds of step, and change what a mark says."""
+    return re.compile("|".join([_OURS, *filter(None, (profile.any_step_mark for profile in installed_profiles()))]))
 
 
 def step_marks(annotations: Iterable[Range]) -> list[StepMark]:
@@ -94,12 +76,12 @@ def step_marks(annotations: Iterable[Range]) -> list[StepMark]:
 
 
 def _read(annotation: Range) -> tuple[int, StepMark] | None:
-    for kind, (pattern, read, engine) in enumerate(_PATTERNS):
+    for number, (pattern, kind, engine) in enumerate(_kinds()):
         if match := pattern.match(annotation.name):
-            batch = read(*map(int, match.groups()))
-            return kind, StepMark(annotation.start_ns, batch, engine, verifies="TARGET_VERIFY" in match[0])
-    if _ANY_MARK.match(annotation.name):
-        return len(_PATTERNS), StepMark(annotation.start_ns, Batch(), None, unknown=annotation.name)
+            batch = kind.read(*map(int, match.groups()))
+            return number, StepMark(annotation.start_ns, batch, engine, kind.verifies_drafts)
+    if _any_mark().match(annotation.name):
+        return len(_kinds()), StepMark(annotation.start_ns, Batch(), None, unknown=annotation.name)
     return None
 
 

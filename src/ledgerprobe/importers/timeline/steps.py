@@ -12,6 +12,7 @@ from typing import Literal
 from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.traced.forward_passes import find_forwards
 from ledgerprobe.attribution.traced.kernel_sequence import KernelSequence
+from ledgerprobe.engines import installed_profiles
 from ledgerprobe.importers.timeline.capture import Captures
 from ledgerprobe.importers.timeline.device_time import (
     StepTime,
@@ -27,7 +28,7 @@ from ledgerprobe.importers.timeline.step_marks import StepMark, step_marks
 from ledgerprobe.ledger.step import Phase, phase_of
 from ledgerprobe.ledger.trace import Activity, Batch, TracedStep
 
-# TensorRT's mark says nothing of a step, but TensorRT-LLM attends with other kernels in each phase.
+# TensorRT's mark says nothing of a step, but a built engine attends with other kernels in each phase.
 _DECODE_ATTENTION = re.compile(r"masked_multihead_attention|kernel_mha|fmha\w*ForGen")
 _PREFILL_ATTENTION = re.compile(r"fmha_v2|fmha\w*Context")
 _WINDOW_EVENTS = 30_000
@@ -226,5 +227,5 @@ def graph_kernels_missing(replays: int) -> str:
 
 def _engine_of(timeline: Timeline) -> str | None:
     namespaces = {operator.name.partition("::")[0] for operator in timeline.operators}
-    engines = {"sglang": "sglang", "sgl_kernel": "sglang", "trtllm": "trtllm", "vllm": "vllm", "aten": "pytorch"}
-    return next((engine for namespace, engine in engines.items() if namespace in namespaces), None)
+    engines = (each.name for each in installed_profiles() if not namespaces.isdisjoint(each.operator_namespaces))
+    return next(engines, "pytorch" if "aten" in namespaces else None)

@@ -13,7 +13,7 @@ import torch
 
 from ledgerprobe.ledger.program import CapturedGraph
 from ledgerprobe.probe.cuda.graph_nodes import NodeLister
-from ledgerprobe.probe.cuda.node_mapping import TiedGraph
+from ledgerprobe.probe.cuda.node_mapping import MappedGraph
 from ledgerprobe.probe.messages import cause_of
 from ledgerprobe.probe.observe.call_log import CallLog, Meter, Notes, Scope
 from ledgerprobe.probe.observe.observer import Observer
@@ -25,14 +25,20 @@ _REPLAYS_NOTED = 4096  # bounds those that happen outside any step
 _GRAPHS_RECORDED = 20_000
 
 
-class Owner(Protocol):
-    active: bool
-    starting_up: bool
+class Reporter(Protocol):
+    """The probe."""
 
-    def new_recording(self, meter: Meter | None) -> CallLog: ...
+    active: bool
+
     def record(self, kind: str, record: object) -> None: ...
     def warn(self, message: str) -> None: ...
     def turn_off(self, error: Exception) -> None: ...
+
+
+class CaptureListener(Protocol):
+    starting_up: bool
+
+    def new_recording(self, meter: Meter | None) -> CallLog: ...
     def on_capture(self, replaces_graph: bool) -> None: ...
 
 
@@ -53,10 +59,11 @@ _text_of = lru_cache(maxsize=4096)(repr)
 
 
 class GraphWatch:
-    def __init__(self, owner: Owner, observer: Observer, device: int) -> None:
+    def __init__(self, probe: Reporter, listener: CaptureListener, observer: Observer, device: int) -> None:
         self.captures = 0
         self.replayed: deque[ObservedGraph] = deque(maxlen=_REPLAYS_NOTED)
-        self._owner = owner
+        self._probe = probe
+        self._listener = listener
         self._observer = observer
         self._device = device
         self._lister: NodeLister | None = None
@@ -106,7 +113,7 @@ class GraphWatch:
         @wraps(capture_begin)
         def hooked(graph: Any, *args: Any, **kwargs: Any) -> None:
             capture_begin(graph, *args, **kwargs)
-            if self._owner.active:
+            if self._probe.active:
                 self._safely(self._begin, graph)
 
         return hooked
@@ -128,16 +135,16 @@ class GraphWatch:
         try:
             action(*args)
         except Exception as error:
-            self._owner.turn_off(error)
+            self._probe.turn_off(error)
 
     def _begin(self, graph: Any) -> None:
         observer = self._observer
-        self._owner.on_capture(vars(graph).pop("_ledgerprobe", None) is not None)
+        self._listener.on_capture(vars(graph).pop("_ledgerprobe", None) is not None)
         if observer.thread is None:
             self._started_observer = True
             observer.start()
         if observer.thread == get_ident():
-            self._capture = (self._owner.new_recording(self._working_lister()), observer.recording)
+            self._capture = (self._listener.new_recording(self._working_lister()), observer.recording)
             observer.recording = self._capture[0]
 
     def _end(self, graph: Any) -> None:
@@ -153,19 +160,19 @@ class GraphWatch:
             notes, observer.scope if observer.depth and observer.scope.wrappers else None
         )
         if self.captures <= _GRAPHS_RECORDED:
-            self._owner.record("graph", self._summary(notes))
+            self._probe.record("graph", self._summary(notes))
 
     def _notes_of(self, recording: CallLog) -> Notes:
         if self._lister and recording.meter:
             try:
-                tied = TiedGraph(recording, self._lister.topology(), self._observer.scope)
-                return recording.packed(tied.calls, tied.nodes, self._shared)
+                mapped = MappedGraph(recording, self._lister.topology(), self._observer.scope)
+                return recording.packed(mapped.calls, mapped.nodes, self._shared)
             except Exception as error:
                 self._cannot_list(error)
         return recording.packed(recording.calls, None, self._shared)
 
     def _summary(self, notes: Notes) -> CapturedGraph:
-        identity = (id(notes.calls), id(notes.nodes), self._owner.starting_up)  # `_shared` keeps both alive
+        identity = (id(notes.calls), id(notes.nodes), self._listener.starting_up)  # `_shared` keeps both alive
         if identity not in self._summaries:
             calls = notes.calls if notes.nodes is None else list(compress(notes.calls, notes.nodes))
             nodes = list(chain.from_iterable(notes.nodes or ()))
@@ -174,7 +181,7 @@ class GraphWatch:
             content = " ".join([*(called.code or called.name for called, _, _ in calls), *map(_text_of, nodes)])
             kernels = None if notes.nodes is None else sum(node.kind == "kernel" for node in nodes)
             digest = hashlib.sha256(content.encode()).hexdigest()[:12]
-            self._summaries[identity] = CapturedGraph(len(calls), kernels, digest, self._owner.starting_up)
+            self._summaries[identity] = CapturedGraph(len(calls), kernels, digest, self._listener.starting_up)
         return self._summaries[identity]
 
     def _working_lister(self) -> NodeLister | None:
@@ -197,4 +204,4 @@ class GraphWatch:
         if (topic or message) not in self._warned:
             self._warned.add(topic or message)
             with suppress(Exception):
-                self._owner.warn(message)
+                self._probe.warn(message)

@@ -1,4 +1,4 @@
-"""Times every launch of one step now and then: on a GPU in a torch.profiler window, on a CPU by the clock."""
+"""Times every launch of one step now and then: on a GPU in a timing trace of torch.profiler, on a CPU by the clock."""
 
 import os
 import random
@@ -14,7 +14,7 @@ from ledgerprobe.ledger.timing import MARK, LaunchTime, TimedStep
 from ledgerprobe.store.directory import trace_path
 
 SHARE = 0.01  # of elapsed time
-_FREE_NS = 5 * 10**9  # so that a short run has windows too; the first also starts CUPTI
+_FREE_NS = 5 * 10**9  # so that a short run has timing traces too; the first also starts CUPTI
 _FIRST_INTERVAL_NS = 20_000_000
 _MEAN_INTERVAL_NS = 30 * 10**9
 _INJECTED = {
@@ -61,7 +61,7 @@ class KernelTiming:
         self._random = random.Random()
         self._interval_ns = _FIRST_INTERVAL_NS
         self._free_ns = _FREE_NS
-        self._windows = self._opened_ns = 0
+        self._traces = self._opened_ns = 0
         self._profiler: Any = None
         self._readings: dict[int, list[Any]] = {}
 
@@ -88,8 +88,8 @@ class KernelTiming:
         if profiler:
             profiler.stop()
         if step and self._readings and profiler:
-            self._windows += 1
-            path = trace_path(self._stream, self._windows)
+            self._traces += 1
+            path = trace_path(self._stream, self._traces)
             profiler.export_chrome_trace(str(path))
             path.chmod(0o600)
             timed = TimedStep(step, {}, path.name, self._readings)

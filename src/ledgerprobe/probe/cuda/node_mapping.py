@@ -1,4 +1,4 @@
-"""Ties a graph's nodes to the launches that were seen while it was captured."""
+"""Maps a graph's nodes to the launches that were seen while it was captured."""
 
 from collections.abc import Collection
 
@@ -8,7 +8,7 @@ from ledgerprobe.probe.observe.call_log import Call, CallLog, Scope
 from ledgerprobe.probe.observe.signatures import signature
 
 
-class TiedGraph:
+class MappedGraph:
     """A call owns the nodes behind the frontier after it that were not behind the one before it.
 
     A node that none owns becomes a call with no operands.

@@ -18,7 +18,7 @@ def is_listened_to() -> bool:
     return bool(os.environ.get(_LISTENER))
 
 
-def numbered_layers(model: torch.nn.Module) -> list[tuple[int, Any]]:
+def _numbered_layers(model: torch.nn.Module) -> list[tuple[int, Any]]:
     """The children of the heaviest list of modules."""
     stacks = (m for m in model.modules() if isinstance(m, torch.nn.ModuleList | torch.nn.Sequential))
     heaviest = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=())
@@ -45,10 +45,10 @@ class Ranges:
         if step is not None:
             self._nvtx.end_range(step)
 
-    def mark_layers(self, layers: Iterable[tuple[int, Any]]) -> None:
-        """Each object's `forward` is one layer, or the part of it in which Python runs."""
+    def mark_layers(self, layers: torch.nn.Module | Iterable[tuple[int, Any]]) -> None:
+        """A model, or numbered objects whose `forward` is one layer or the part of it in which Python runs."""
         self._patches.undo()
-        for number, layer in layers:
+        for number, layer in _numbered_layers(layers) if isinstance(layers, torch.nn.Module) else layers:
             self._patches.wrap(layer, "forward", partial(self._in_range, f"{LAYER_RANGE}{number}"))
 
     def close(self) -> None:

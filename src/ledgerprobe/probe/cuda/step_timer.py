@@ -37,10 +37,6 @@ class StepTimer:
         self._pending: deque[_Sample] = deque()
         self._events: list[Any] = []  # of the sample under way
 
-    @property
-    def is_mid_sample(self) -> bool:
-        return bool(self._events)
-
     def begin_step(self) -> None:
         if len(self._events) == 1:
             self._idle_stream = self._idle_stream or torch.cuda.Stream(self._device)

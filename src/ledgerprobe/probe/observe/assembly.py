@@ -12,7 +12,7 @@ from ledgerprobe.probe.observe.call_log import Notes
 from ledgerprobe.probe.observe.device_work import device_work
 from ledgerprobe.probe.observe.tensors import elements_spanned
 
-Span = tuple[int, int]
+AddressRange = tuple[int, int]
 _make: Any = tuple.__new__  # at half the cost of a NamedTuple's own constructor
 
 
@@ -28,7 +28,7 @@ class Assembly:
         self.calls: list[int] = []  # which of the notes' calls ran each launch
         self.extents: dict[Extent, int] = {}
         self.operands: list[int] = []
-        self.spans: list[Span] = []  # of each buffer
+        self.spans: list[AddressRange] = []  # of each buffer
         self.nodes: dict[int, tuple[Node, ...]] = {}  # by launch
         self.replays = 0
         self._notes = notes
@@ -94,7 +94,7 @@ class Assembly:
             self._buffers[storage] = self._new_buffer((start, start + self._notes.spans[2 * storage + 1]))
         return self._buffers[storage]
 
-    def _new_buffer(self, span: Span) -> int:
+    def _new_buffer(self, span: AddressRange) -> int:
         self._at_address[span[0]] = len(self.spans)
         self.spans.append(span)
         return len(self.spans) - 1

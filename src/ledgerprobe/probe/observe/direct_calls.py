@@ -1,8 +1,7 @@
 """Puts watchers on the calls that go past PyTorch's dispatcher: compiled kernels, Triton and kernel libraries."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, wraps
 from types import ModuleType
 from typing import Any
@@ -18,14 +17,14 @@ class DirectCalls:
     """The watchers exist only while something is observed. Nothing is imported to put one on."""
 
     def __init__(self, watch: Watch) -> None:
-        self.library_calls = list(libraries.CALLS)
+        self.library_calls = dict(libraries.CALLS)
         self._watch = watch
         self._patches = Patches()
         self._watched: set[ModuleType | str] = set()
-        self._held = False
+        self.is_held = False  # spares thousands of captures from each putting them on and taking them off
 
     def patch(self) -> None:
-        if self._held and self._watched:
+        if self.is_held and self._watched:
             return
         if not self._patches.placed:
             undefined_tensors.restore_for_callers(self._patches)
@@ -36,23 +35,14 @@ class DirectCalls:
         for target, describe in triton_kernels.CALLS.items():
             if found := self._unwatched(target):
                 self._patches.wrap(*found, partial(self._watcher, describe))
-        for target, name in self.library_calls:
+        for target, name in self.library_calls.items():
             if found := self._unwatched(target):
                 self._patches.wrap(*found, partial(self._library_watcher, name))
 
     def unpatch(self) -> None:
-        if not self._held:
+        if not self.is_held:
             self._patches.undo()
             self._watched.clear()
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Spares thousands of captures from each putting them on and taking them off."""
-        self._held = True
-        try:
-            yield
-        finally:
-            self._held = False
 
     def _unwatched(self, target: str) -> tuple[Any, str] | None:
         module, _, path = target.partition(":")

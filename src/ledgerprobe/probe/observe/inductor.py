@@ -26,17 +26,9 @@ def kernels_of(modules: Iterable[ModuleType]) -> Iterator[tuple[ModuleType, Sign
             yield module, kernel
 
 
-def autotuner_lookups(modules: Iterable[ModuleType]) -> tuple[int | None, int | None]:
-    """Hits and misses of Triton kernels in the autotuner's cache, or None for both where none looked."""
-    kernels = {
-        id(value): value
-        for module in modules
-        for value in vars(module).values()
-        if type(value).__name__.endswith("Autotuner")
-    }
-    states = [(kernel.autotune_cache_info or {}).get("autotune_cache_state") for kernel in kernels.values()]
-    hits, misses = states.count("hit"), states.count("miss")
-    return (hits, misses) if hits or misses else (None, None)
+def inductor_kernel_digests(modules: Iterable[ModuleType]) -> tuple[str, ...]:
+    """For `CacheEvidence.kernels`, from modules that Inductor generated."""
+    return tuple(sorted({str(kernel.code) for _, kernel in kernels_of(modules)}))
 
 
 @cache

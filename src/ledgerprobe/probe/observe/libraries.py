@@ -12,24 +12,24 @@ from ledgerprobe.probe.observe.tensors import fresh_results
 
 _WRITTEN = re.compile(r"(out|output|moe_output|o|d|lse)(_tensor|_state)?$")
 
-# "module:attribute", and the launch's name. An adapter adds the places to which its engine imports them by name.
-CALLS: list[tuple[str, str]] = [
-    ("flashinfer.decode:BatchDecodeWithPagedKVCacheWrapper.run", "flashinfer::paged_decode_attention"),
-    ("flashinfer.decode:trtllm_batch_decode_with_kv_cache", "flashinfer::trtllm_decode_attention"),
-    ("flashinfer.decode:xqa_batch_decode_with_kv_cache", "flashinfer::xqa_decode_attention"),
-    ("flashinfer.prefill:BatchPrefillWithPagedKVCacheWrapper.run", "flashinfer::paged_prefill_attention"),
-    ("flashinfer.prefill:BatchPrefillWithRaggedKVCacheWrapper.run", "flashinfer::ragged_prefill_attention"),
-    ("flashinfer.prefill:trtllm_batch_context_with_kv_cache", "flashinfer::trtllm_prefill_attention"),
-    ("flashinfer.prefill:trtllm_ragged_attention_deepseek", "flashinfer::trtllm_ragged_attention"),
-    *(
-        (f"flashinfer.fused_moe:trtllm_{kind}_moe", f"flashinfer::trtllm_{kind}_moe")
+# "module:attribute", and the launch's name. A profile adds the places to which its engine imports them by name.
+CALLS = {
+    "flashinfer.decode:BatchDecodeWithPagedKVCacheWrapper.run": "flashinfer::paged_decode_attention",
+    "flashinfer.decode:trtllm_batch_decode_with_kv_cache": "flashinfer::trtllm_decode_attention",
+    "flashinfer.decode:xqa_batch_decode_with_kv_cache": "flashinfer::xqa_decode_attention",
+    "flashinfer.prefill:BatchPrefillWithPagedKVCacheWrapper.run": "flashinfer::paged_prefill_attention",
+    "flashinfer.prefill:BatchPrefillWithRaggedKVCacheWrapper.run": "flashinfer::ragged_prefill_attention",
+    "flashinfer.prefill:trtllm_batch_context_with_kv_cache": "flashinfer::trtllm_prefill_attention",
+    "flashinfer.prefill:trtllm_ragged_attention_deepseek": "flashinfer::trtllm_ragged_attention",
+    **{
+        f"flashinfer.fused_moe:trtllm_{kind}_moe": f"flashinfer::trtllm_{kind}_moe"
         for precision in ("bf16", "fp8_block_scale", "fp4_block_scale")
         for kind in (precision, f"{precision}_routed")
-    ),
-    ("flashinfer.gdn_prefill:chunk_gated_delta_rule", "flashinfer::chunk_gated_delta_rule"),
+    },
+    "flashinfer.gdn_prefill:chunk_gated_delta_rule": "flashinfer::chunk_gated_delta_rule",
     # Engines import FlashInfer's norms by name, but those look up their CuTe kernels at each call.
-    *(
-        (f"flashinfer.norm:{name}_cute", f"flashinfer::{name}")
+    **{
+        f"flashinfer.norm:{name}_cute": f"flashinfer::{name}"
         for name in (
             "rmsnorm",
             "qk_rmsnorm",
@@ -38,12 +38,12 @@ CALLS: list[tuple[str, str]] = [
             "fused_add_rmsnorm_quant",
             "layernorm",
         )
-    ),
-    *(
-        (f"flashinfer.sampling:{name}", f"flashinfer::{name}")
+    },
+    **{
+        f"flashinfer.sampling:{name}": f"flashinfer::{name}"
         for name in ("top_k_sampling_from_probs", "top_p_sampling_from_probs", "top_k_top_p_sampling_from_logits")
-    ),
-]
+    },
+}
 
 
 def launch(

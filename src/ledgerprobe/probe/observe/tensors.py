@@ -1,14 +1,12 @@
 """Finds which of a model's tensors an operand lies in, by address. Keeps no tensor alive."""
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ledgerprobe.ledger.model import NamedTensor, TensorKind
-
-_CACHE_ATTRIBUTE = "kv_cache"
 
 
 def elements_spanned(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -42,20 +40,28 @@ def fresh_results(values: Sequence[Any], result: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors_in(result) if tensor.untyped_storage().data_ptr() not in given]
 
 
-def _held_by(module: torch.nn.Module) -> Iterator[tuple[str, TensorKind, Any]]:
+def _held_by(
+    module: torch.nn.Module, cache_attribute: str, pooled: Iterable[Any]
+) -> Iterator[tuple[str, TensorKind, Any]]:
     for name, value in module._parameters.items():
         yield name, "parameter", value
     # Weight processing leaves packed copies and scales in plain attributes.
     for name, value in (*module._buffers.items(), *vars(module).items()):
         for item in value if isinstance(value, list | tuple) else (value,):
-            yield name, "cache" if name == _CACHE_ATTRIBUTE else "buffer", item
+            yield name, "cache" if name == cache_attribute else "buffer", item
+    for tensor in pooled:
+        yield cache_attribute, "cache", tensor
 
 
 class TensorMap:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(
+        self, model: torch.nn.Module, cache_attribute: str = "", pooled_caches: Mapping[str, Any] | None = None
+    ) -> None:
+        """A module keeps its KV cache in `cache_attribute`, or else `pooled_caches` has it under the module's name."""
         found: dict[tuple[int, int], NamedTensor] = {}
         for path, module in model.named_modules(remove_duplicate=False):
-            for attribute, kind, tensor in _held_by(module):
+            pooled = tensors_in((pooled_caches or {}).get(path))
+            for attribute, kind, tensor in _held_by(module, cache_attribute, pooled):
                 if _has_memory(tensor) and tensor.numel():
                     new = NamedTensor((), type(module).__name__, kind, tensor.numel() * tensor.element_size())
                     entry = found.get(span := _address_range(tensor), new)

@@ -1,15 +1,15 @@
-"""`installation DIRECTORY ADAPTER...`, `eager|compiled|graphed DIRECTORY` or `counters DIRECTORY`."""
+"""`installation DIRECTORY HOOK_POINTS_JSON`, `eager|compiled|graphed DIRECTORY` or `counters DIRECTORY`."""
 
 import json
 import sys
 from pathlib import Path
 
 
-def main(task: str, directory: Path, adapters: list[str]) -> object:
+def main(task: str, directory: Path, more: list[str]) -> object:
     if task == "installation":
         from ledgerprobe.probe.selfcheck.installation import describe
 
-        return describe(adapters)
+        return describe(json.loads(more[0]))
     import torch
 
     from ledgerprobe.probe.selfcheck.runs import Trial

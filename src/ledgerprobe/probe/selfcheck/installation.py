@@ -1,9 +1,9 @@
 """What this Python has: packages, a GPU, and the places that each adapter hooks."""
 
 import platform
+from collections.abc import Sequence
 from functools import reduce
 from importlib import import_module, metadata
-from importlib.util import find_spec
 from typing import Any
 
 from ledgerprobe.probe.messages import cause_of
@@ -11,17 +11,17 @@ from ledgerprobe.probe.messages import cause_of
 _PACKAGES = ("torch", "triton", "cuda-bindings", "nvtx", "flashinfer-python")
 
 
-def describe(adapters: list[str]) -> dict[str, Any]:
+def describe(hook_points: dict[str, dict[str, list[str]]]) -> dict[str, Any]:
     found: dict[str, Any] = {"python": platform.python_version(), "gpu": None, "engines": {}}
     found["packages"] = {name: _version_of(name) for name in _PACKAGES}
     if found["packages"]["torch"]:
         import torch
 
         found["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
-    for points in (import_module(name) for adapter in adapters if find_spec(name := f"{adapter}.hook_points")):
-        version = _version_of(points.ENGINE)
-        hooks = {name: _why_absent(places) for name, places in points.HOOKS.items()} if version else {}
-        found["engines"][points.ENGINE] = {"version": version, "hooks": hooks}
+    for distribution, points in hook_points.items():
+        version = _version_of(distribution)
+        hooks = {name: _why_absent(places) for name, places in points.items()} if version else {}
+        found["engines"][distribution] = {"version": version, "hooks": hooks}
     return found
 
 
@@ -32,7 +32,7 @@ def _version_of(package: str) -> str | None:
         return None
 
 
-def _why_absent(places: tuple[str, ...]) -> str | None:
+def _why_absent(places: Sequence[str]) -> str | None:
     """None if the hook is in one of the places where versions keep it."""
     causes = []
     for place in places:

@@ -7,7 +7,7 @@ from ledgerprobe.probe.observe.assembly import Assembly
 from ledgerprobe.store.writer import StreamWriter
 
 MOST_BYTES = 64_000_000
-_SPARES_PER_KEY = 4
+_SPARES_PER_PATH = 4
 
 
 class Archive:
@@ -17,7 +17,7 @@ class Archive:
         self._writer = writer
         self._programs: dict[int, int] = {}
         self._observations: dict[int, int] = {}
-        self._stored: Counter[tuple[int, int | None]] = Counter()  # spares, by key and program
+        self._stored: Counter[tuple[int, int | None]] = Counter()  # spares, by path and program
         self._seen: set[tuple[int, int | None]] = set()
 
     @property
@@ -27,7 +27,7 @@ class Archive:
     def store(
         self,
         assembly: Assembly,
-        key: int,
+        path: int,
         size: tuple[int, ...],
         step_size: tuple[int, int],
         during_startup: bool,
@@ -36,18 +36,18 @@ class Archive:
         """Returns the observation's id. A spare one, which re-checks a known program, is kept only a few times."""
         launches, extents, operands = tuple(assembly.launches), tuple(assembly.extents), tuple(assembly.operands)
         code = hash(launches)
-        identity = hash((key, code, size, step_size, extents, operands, during_startup))
+        identity = hash((path, code, size, step_size, extents, operands, during_startup))
         if identity in self._observations:
             return self._observations[identity]
-        pair = (key, self._programs.get(code))
+        pair = (path, self._programs.get(code))
         if is_spare and pair in self._seen:
-            if self._stored[pair] >= _SPARES_PER_KEY:
+            if self._stored[pair] >= _SPARES_PER_PATH:
                 return None
             self._stored[pair] += 1
         if code not in self._programs:
             self._programs[code] = len(self._programs)
             self._writer.add("program", Program(self._programs[code], launches))
-        self._seen.add((key, self._programs[code]))
+        self._seen.add((path, self._programs[code]))
 
         nodes: dict[Node, int] = {}
         launch_nodes = [
@@ -56,7 +56,7 @@ class Archive:
         ]
         number = self._observations[identity] = len(self._observations)
         observation = Observation(
-            *(number, key, self._programs[code], size, *step_size, extents, operands, during_startup),
+            *(number, path, self._programs[code], size, *step_size, extents, operands, during_startup),
             nodes=tuple(nodes),
             launch_nodes=tuple(launch_nodes),
         )

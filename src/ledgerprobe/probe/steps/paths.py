@@ -1,95 +1,89 @@
-"""Tells which key a pass will have, and afterwards which it had: graphs show only as they are replayed."""
+"""Tells which path a segment run will take, and afterwards which it took: graphs show only as they are replayed."""
 
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, get_args
+from dataclasses import replace
+from typing import get_args
 
 from ledgerprobe.ledger.program import Segment, SegmentPath
-from ledgerprobe.probe.steps.schedule import KeyCoverage
+from ledgerprobe.probe.steps.schedule import PathCoverage
 
 _SEGMENTS = frozenset(get_args(Segment))
-_MOST_KEYS = 2048
+_MOST_PATHS = 2048
 
-Path = tuple[Segment, Hashable, bool, bool, int]  # segment, variant, one token, one request, the length of its size
-
-
-class _Graphed(NamedTuple):
-    path: Path
-    padded_tokens: int
-    graphs: tuple[object, ...]
+# What the host knows of a path beforehand: its segment and variant, whether it has one token, whether it has one
+# request, and how many numbers its size has.
+PathTraits = tuple[Segment, Hashable, bool, bool, int]
 
 
-class Keys:
+class Paths:
     def __init__(self, write: Callable[[str, object], None]) -> None:
         self._write = write
-        self._keys: list[SegmentPath] = []
-        self._eager: dict[Path, KeyCoverage] = {}
-        self._graphed: dict[_Graphed, KeyCoverage] = {}
-        self._latest: dict[tuple[Path, int], KeyCoverage] = {}  # by padded tokens
-        self._eager_from: dict[Path, int] = {}
-        self._twins: dict[Hashable, int] = {}
+        self._paths: list[SegmentPath] = []
+        self._eager: dict[PathTraits, PathCoverage] = {}
+        self._graphed: dict[tuple[PathTraits, int, tuple[object, ...]], PathCoverage] = {}  # padded tokens, graphs
+        self._latest: dict[tuple[PathTraits, int], PathCoverage] = {}  # by padded tokens
+        self._eager_from: dict[PathTraits, int] = {}
+        self._unobserved: dict[Hashable, int] = {}
 
     @property
     def is_full(self) -> bool:
-        return len(self._keys) >= _MOST_KEYS
+        return len(self._paths) >= _MOST_PATHS
 
-    def forget(self) -> None:
-        self._eager.clear()
-        self.forget_graphs()
-
-    def forget_graphs(self) -> None:
+    def forget(self, only_graphs: bool) -> None:
         for table in (self._graphed, self._latest, self._eager_from):
             table.clear()
+        if not only_graphs:
+            self._eager.clear()
 
-    def predict(self, path: Path, padded_tokens: int, has_graphs: bool) -> KeyCoverage | None:
+    def predict(self, traits: PathTraits, padded_tokens: int, has_graphs: bool) -> PathCoverage | None:
         if has_graphs:
-            if coverage := self._latest.get((path, padded_tokens)):
+            if coverage := self._latest.get((traits, padded_tokens)):
                 return coverage
             # Engines capture up to some size, so one below all that ran eagerly may have a graph.
-            if path[0] in ("forward", "draft") and padded_tokens < self._eager_from.get(path, padded_tokens + 1):
+            if traits[0] in ("forward", "draft") and padded_tokens < self._eager_from.get(traits, padded_tokens + 1):
                 return None
-        return self._eager.get(path)
+        return self._eager.get(traits)
 
-    def actual(self, path: Path, padded_tokens: int, graphs: tuple[object, ...]) -> KeyCoverage | None:
-        """None once there are too many keys."""
+    def actual(self, traits: PathTraits, padded_tokens: int, graphs: tuple[object, ...]) -> PathCoverage | None:
+        """None once there are too many paths."""
         if not graphs:
-            if self._latest:
-                self._latest.pop((path, padded_tokens), None)
-            if padded_tokens < self._eager_from.get(path, padded_tokens + 1) and not self.is_full:
-                self._eager_from[path] = padded_tokens
-            if path not in self._eager and not self.is_full:
-                self._eager[path] = KeyCoverage(self._add(path))
-            return self._eager.get(path)
-        identity = _Graphed(path, padded_tokens, graphs)
+            self._latest.pop((traits, padded_tokens), None)
+            if traits not in self._eager:
+                if self.is_full:
+                    return None
+                self._eager[traits] = PathCoverage(self._add(traits))
+            self._eager_from[traits] = min(padded_tokens, self._eager_from.get(traits, padded_tokens))
+            return self._eager[traits]
+        identity = (traits, padded_tokens, graphs)
         if not (coverage := self._graphed.get(identity)):
             if self.is_full:
                 return None
-            coverage = self._graphed[identity] = KeyCoverage(self._add(path, len(graphs), padded_tokens), True)
-        self._latest[path, padded_tokens] = coverage
+            coverage = self._graphed[identity] = PathCoverage(self._add(traits, len(graphs), padded_tokens), True)
+        self._latest[traits, padded_tokens] = coverage
         return coverage
 
-    def unobserved(self, key: int) -> int:
-        """A key like this one that has no observations, so that its passes read as estimated."""
-        if key not in self._twins:
-            self._twins[key] = len(self._keys)
-            self._store(SegmentPath(**{**vars(self._keys[key]), "id": len(self._keys)}))
-        return self._twins[key]
+    def unobserved(self, path: int) -> int:
+        """A path like this one that has no observations, so that its runs read as estimated."""
+        if path not in self._unobserved:
+            self._unobserved[path] = self._store(replace(self._paths[path], id=len(self._paths)))
+        return self._unobserved[path]
 
-    def overflow(self, path: Path) -> int:
-        """One unobserved key for all the variants that found no room."""
-        rest: Path = (path[0], "other variants", *path[2:])
-        if rest not in self._twins:
-            self._twins[rest] = self._add(rest)
-        return self._twins[rest]
+    def overflow(self, traits: PathTraits) -> int:
+        """One unobserved path for all the variants that found no room."""
+        rest: PathTraits = (traits[0], "other variants", *traits[2:])
+        if rest not in self._unobserved:
+            self._unobserved[rest] = self._add(rest)
+        return self._unobserved[rest]
 
-    def _add(self, path: Path, replays: int = 0, padded_tokens: int | None = None) -> int:
-        name, variant, one_token, one_request, _ = path
+    def _add(self, traits: PathTraits, replays: int = 0, padded_tokens: int | None = None) -> int:
+        name, variant, one_token, one_request, _ = traits
         if name not in _SEGMENTS:
             raise ValueError(f"a segment is one of {', '.join(sorted(_SEGMENTS))}, not {name!r}")
         parts = variant if isinstance(variant, tuple) else (variant,)
         label = "irregular" if variant is None else " ".join(filter(None, map(str, parts)))
-        self._store(SegmentPath(len(self._keys), name, label, one_token, one_request, replays, padded_tokens))
-        return len(self._keys) - 1
+        return self._store(SegmentPath(len(self._paths), name, label, one_token, one_request, replays, padded_tokens))
 
-    def _store(self, key: SegmentPath) -> None:
-        self._keys.append(key)
-        self._write("key", key)
+    def _store(self, path: SegmentPath) -> int:
+        self._paths.append(path)
+        self._write("key", path)
+        return path.id

@@ -1,4 +1,4 @@
-"""Decides which passes are observed."""
+"""Decides which segment runs are observed."""
 
 import random
 
@@ -7,13 +7,13 @@ from ledgerprobe.ledger.fit import Span
 _REMEMBERED_SIZES = 1024
 
 
-class KeyCoverage:
-    """What has been seen of one key. It is observed until its sizes follow from a fit that has been checked."""
+class PathCoverage:
+    """What has been seen of one path. It is observed until its sizes follow from a fit that has been checked."""
 
     __slots__ = ("_checked_new_size", "_observations", "_seen", "_span", "id", "is_graphed", "known_sizes", "settled")
 
-    def __init__(self, key_id: int, is_graphed: bool = False) -> None:
-        self.id = key_id
+    def __init__(self, path_id: int, is_graphed: bool = False) -> None:
+        self.id = path_id
         self.is_graphed = is_graphed
         self.settled = False  # any size follows from the fit
         self.known_sizes: set[tuple[int, ...]] = set()

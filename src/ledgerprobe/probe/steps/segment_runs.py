@@ -1,148 +1,189 @@
-"""Takes a step's segments through their lives: which are observed, and what is noted of each."""
+"""Takes a step's segments through their lives: which are observed, and what is noted of each.
+
+Every segment run takes the same way. Its mark, which is all that the adapter said of it, is looked up among those that
+need no observing. Only a mark that is not there, or that replays other graphs than last time, is looked into.
+"""
 
 from collections.abc import Hashable
 from time import perf_counter_ns
 from typing import Any
 
+import torch
+
 from ledgerprobe.ledger.program import Segment
-from ledgerprobe.ledger.step import SegmentRun, StepTemplate
-from ledgerprobe.probe.cuda.graphs import GraphWatch, Owner
+from ledgerprobe.ledger.startup import LateCompile
+from ledgerprobe.ledger.step import SegmentRun
+from ledgerprobe.probe.compiles import CompileWatch
+from ledgerprobe.probe.cuda.graphs import GraphWatch, Reporter
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
 from ledgerprobe.probe.observe.assembly import Assembly
-from ledgerprobe.probe.observe.call_log import CallLog
+from ledgerprobe.probe.observe.call_log import CallLog, Meter
 from ledgerprobe.probe.observe.observer import Observer
+from ledgerprobe.probe.observe.tensors import TensorMap
 from ledgerprobe.probe.steps.archive import Archive
 from ledgerprobe.probe.steps.observation_limit import ObservationLimit
-from ledgerprobe.probe.steps.paths import Keys, Path
-from ledgerprobe.probe.steps.schedule import KeyCoverage
+from ledgerprobe.probe.steps.paths import Paths, PathTraits
+from ledgerprobe.probe.steps.schedule import PathCoverage
 from ledgerprobe.store.writer import StreamWriter
 
-Size = tuple[int, ...]
+_MARKS_KEPT = 16_384
+
+SegmentSize = tuple[int, ...]
+# The segment, its variant and its own size. Then the step's sizes or, beside a size of its own, only whether the step
+# has one request.
+_SegmentMark = tuple[Segment, Hashable, SegmentSize | None, object]
+_Known = tuple[int | SegmentRun, tuple[object, ...]]  # what to note of a run, if it replays these graphs
 
 
-class Passes:
-    def __init__(self, owner: Owner, writer: StreamWriter, budget: ObservationLimit, device: int, audits: bool) -> None:
-        self.keys = Keys(writer.add)
+class SegmentRuns:
+    def __init__(
+        self, probe: Reporter, writer: StreamWriter, limit: ObservationLimit, device: torch.device, audits: bool
+    ) -> None:
         self.observer = Observer()
-        self.graphs = GraphWatch(owner, self.observer, device)
+        self.graphs = GraphWatch(probe, self, self.observer, device.index or 0)
+        self.tensors = TensorMap(torch.nn.Module())
+        self.starting_up = False  # while set, only the forward is observed
+        self.sizes = (0, 0, 0)  # the step's tokens, padded tokens and requests
         self.noted: list[int | SegmentRun] = []
-        self.replayed: list[Any] = []  # in the whole step
         self.recording: CallLog | None = None
-        self.any_observed = False
-        self.all_known = True
-        self.tokens = self.padded_tokens = self.requests = 0
-        self.graph_size = 0  # the padded tokens of a forward that replayed graphs
-        self._owner = owner
-        self._writer = writer
-        self._budget = budget
-        self.audits = audits
+        self._probe = probe
+        self._limit = limit
+        self._on_cpu = device.type == "cpu"
+        self._audits = audits
+        self._paths = Paths(writer.add)
         self._archive = Archive(writer)
+        self._compiles = CompileWatch(self.disturb, self._on_compile_end)
+        self._replayed = self.graphs.replayed
+        self._known: dict[_SegmentMark, _Known] = {}
         self._timing: KernelTiming | None = None
         self._observes_all = False
-        self._open: tuple[Path, Size | None, bool] | None = None  # and whether the budget kept it from being observed
-        self._expected: int | SegmentRun | None = None  # what is noted of a known eager segment, if it replays nothing
+        self._open: _SegmentMark | None = None
+        self._expected: _Known | None = None
+        self._is_skipped = False  # the limit keeps the open segment from being observed
         self._recording_since_ns = 0
 
     def begin_step(self, tokens: int, requests: int, rechecks: bool, timing: KernelTiming | None) -> None:
-        self.tokens = self.padded_tokens = tokens
-        self.requests, self.graph_size = requests, 0
-        self.noted, self.replayed, self.any_observed, self.all_known = [], [], False, True
-        self._timing = timing
-        self._observes_all = (rechecks or self.audits or timing is not None) and not self._owner.starting_up
-        self.graphs.replayed.clear()
+        self.sizes, self.noted, self._timing = (tokens, tokens, requests), [], timing
+        self._observes_all = (rechecks or self._audits or timing is not None) and not self.starting_up
+        self._replayed.clear()
 
-    def pad_to(self, tokens: int) -> None:
+    def pad_to(self, padded_tokens: int) -> None:
         self.end_segment()
-        so_far = (self.padded_tokens, self.requests)
-        self.noted = [SegmentRun(entry, so_far) if isinstance(entry, int) else entry for entry in self.noted]
-        self.padded_tokens = tokens
+        tokens, so_far, requests = self.sizes
+        self.noted = [SegmentRun(run, (so_far, requests)) if isinstance(run, int) else run for run in self.noted]
+        self.sizes = (tokens, padded_tokens, requests)
 
-    def begin_segment(self, name: Segment, variant: Hashable, own_size: Size | None) -> None:
+    def begin_segment(self, name: Segment, variant: Hashable, own_size: SegmentSize | None) -> None:
         self.end_segment()
-        if self._owner.starting_up and name != "forward":
-            return
-        size = (self.padded_tokens, self.requests) if own_size is None else own_size
-        path = (name, variant, size[0] == 1, self.requests == 1, len(size))
-        coverage = self.keys.predict(path, self.padded_tokens, self.graphs.captures > 0)
-        is_new, self._expected = True, None
-        if coverage and variant is not None:
-            is_new = not (coverage.settled or coverage.knows(self._size_for(coverage, own_size)))
-            if not (is_new or self._observes_all or coverage.is_graphed):
-                self._expected = coverage.id if own_size is None else SegmentRun(coverage.id, size)
-        observes = (is_new or self._observes_all) and self._may_observe(name, coverage)
-        self._open = (path, own_size, is_new and not observes)
-        if observes:
-            started_ns = perf_counter_ns()
-            self.recording = self._owner.new_recording(self._timing.meter if self._timing else None)
-            self.observer.start()
-            self.observer.recording = self.recording
-            self._recording_since_ns = perf_counter_ns()
-            self._budget.charge_observing(self._recording_since_ns - started_ns)
+        mark = (name, variant, own_size, self.sizes if own_size is None else self.sizes[2] == 1)
+        self._expected = None if self._observes_all else self._known.get(mark)
+        if self._expected is None:
+            if self.starting_up and name != "forward":
+                return
+            self._observe_if_new(mark)
+        self._open = mark
 
     def end_segment(self) -> None:
-        if self._open is None:
+        mark, self._open = self._open, None
+        if mark is None:
             return
-        (path, own_size, was_skipped), self._open = self._open, None
-        if self._expected is not None and not self.graphs.replayed:
-            self.noted.append(self._expected)
-            return
-        graphs: tuple[Any, ...] = ()
-        if replayed := self.graphs.replayed:
-            graphs = tuple(replayed)
-            self.replayed += graphs
-            replayed.clear()
-            if path[0] == "forward":
-                self.graph_size = self.padded_tokens
-        recording, self.recording = self.recording, None
-        if recording:
-            self.observer.recording = None
-        coverage = self.keys.actual(path, self.padded_tokens, graphs)
-        size = self._size_for(coverage, own_size)
-        if coverage is None or was_skipped:
-            self._budget.skipped += 1
-            self.noted.append(
-                SegmentRun(self.keys.unobserved(coverage.id) if coverage else self.keys.overflow(path), size)
-            )
-        elif recording:
-            self.noted.append(SegmentRun(coverage.id, size, self._store(recording, coverage, size, path[1] is None)))
+        graphs: tuple[object, ...] = ()
+        if self._replayed:
+            graphs = tuple(self._replayed)
+            self._replayed.clear()
+        if (expected := self._expected) and expected[1] == graphs:
+            self.noted.append(expected[0])
         else:
-            self.noted.append(coverage.id if own_size is None and not graphs else SegmentRun(coverage.id, size))
-        if recording or was_skipped or (graphs and not (coverage and coverage.knows(size))):
-            self.all_known = False
+            self.noted.append(self._work_out(mark, graphs))
+
+    def forget(self, only_graphs: bool = False) -> None:
+        """Paths are observed afresh."""
+        self._known.clear()
+        self._paths.forget(only_graphs)
 
     def disturb(self) -> None:
-        self.all_known = False
         if self.recording:
             self.recording.disturbed = True
 
-    def as_estimates(self, outline: StepTemplate) -> StepTemplate:
-        twin = self.keys.unobserved
-        passes = (
-            twin(each) if isinstance(each, int) else SegmentRun(twin(each.key), each.size) for each in outline.passes
-        )
-        return outline._replace(passes=tuple(passes))
+    def close(self) -> None:
+        self._compiles.close()
+        self.graphs.close()
 
-    def _size_for(self, coverage: KeyCoverage | None, own_size: Size | None) -> Size:
-        if own_size is not None:
-            return own_size
-        return (self.tokens if coverage and coverage.is_graphed else self.padded_tokens, self.requests)
+    def new_recording(self, meter: Meter | None) -> CallLog:
+        self._compiles.listen()
+        return CallLog(self.tensors, self._on_cpu, meter)
 
-    def _may_observe(self, name: Segment, coverage: KeyCoverage | None) -> bool:
-        if self.audits or self._owner.starting_up:
+    def on_capture(self, replaces_graph: bool) -> None:
+        self.disturb()
+        self._known.clear()  # a segment that ran eagerly may now have a graph
+        if replaces_graph:
+            self.forget(only_graphs=True)
+
+    def _on_compile_end(self, late: LateCompile) -> None:
+        if self._probe.active and not self.starting_up:
+            self._probe.record("compile", late)
+
+    def _observe_if_new(self, mark: _SegmentMark) -> None:
+        name, variant, own_size, _ = mark
+        coverage = self._paths.predict(self._traits_of(mark), self.sizes[1], self.graphs.captures > 0)
+        is_new = variant is None or not (coverage and coverage.knows(self._size_for(coverage, own_size)))
+        observes = (is_new or self._observes_all) and self._may_observe(name, coverage)
+        self._is_skipped = is_new and not observes
+        if observes:
+            started_ns = perf_counter_ns()
+            self.recording = self.new_recording(self._timing.meter if self._timing else None)
+            self.observer.start()
+            self.observer.recording = self.recording
+            self._recording_since_ns = perf_counter_ns()
+            self._limit.charge(self._recording_since_ns - started_ns)
+
+    def _work_out(self, mark: _SegmentMark, graphs: tuple[Any, ...]) -> int | SegmentRun:
+        """What to note of a run that has ended. Its mark becomes known once its path's observations cover it."""
+        (_, variant, own_size, _), traits = mark, self._traits_of(mark)
+        recording, self.recording = self.recording, None
+        was_skipped, self._is_skipped = self._is_skipped, False
+        if recording:
+            self.observer.recording = None
+        coverage = self._paths.actual(traits, self.sizes[1], graphs)
+        size = self._size_for(coverage, own_size)
+        if coverage is None or was_skipped:
+            self._limit.skipped += 1
+            return SegmentRun(self._paths.unobserved(coverage.id) if coverage else self._paths.overflow(traits), size)
+        run = coverage.id if own_size is None and not graphs else SegmentRun(coverage.id, size)
+        observation = self._store(recording, coverage, size, variant is None) if recording else None
+        if variant is not None and coverage.knows(size):
+            if len(self._known) >= _MARKS_KEPT:
+                self._known.clear()
+            self._known[mark] = (run, graphs)
+        else:
+            self._known.pop(mark, None)
+        return SegmentRun(coverage.id, size, observation) if recording else run
+
+    def _traits_of(self, mark: _SegmentMark) -> PathTraits:
+        name, variant, own_size, _ = mark
+        size = self.sizes[1:] if own_size is None else own_size
+        return name, variant, size[0] == 1, self.sizes[2] == 1, len(size)
+
+    def _size_for(self, coverage: PathCoverage | None, own_size: SegmentSize | None) -> SegmentSize:
+        tokens, padded_tokens, requests = self.sizes
+        return own_size or (tokens if coverage and coverage.is_graphed else padded_tokens, requests)
+
+    def _may_observe(self, name: Segment, coverage: PathCoverage | None) -> bool:
+        if self._audits or self.starting_up:
             return True
-        if self._archive.is_full or (coverage is None and self.keys.is_full):
+        if self._archive.is_full or (coverage is None and self._paths.is_full):
             return False
-        return self._timing is not None or self._budget.allows(name == "forward")
+        return self._timing is not None or self._limit.allows(name == "forward")
 
-    def _store(self, recording: CallLog, coverage: KeyCoverage, size: Size, is_irregular: bool) -> int | None:
-        started_ns, self.any_observed = perf_counter_ns(), True
+    def _store(self, recording: CallLog, coverage: PathCoverage, size: SegmentSize, is_irregular: bool) -> int | None:
+        started_ns = perf_counter_ns()
         if self.observer.error:
             raise self.observer.error
         observation = None
         if not recording.disturbed:
-            is_spare = coverage.knows(size) and not (is_irregular or self.audits or self._timing)
-            step_size, assembly = (self.padded_tokens, self.requests), Assembly(recording.notes())
-            observation = self._archive.store(assembly, coverage.id, size, step_size, self._owner.starting_up, is_spare)
+            is_spare = coverage.knows(size) and not (is_irregular or self._audits or self._timing)
+            assembly = Assembly(recording.notes())
+            observation = self._archive.store(assembly, coverage.id, size, self.sizes[1:], self.starting_up, is_spare)
             coverage.observed_at(size)
             # Graphs alone are the same at every size that they serve.
             coverage.settled |= bool(assembly.replays) and all(each.graph is not None for each in assembly.launches)
@@ -150,5 +191,5 @@ class Passes:
                 self._timing.note(observation, [recording.readings[call] for call in assembly.calls])
         # The engine's own Python between launches cannot be told from ours, so this is an upper bound.
         watching_ns = 0 if recording.disturbed else started_ns - self._recording_since_ns - recording.engine_ns
-        self._budget.charge_observing(perf_counter_ns() - started_ns, max(watching_ns, 0))
+        self._limit.charge(perf_counter_ns() - started_ns, max(watching_ns, 0))
         return observation

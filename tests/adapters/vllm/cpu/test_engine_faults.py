@@ -28,8 +28,8 @@ def tokens(one_at_a_time):
 
 def test_an_exception_in_any_hook_of_a_step_only_turns_the_probe_off(one_at_a_time, tokens):
     results = dict(one_at_a_time.results[0]["output"])
-    assert results.pop("none") == results.pop("none over the limit") == [tokens, False, 0]
-    assert {"StepHooks.begin", "StepHooks.end", "Repeats.finish", "Recording.add", "Batch.glance"} <= results.keys()
+    assert results.pop("none") == [tokens, False, 0]
+    assert {"RunnerHooks._begin", "RunnerHooks._end", "CallLog.add", "HeldRequests.admit"} <= results.keys()
     assert results == {name: [tokens, True, 0] for name in results}
     warnings = " ".join(report(one_at_a_time.run)["warnings"])
     assert [name for name in results if warnings.count(f"injected into {name})") != 1] == []

@@ -1,4 +1,4 @@
-"""One varied workload on a compiled model: with no probe, by default, audited, and over the probe's limit."""
+"""One varied workload on a compiled model: with no probe, by default, and audited."""
 
 import pytest
 
@@ -7,7 +7,6 @@ from ledgerprobe.store.reader import read_run
 
 pytestmark = pytest.mark.engine
 PROBED = ["default", "audit"]
-TWICE = {"workload": "over_the_limit:varied_twice"}
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +24,6 @@ def sessions(models, cpu_forks, tmp_path_factory):
         "bare": cpu_forks.run(directory / "bare", [engine], caches=caches, probed=False),
         "default": cpu_forks.run(directory / "default", [engine], caches=caches),
         "audit": cpu_forks.run(directory / "audit", [engine], caches=caches, env=audit),
-        "over-the-limit": cpu_forks.run(directory / "over", [{**engine, **TWICE}], caches=caches),
         "bare-warm": cpu_forks.run(directory / "bare-warm", [engine], caches=caches, probed=False),
         "other-traffic": cpu_forks.run(directory / "other", [{**engine, "workload": "batch"}], caches=caches),
     }
@@ -91,12 +89,6 @@ def test_the_modes_agree_exactly_up_to_the_sampler(ledgers):
     assert figures(ledgers[0]) == figures(ledgers[1])
 
 
-def test_the_modes_agree_on_the_total_context_of_decode_steps(sessions):
-    """The audit reads each from the scheduler. The default works out those of repeated steps."""
-    default, audit = (read_run([sessions[mode].run]).ranks[0].phases["decode"] for mode in PROBED)
-    assert (default.count, default.context_tokens) == (audit.count, audit.context_tokens)
-
-
 def test_the_modes_agree_on_the_sampler_and_the_totals(ledgers):
     default, audit = (select(document["rows"], "sampler") for document in ledgers)
     assert total(default, "kernels") == total(audit, "kernels")
@@ -114,22 +106,3 @@ def test_one_engine_under_different_traffic_passes_the_gate(sessions):
     document = diff(*runs, "--fail-on", "kernels", "--fail-on", "bytes=0")
     assert (document["same_kernels"], document["changes"]) == (True, [])
     assert [step["phase"] for step in document["ranks"][0]["steps"]] == ["decode", "prefill"]
-
-
-def test_over_its_limit_the_probe_keeps_tokens_and_sizes_and_marks_the_rest_estimated(sessions, ledgers):
-    session, once = sessions["over-the-limit"], ledgers[0]
-    tokens = sessions["bare"].results[0]["output"]["tokens"]
-    assert [each["tokens"] for each in session.results[0]["output"]] == [tokens, tokens]
-    (log,), (audited,) = (read_run([each.run]).ranks for each in (session, sessions["audit"]))
-    for phase, tally in audited.phases.items():
-        for size in ("count", "tokens", "padded_tokens", "requests", "context_tokens", "context_pairs"):
-            assert getattr(log.phases[phase], size) == getattr(tally, size) + getattr(tally, size)
-
-    twice = report(session.run)
-    estimated = twice["ranks"][0]["overhead"]["estimated_steps"]
-    assert estimated > total(once["phases"], "steps") / 2
-    assert any(f"only the sizes of {estimated} of" in warning for warning in twice["warnings"])
-    assert set(twice["totals"]["basis"].values()) == {"estimated"}
-    for column in ("kernels", *BYTE_COLUMNS, "flops"):
-        in_layers = [total([row for row in each["rows"] if row["layer"] is not None], column) for each in (once, twice)]
-        assert in_layers[1] == 2 * in_layers[0]

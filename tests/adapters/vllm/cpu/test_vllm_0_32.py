@@ -51,7 +51,6 @@ def eager(old_forks, llama, tmp_path_factory):
         "single": {},
         "batch": {"workload": "batch"},
         "audited": {"workload": "batch"},
-        "over-the-limit": {"workload": "over_the_limit:batch_twice"},
         "ngram": {
             "workload": "repetitive",
             "speculative_config": {"method": "ngram", "prompt_lookup_min": 1, **drafts},
@@ -115,16 +114,6 @@ def test_the_ledger_follows_the_config(eager, compiled, start):
     assert total(select(rows, "sampler"), "kernels") >= 1
     assert not select(rows, "other")
     assert {basis for row in rows for basis in row["basis"].values()} == {"operators", "operands"}
-
-
-def test_over_its_limit_the_probe_estimates_the_same_weights_and_cache(eager):
-    once, twice = (report(eager[name][0]) for name in ("batch", "over-the-limit"))
-    assert eager["over-the-limit"][1] == [eager["batch"][1]] * 2
-    assert twice["ranks"][0]["overhead"]["estimated_steps"] > 0
-    for size in ("steps", "tokens", "requests", "context_tokens"):
-        assert total(twice["phases"], size) == 2 * total(once["phases"], size)
-    for column in ("weight_bytes", "kv_bytes"):
-        assert twice["totals"][column] == 2 * once["totals"][column]
 
 
 def test_counting_gives_what_observing_every_step_does(eager):

@@ -7,7 +7,7 @@ from huggingface_hub import snapshot_download
 
 from engine_runs import SMOL, UNFUSED
 from helpers import checked_json, diff, ledgerprobe, report, select, total
-from ledgerprobe.emulator.caches import COMPILE_CACHES
+from ledgerprobe.emulator.caches import compile_caches
 from starts import offline
 
 pytestmark = pytest.mark.engine
@@ -28,7 +28,7 @@ def served(smol, tmp_path_factory):
     """Holds the starts, the verdict, the device's logs, and the user's home with every cache in it."""
     directory = tmp_path_factory.mktemp("served")
     (home := directory / "home").mkdir()
-    users_caches = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", **dict.fromkeys(COMPILE_CACHES, home)}
+    users_caches = {"HOME": home, "XDG_CACHE_HOME": home / ".cache", **dict.fromkeys(compile_caches(), home)}
     offline(
         *(directory, *THEN_LIST_SERVERS),
         *("ledgerprobe", "warm-cold", "--emulate", "H100", "-o", "starts", "--repeats", 1, "--format", "json", "--"),

@@ -1,17 +1,21 @@
 """Reads the emulated GPU's own log of launches, which the probe's counts are held against."""
 
 from collections import Counter
+from itertools import takewhile
 
 
 def served_lines(directory):
     """By rank, the fields of each line between the marks `serving` and `served`."""
-    ranks = {}
+    return {rank: list(lines) for rank, lines in stream_served_lines(directory)}
+
+
+def stream_served_lines(directory):
+    """The same as pairs, whose lines must be read in turn. A busy server's log has millions."""
     for path in directory.glob("device.*"):
-        lines = [line.split("\t") for line in path.read_text().splitlines()]
-        marks = {fields[0]: at for at, fields in enumerate(lines)}
-        if "serving" in marks:
-            ranks[int(lines[marks["serving"]][1])] = lines[marks["serving"] + 1 : marks["served"]]
-    return ranks
+        with path.open() as log:
+            lines = (line.rstrip("\n").split("\t") for line in log)
+            if mark := next((fields for fields in lines if fields[0] == "serving"), None):
+                yield int(mark[1]), takewhile(lambda fields: fields[0] != "served", lines)
 
 
 def counts(lines):

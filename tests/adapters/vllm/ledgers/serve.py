@@ -1,6 +1,10 @@
-"""serve.py ENGINE_JSON: stock vLLM serves a fixed workload with the model in the working directory."""
+"""serve.py ENGINE_JSON BUSY_STEPS: stock vLLM serves with the model in the working directory.
+
+The workload is a short fixed one, or else that many steps of a busy server.
+"""
 
 import json
+import random
 import resource
 import sys
 from pathlib import Path
@@ -31,6 +35,14 @@ WORKLOAD = [
     ([20, 3000], 12, GREEDY),
     ([700, 5], 6, {"temperature": 0.8, "top_p": 0.9, "logprobs": 2}),
 ]
+BUSY = {"max_num_seqs": 32, "max_num_batched_tokens": 512}
+MIXED_SAMPLING = [
+    *[GREEDY] * 20,
+    *[{"temperature": 0.7, "top_p": 0.9}] * 3,
+    {"temperature": 1, "top_k": 40},
+    {"temperature": 0.7, "frequency_penalty": 0.5},
+    {"temperature": 0, "logprobs": 2},
+]
 
 
 def adapter(rank):
@@ -58,14 +70,34 @@ def serve(llm, lora):
     return answers
 
 
+def serve_busily(engine, lora, steps):
+    """Requests come and go. Some share a prefix, some are cut into chunks, and some use the adapter."""
+    choose, prefix, arrivals = random.Random(0), list(range(3, 203)), 0
+    for step in range(steps):
+        load = (32, 32, 12, 3)[step // 100 % 4]
+        for _ in range(load - engine.get_num_unfinished_requests()):
+            length = choose.randrange(600, 1500) if choose.random() < 0.02 else choose.randrange(5, 80)
+            prompt = prefix * (choose.random() < 0.3) + choose.choices(range(3, 900), k=length)
+            sampling, new_tokens = choose.choice(MIXED_SAMPLING), choose.randrange(5, 80)
+            params = SamplingParams(max_tokens=new_tokens, ignore_eos=True, detokenize=False, **sampling)
+            arrivals += 1
+            own_lora = lora if choose.random() < 0.3 else None
+            engine.add_request(str(arrivals), {"prompt_token_ids": prompt}, params, lora_request=own_lora)
+        engine.step()
+    while engine.has_unfinished_requests():
+        engine.step()
+    return []
+
+
 if __name__ == "__main__":
-    arguments = DEFAULTS | json.loads(sys.argv[1])
+    busy_steps = int(sys.argv[2])
+    arguments = DEFAULTS | (BUSY if busy_steps else {}) | json.loads(sys.argv[1])
     llm = LLM("model", **arguments)
     lora = adapter(arguments["max_lora_rank"]) if arguments.get("enable_lora") else None
     if lora:
         llm.llm_engine.add_lora(lora)
     llm.collective_rpc("mark", args=("serving",))
-    answers = serve(llm, lora)
+    answers = serve_busily(llm.llm_engine, lora, busy_steps) if busy_steps else serve(llm, lora)
     llm.collective_rpc("mark", args=("served",))
     llm.llm_engine.engine_core.shutdown()
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from cases import EAGLE_DRAFTER
-from device_log import counts, served_lines
+from device_log import counts, stream_served_lines
 from helpers import BIN, ROOT, clean_environment
 
 HERE = Path(__file__).parent
@@ -42,14 +42,14 @@ def offline(directory, *command, env=None):
     return log.read_text()
 
 
-def start(case, directory, probed=True):
+def start(case, directory, probed=True, busy_steps=0, options=()):
     """Leaves the run, the device's log and the workload's results in the directory."""
     write_model(directory / "model", case.config)
     write_model(directory / "drafter", EAGLE_DRAFTER)
-    engine = (BIN / "python", HERE / "serve.py", json.dumps(case.engine))
-    command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", "--")
+    engine = (BIN / "python", HERE / "serve.py", json.dumps(case.engine), busy_steps)
+    command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", *options, "--")
     without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN")
     offline(directory, *command, *without_probe, *engine, env={"VLLM_ENABLE_V1_MULTIPROCESSING": 0, **case.env})
-    by_rank = [counts(lines) for _, lines in sorted(served_lines(directory).items())]
-    (directory / "counts.json").write_text(json.dumps(by_rank))
+    by_rank = {rank: counts(lines) for rank, lines in stream_served_lines(directory)}
+    (directory / "counts.json").write_text(json.dumps([by_rank[rank] for rank in sorted(by_rank)]))
     return directory

@@ -4,7 +4,6 @@ import inspect
 from functools import wraps
 
 import torch
-from over_the_limit import spend_all
 
 import __main__ as engines
 from ledgerprobe import Probe
@@ -12,30 +11,15 @@ from ledgerprobe.probe.observe.call_log import CallLog
 from ledgerprobe.probe.observe.direct_calls import DirectCalls
 from ledgerprobe.probe.observe.operators import Operator
 from ledgerprobe.probe.steps.archive import Archive
-from ledgerprobe.probe.steps.glances import Glances
-from ledgerprobe.probe.steps.paths import Keys
-from ledgerprobe.probe.steps.repeats import Repeats
-from ledgerprobe.probe.steps.segment_runs import Passes
+from ledgerprobe.probe.steps.paths import Paths
+from ledgerprobe.probe.steps.segment_runs import SegmentRuns
 from ledgerprobe_vllm.compile_cache.watch import CacheWatch
-from ledgerprobe_vllm.steps.batch import HeldRequests
 from ledgerprobe_vllm.steps.hooks import RunnerHooks
+from ledgerprobe_vllm.steps.sampling import HeldRequests
 from ledgerprobe_vllm.worker import WorkerHooks
 
-# These put hooks in place, are the guard itself, or run on the writer's thread.
-_SPARED = {
-    "_around",
-    "_safely",
-    "turn_off",
-    "warn",
-    "record",
-    "Glances.predict",
-    "Repeats.forbid",
-    "_gauges",
-    "_overhead",
-    "_settle",
-    "complete",
-    "watch_captures",
-}
+# These are the guard itself, or run on the writer's thread.
+_SPARED = {"_safely", "_fail", "turn_off", "warn", "record", "_gauges"}
 failing, called, probes = set(), set(), []
 
 
@@ -63,7 +47,7 @@ def _arm(*classes):
 
 
 def while_serving():
-    _arm(RunnerHooks, HeldRequests, Probe, Passes, Keys, Archive, CallLog, Operator, DirectCalls, Repeats, Glances)
+    _arm(RunnerHooks, HeldRequests, Probe, SegmentRuns, Paths, Archive, CallLog, Operator, DirectCalls)
 
 
 def from_the_start():
@@ -80,28 +64,20 @@ def while_compiling():
 def one_at_a_time(llm):
     """For each function that serving calls: the tokens, whether the probe went off, and the modes left behind."""
 
-    def turn_on_again():
+    def serve(*names):
         probes[0].drop_step()
-        probes[0].active, probes[0]._passes.observer.error = True, None
-        probes[0]._passes.keys.forget()
-        probes[0].repeats.glances._spells = -1  # so that the next one takes new patterns
-
-    def serve(is_over_the_limit, *names):
-        turn_on_again()
-        if is_over_the_limit:
-            spend_all(probes[0])
+        probes[0].active, probes[0]._runs.observer.error = True, None
+        probes[0]._runs.forget()
         called.clear()
         failing.update(names)
         return briefly(llm)
 
-    results = {}
-    for unharmed, is_over_the_limit in (("none", False), ("none over the limit", True)):
-        results[unharmed] = [serve(is_over_the_limit), not probes[0].active, 0]
-        for name in sorted(called - results.keys()):
-            tokens = serve(is_over_the_limit, name)
-            failing.clear()
-            engines.generate(llm, [3], 2)
-            results[name] = [tokens, not probes[0].active, torch._C._len_torch_dispatch_stack()]
+    results = {"none": [serve(), not probes[0].active, 0]}
+    for name in sorted(called):
+        tokens = serve(name)
+        failing.clear()
+        engines.generate(llm, [3], 2)
+        results[name] = [tokens, not probes[0].active, torch._C._len_torch_dispatch_stack()]
     return results
 
 

@@ -1,5 +1,6 @@
 """Things that befall a real engine while it serves."""
 
+import gc
 import os
 import shutil
 import signal
@@ -8,11 +9,17 @@ from pathlib import Path
 
 import torch
 from failing_hooks import briefly
-from over_the_limit import the_probe
 
 import __main__ as engines
+from ledgerprobe import Probe
 from ledgerprobe.probe.observe.call_log import CallLog
 from ledgerprobe.store.writer import FLUSH_SECONDS
+
+
+def the_probe():
+    gc.unfreeze()  # vLLM hides its objects from the collector
+    (probe,) = (each for each in gc.get_objects() if type(each) is Probe and each.active)
+    return probe
 
 
 def _served_around(llm, mishap):

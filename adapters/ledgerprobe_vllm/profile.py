@@ -1,0 +1,88 @@
+"""What ledgerprobe knows of vLLM outside the engine's process."""
+
+from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern
+from ledgerprobe_vllm import libraries
+
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_RUNNERS = ("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "vllm.v1.worker.gpu_model_runner:GPUModelRunner")
+_WORKER_METHODS = ("load_model", "compile_or_warm_up_model", "execute_model", "sample_tokens", "execute_dummy_batch")
+_COMPILE = Remedy("drop --enforce-eager, so that torch.compile fuses it", {"enforce_eager": "False"})
+
+
+def _fusion(name: str, remark: str = "") -> Remedy:
+    return Remedy(f"-cc.pass_config.{name}=true{remark}", {f"fusion.{name}": "True"})
+
+
+def _profile_request(prefix: str, most_steps: int) -> dict[str, object]:
+    # Shapes give bytes. Python's stacks are never read, and slow the server.
+    profiler = {"record_shapes": True, "with_stack": False}
+    return {"profile_prefix": prefix, "max_iterations": most_steps, "profiler_kwargs": profiler}
+
+
+def _with_squares(prefilling: int, tokens: int, products: int, decoding: int, decoded: int) -> Batch:
+    batch = Batch.of_requests(prefilling, tokens, decoding, decoded)
+    is_fresh_prompt = (prefilling, decoding, products) == (1, 0, tokens * tokens)
+    return batch._replace(context_tokens=tokens, context_pairs=(products + tokens) // 2) if is_fresh_prompt else batch
+
+
+PROFILE = EngineProfile(
+    name="vllm",
+    title="vLLM",
+    installers={"vllm.v1.worker.worker_base": "ledgerprobe_vllm:install"},
+    kv_cache_attribute="kv_cache",
+    library_calls=libraries.CALLS,
+    table_operators=libraries.TABLE_OPERATORS,
+    distribution="vllm",
+    hook_points={
+        **{method: [f"{_WORKER}.{method}"] for method in _WORKER_METHODS},
+        "forward context": ["vllm.forward_context:override_forward_context"],
+        "graph capture": [f"{runner}.capture_model" for runner in _RUNNERS],
+        "full graphs": ["vllm.v1.worker.gpu.cudagraph_utils:CudaGraphManager.run_fullgraph"],
+        "cache loads": ["vllm.compilation.decorators:_try_load_aot_compiled_fn"],
+        "compiles": ["vllm.compilation.decorators:monitor_torch_compile"],
+    },
+    server=ServerProfile(
+        command=r"(^| )vllm serve( |$)|api_server( |$)",
+        api_key_variable="VLLM_API_KEY",
+        owner="vllm",
+        how_to_enable_profiling=(
+            "start vLLM with --profiler-config.profiler=torch --profiler-config.torch_profiler_dir=DIR"
+        ),
+        trace_directory_option=r"torch[-_]profiler[-_]dir",
+        profile_request=_profile_request,
+        frontend_trace="async_llm",
+    ),
+    compile_caches={"VLLM_CACHE_ROOT": "vllm"},
+    emulator_variables={
+        "VLLM_NO_USAGE_STATS": "1",  # or else it would report a GPU that is not there
+        "VLLM_NCCL_SO_PATH": "{library}",
+        "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": None,  # which leaves that cache inside VLLM_CACHE_ROOT
+    },
+    step_marks=[
+        StepMarkPattern(r"execute_context_{n}\({n}_{n}\)_generation_{n}\({n}\)", _with_squares),
+        StepMarkPattern(r"execute_context_{n}\({n}\)_generation_{n}\({n}\)", Batch.of_requests),
+        StepMarkPattern(r"execute_new_{n}_cached_{n}", lambda new, cached: Batch.of_requests(new, None, cached)),
+    ],
+    any_step_mark=r"execute_\D*\d",
+    operator_namespaces=["vllm"],
+    operator_kernels=libraries.OPERATOR_KERNELS,
+    remedies={
+        "no_graphs": [
+            Remedy("drop --enforce-eager; --max-cudagraph-capture-size must hold the step", {"enforce_eager": "False"}),
+            Remedy("-cc.cudagraph_mode=FULL_AND_PIECEWISE", {"cudagraph_mode": "FULL_AND_PIECEWISE"}),
+            Remedy("raise --max-cudagraph-capture-size to hold the step"),
+        ],
+        "host": [Remedy("--async-scheduling", {"async_scheduling": "True"})],
+        "norm": [_COMPILE, Remedy("-cc.custom_ops+=+rms_norm")],
+        "residual": [_COMPILE],
+        "uncommon_function": [_COMPILE],
+        "activation": [_COMPILE, Remedy("-cc.custom_ops+=+silu_and_mul")],
+        "rope": [_COMPILE, Remedy("-cc.custom_ops+=+rotary_embedding")],
+        "qk_norm": [_COMPILE, _fusion("enable_qk_norm_rope_fusion")],
+        "kv_write": [_fusion("fuse_rope_kvcache", ", on ROCm only")],
+        "sorting_sampler": [Remedy("VLLM_USE_FLASHINFER_SAMPLER=1, for requests without a seed")],
+        "separate_quant": [_COMPILE, _fusion("fuse_norm_quant"), _fusion("fuse_act_quant")],
+        "separate_all_reduce": [_fusion("fuse_allreduce_rms", ", without --enforce-eager")],
+        "padding": [Remedy("--cudagraph-capture-sizes, with the batch sizes that you serve")],
+    },
+)

@@ -1,0 +1,17 @@
+"""What any engine's process needs on the emulated GPU."""
+
+import json
+import os
+
+from ledgerprobe.probe import settings
+
+
+def prepare_emulated_process() -> None:
+    """Call it before the engine loads its model. It changes the engine, with or without the probe."""
+    import torch
+
+    # A script may have named its own caches since the launcher named ours.
+    os.environ.update(json.loads(os.environ[settings.EMULATOR_CACHES]))
+    # cuDNN links CUDA's runtime statically, and so cannot start. Encoders then take PyTorch's own kernels.
+    torch.backends.cudnn.enabled = False
+    torch.backends.cuda.enable_cudnn_sdp(False)

@@ -1,0 +1,42 @@
+"""Changing batches, chunked prompts, prefix hits and mixed sampling, on stock vLLM on the emulated GPU."""
+
+import json
+from functools import cache
+
+import pytest
+
+from cases import CASES, fresh_start
+from helpers import BYTE_COLUMNS, report, select, total
+from starts import start
+
+STEPS = 1200
+
+
+@pytest.fixture(scope="module")
+def busy(tmp_path_factory):
+    return cache(lambda case, *options: start(CASES[case], tmp_path_factory.mktemp(case), True, STEPS, options))
+
+
+@pytest.mark.parametrize("case", map(fresh_start, ("dense", "lora", "drafts")))
+def test_no_step_is_guessed_and_counts_equal_the_devices(busy, case):
+    document, (logged,) = report(busy(case) / "run"), json.loads((busy(case) / "counts.json").read_text())
+    in_all = {column: sum(phase[column] for phase in logged.values()) for column in logged["decode"]}
+    overhead = document["ranks"][0]["overhead"]
+    assert (overhead["estimated_steps"], overhead["skipped_observations"]) == (0, 0)
+    assert total(document["phases"], "steps") == in_all["steps"] > STEPS
+    assert document["totals"]["graph_kernels"] == in_all["graph_kernels"]
+    for column in ("kernels", "copies"):
+        assert document["totals"][column] == pytest.approx(in_all[column], rel=0.005)
+
+
+@pytest.mark.engine
+@pytest.mark.matrix
+def test_counting_gives_what_observing_every_step_does(busy):
+    counted, audited = report(busy("dense") / "run"), report(busy("dense", "--observe", "every-step") / "run")
+    assert total(counted["phases"], "observed_steps") < total(audited["phases"], "observed_steps") / 2
+    for layer in range(CASES["dense"].config["num_hidden_layers"]):
+        for column in ("kernels", "flops", *BYTE_COLUMNS):
+            ours, theirs = (total(select(each["rows"], layer=layer), column) for each in (counted, audited))
+            assert ours == theirs
+    for column in ("kernels", "copies", "flops", *BYTE_COLUMNS):
+        assert counted["totals"][column] == pytest.approx(audited["totals"][column], rel=0.005)
