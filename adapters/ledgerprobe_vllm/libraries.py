@@ -53,10 +53,16 @@ def _fused_all_reduce(call: OperatorCall) -> DeviceWork:
     return DeviceWork(1, has_more=call.extents[0].elements * call.operands[0].item_bytes > _ALWAYS_ONE_SHOT_BYTES)
 
 
+def _custom_all_reduce(_call: OperatorCall) -> DeviceWork:
+    """Outside a graph it first copies its input to a buffer that the ranks share."""
+    return DeviceWork(1, 1)
+
+
 # These follow vLLM 0.35. Tests hold them against the emulated GPU's log.
 OPERATOR_KERNELS = {
     "_vllm_fa3_C::fwd": _flash_attention_3,
     "_vllm_fa2_C::varlen_fwd": _flash_attention_2,
     "_moe_C::moe_align_block_size": _align_experts,
     "vllm::flashinfer_trtllm_fused_allreduce_norm": _fused_all_reduce,
+    "_C_custom_ar::all_reduce": _custom_all_reduce,
 }

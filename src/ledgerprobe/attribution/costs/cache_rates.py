@@ -4,9 +4,9 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from ledgerprobe.attribution.live.model_index import ModelIndex
-from ledgerprobe.attribution.live.placement import Place
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.rules import operators as rules
+from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import CacheLayer
 from ledgerprobe.ledger.program import Extent, Launch
 from ledgerprobe.ledger.step import NO_WINDOW
@@ -40,7 +40,7 @@ class CacheCharges:
 
     def rates_of(self, launch: Launch, extents: Sequence[Extent], place: Place) -> CacheRates:
         model, terms = self._model, place.terms
-        is_attention = "attention" in terms and "attention" in rules.operator_terms(launch.name)
+        is_attention = "attention" in terms and rules.is_attention(launch.name)
         # One that both writes and reads the cache may be told of neither.
         keeps_cache = {"kv_write", "attention"} <= set(terms)
         cache = model.cache_of(launch) or (model.attention_of(place.layer) if keeps_cache else None)

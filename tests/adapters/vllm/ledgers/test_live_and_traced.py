@@ -3,9 +3,9 @@
 import math
 
 from cases import for_cases
-from ledgerprobe.attribution.costs.shapes import call_cost
-from ledgerprobe.attribution.live.ledger import RankLedger
+from ledgerprobe.attribution.live.counting import LaunchCounter
 from ledgerprobe.attribution.rules.kernels import KernelRules
+from ledgerprobe.attribution.traced.arguments import call_cost
 from ledgerprobe.ledger.program import COMBO
 from ledgerprobe.ledger.trace import Activity, Argument
 from ledgerprobe.store.reader import read_run
@@ -19,7 +19,7 @@ def decode_launches(directory):
     observation = next(
         o for o in log.observations.values() if log.keys[o.key].variant.startswith("decode FULL") and o.nodes
     )
-    placed = RankLedger(log).placed(observation)
+    placed = LaunchCounter(log).placed(observation)
     sizes, costs = observation.extents_by_launch(placed.program), placed.costs(observation)
     for index, (launch, extents) in enumerate(zip(placed.launches, sizes, strict=True)):
         kernels = [node.name for node in observation.nodes_of(index) if node.kind == "kernel"]
@@ -52,7 +52,10 @@ def test_a_call_whose_shapes_a_trace_records_costs_the_same(directory):
         if launch.kind == "library" or in_place or not all(extent.elements for _, extent in given):
             continue
         arguments = tuple(Argument(o.dtype, o.item_bytes, e.shape, math.prod(e.shape)) for o, e in given)
-        call = Activity("", "kernel", operators=(launch.name.removesuffix(COMBO),), arguments=arguments)
+        operator = launch.name.removesuffix(COMBO)
+        if operator == "aten::linear" and len(arguments) == 2:  # a trace has the product that it calls
+            operator, arguments = "aten::mm", (arguments[0], arguments[1]._replace(shape=arguments[1].shape[::-1]))
+        call = Activity("", "kernel", operators=(operator,), arguments=arguments)
         if traced := call_cost(call, terms):
             assert (traced.weight_bytes, traced.activation_bytes) == live[:2], launch.name
             assert traced.flops in (None, live.flops)
