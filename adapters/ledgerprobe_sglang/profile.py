@@ -1,5 +1,7 @@
 """What ledgerprobe knows of SGLang outside the engine's process."""
 
+from pathlib import Path
+
 from ledgerprobe.adapter import Batch, EngineProfile, Remedy, StepMarkPattern
 
 PROFILE = EngineProfile(
@@ -20,6 +22,7 @@ PROFILE = EngineProfile(
     ],
     any_step_mark=r"step\[",
     operator_namespaces=["sglang", "sgl_kernel"],
+    rules=Path(__file__).with_name("rules.toml"),
     remedies={
         "no_graphs": [Remedy("drop --disable-cuda-graph; --cuda-graph-max-bs must hold the batch")],
         "host": [Remedy("drop --disable-overlap-schedule, if it is set")],

@@ -1,5 +1,7 @@
 """What ledgerprobe knows of vLLM outside the engine's process."""
 
+from pathlib import Path
+
 from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern
 from ledgerprobe_vllm import libraries
 
@@ -65,6 +67,7 @@ PROFILE = EngineProfile(
     ],
     any_step_mark=r"execute_\D*\d",
     operator_namespaces=["vllm"],
+    rules=Path(__file__).with_name("rules.toml"),
     operator_kernels=libraries.OPERATOR_KERNELS,
     remedies={
         "no_graphs": [

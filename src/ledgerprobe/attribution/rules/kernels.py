@@ -7,7 +7,6 @@ from typing import NamedTuple
 import msgspec
 
 from ledgerprobe.attribution.rules.table import RULES, NameRule
-from ledgerprobe.ledger.figures import TERMS
 
 _RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
@@ -30,9 +29,7 @@ class KernelRules:
         try:
             users = msgspec.toml.decode(users_toml, type=_UserRules).kernels
             for rule in users:
-                re.compile(rule.name), re.compile(rule.template)
-                if unknown := rule.terms - set(TERMS):
-                    raise ValueError(f"{min(unknown)!r} is not a term; the terms are {', '.join(TERMS)}")
+                rule.check()
         except (msgspec.DecodeError, re.error, RecursionError) as error:
             raise ValueError(str(error)) from error
         self._users = users

@@ -1,9 +1,15 @@
-"""Loads rules.toml, which explains each field."""
+"""Loads rules.toml, which explains each field, and the rules of each adapter."""
 
+import re
+import sys
 from importlib.resources import files
+from pathlib import Path
 from typing import Literal
 
 import msgspec
+
+from ledgerprobe.engines import installed_profiles
+from ledgerprobe.ledger.figures import TERMS
 
 Touch = Literal[
     "all", "none", "read", "written", "output", "gathered", "rows", "filled_rows", "scattered", "tokens", "requests"
@@ -15,6 +21,12 @@ class NameRule(msgspec.Struct, forbid_unknown_fields=True):
     template: str = ""
     terms: frozenset[str] = frozenset()
     shape: str = ""
+
+    def check(self) -> None:
+        """For rules from elsewhere. Raises re.error or ValueError."""
+        re.compile(self.name), re.compile(self.template)
+        if unknown := self.terms - set(TERMS):
+            raise ValueError(f"{min(unknown)!r} is not a term; the terms are {', '.join(TERMS)}")
 
 
 class _OperandRule(msgspec.Struct, forbid_unknown_fields=True):
@@ -68,4 +80,34 @@ class _RuleTable(msgspec.Struct, forbid_unknown_fields=True):
     operands: list[_OperandRule]
 
 
-RULES = msgspec.toml.decode(files(__package__).joinpath("rules.toml").read_bytes(), type=_RuleTable)
+class _AdaptersRules(msgspec.Struct, forbid_unknown_fields=True):
+    kernels: list[NameRule] = []
+    signatures: list[OperatorSignature] = []
+    tensors: list[NameRule] = []
+    operands: list[_OperandRule] = []
+
+
+def _read_adapters_rules(path: Path) -> _AdaptersRules:
+    try:
+        rules = msgspec.toml.decode(path.read_bytes(), type=_AdaptersRules)
+        for rule in (*rules.kernels, *rules.tensors):
+            rule.check()
+        of_operands = (pattern for rule in rules.operands for pattern in (rule.name, rule.argument))
+        for pattern in (*of_operands, *(rule.operator for rule in rules.signatures)):
+            re.compile(pattern)
+    except (OSError, ValueError, msgspec.DecodeError, re.error) as error:
+        print(f"ledgerprobe: the rules in {path} are left out: {error}", file=sys.stderr)
+        return _AdaptersRules()
+    return rules
+
+
+def _load_table() -> _RuleTable:
+    """Every adapter's rules hold for every run, since a recording need not say which engine made it."""
+    table = msgspec.toml.decode(files(__package__).joinpath("rules.toml").read_bytes(), type=_RuleTable)
+    for path in reversed([profile.rules for profile in installed_profiles() if profile.rules]):
+        for name, rules in msgspec.structs.asdict(_read_adapters_rules(path)).items():
+            getattr(table, name)[:0] = rules
+    return table
+
+
+RULES = _load_table()
