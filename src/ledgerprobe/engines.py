@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ledgerprobe.ledger.program import Extent, Operand
 from ledgerprobe.ledger.trace import Batch
 
-ENTRY_POINT_GROUP = "ledgerprobe.adapters"
+ENTRY_POINT_GROUP = "ledgerprobe.engines"
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,13 +10,15 @@ from ledgerprobe.engines import installed_profiles
 from ledgerprobe.probe import settings
 
 _BOOT_VARIABLE = "LEDGERPROBE_BOOT"  # read by probe/boot/sitecustomize.py
+_INSTALLERS_GROUP = "ledgerprobe.adapters"  # an adapter with no profile names its installers there, by module
 _BOOT_DIRECTORY = Path(settings.__file__).with_name("boot")
 
 
 def probed_environment(
     run: Path, observe: str | None, kernel_timing: bool = False, max_overhead: float | None = None
 ) -> dict[str, str]:
-    installers = {module: place for each in installed_profiles() for module, place in each.installers.items()}
+    installers = {entry.name: entry.value for entry in entry_points(group=_INSTALLERS_GROUP)}
+    installers |= {module: place for each in installed_profiles() for module, place in each.installers.items()}
     packages = {"ledgerprobe", *(place.partition(":")[0].partition(".")[0] for place in installers.values())}
     boot = {"adapters": installers, "packages": {name: home for name in sorted(packages) if (home := _home_of(name))}}
     return {
