@@ -95,7 +95,7 @@ def _of_config(source: str, options: dict[str, Any]) -> "Budget":
     result = budget_of_config(model, model_name(source), shape, options["fusion"] or "typical", machine)
     if model.activation_bytes == 4 and not options["dtype"]:
         result.warnings.append(
-            "these figures are for float32, as the config says, but vLLM serves such a model in 16 bits by default; "
+            "these figures are for float32, as the config says, but an engine may serve such a model in 16 bits; "
             "give --dtype bfloat16 to budget that"
         )
     return result

@@ -41,7 +41,7 @@ def import_(
     gpu: str | None,
     rules: Path | None,
 ) -> None:
-    """Make a run from PyTorch profiler traces, Nsight recordings, or a TensorRT-LLM engine or its arguments."""
+    """Make a run from PyTorch profiler traces, Nsight recordings, or TensorRT's engines and arguments."""
     from ledgerprobe.attribution.models.architecture import read_architecture
     from ledgerprobe.importers.importing import ImportOptions, import_recordings
     from ledgerprobe.importers.model_config import read_config

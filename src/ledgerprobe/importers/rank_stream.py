@@ -46,7 +46,7 @@ class RankStream:
         return {activity.name for activity in self._ids if activity.kind == "kernel"}
 
     def is_continued_by(self, new: RecordedPeriod | None) -> bool:
-        """SGLang writes a file for each phase, and a profiler's schedule one for each cycle."""
+        """An engine may write a file for each phase, and a profiler's schedule one for each cycle."""
         return bool(new and self._extents) and all(
             new
             and old.worker == new.worker

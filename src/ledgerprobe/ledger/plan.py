@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 ENGINE = "trtllm"
+DEFAULT_ATTENTION = "TRTLLM"  # of the PyTorch backend
 HOW_TO_TIME = (
     "to add measured times, record the engine with `nsys profile --trace=cuda,nvtx --cuda-graph-trace=node -o times "
     "COMMAND`, then `ledgerprobe import RUN times.nsys-rep -o TIMED`"
@@ -90,7 +91,7 @@ def kept_arguments(arguments: object) -> dict[str, Any]:
     kept = {name: _plain(value) for name, value in kept.items() if value is not None}
     in_prefill = kept.get("prefill_cuda_graph_backend", "disabled") != "disabled"
     in_prefill |= bool(kept.get("torch_compile_config.enable_piecewise_cuda_graph"))
-    modes = ("NONE", "FULL_DECODE_ONLY"), ("PIECEWISE", "FULL_AND_PIECEWISE")  # vLLM's names, so that diffs line up
+    modes = ("NONE", "FULL_DECODE_ONLY"), ("PIECEWISE", "FULL_AND_PIECEWISE")  # as in other engines' runs, for diffs
     return {"backend": "pytorch", "cudagraph_mode": modes[in_prefill][graphs], **kept}
 
 

@@ -82,7 +82,7 @@ def _architecture(
     quantisation.check_used()
     if not kv_dtype and (unread := quantisation.unread_kv_dtype):
         warnings.append(
-            f"only hf_quant_config.json quantises the KV cache, and vLLM goes by config.json, as these figures do; "
+            f"only hf_quant_config.json quantises the KV cache, and these figures go by config.json; "
             f"give --kv-dtype {unread} if yours is quantised"
         )
     vocabulary = -(-settings.size("vocab_size") // ranks)

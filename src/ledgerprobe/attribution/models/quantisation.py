@@ -1,4 +1,4 @@
-"""Which of a checkpoint's modules are quantised, and to what. It follows vLLM's reading of each method's config."""
+"""Which of a checkpoint's modules are quantised, and to what. Each method has a config of its own."""
 
 import re
 from collections import defaultdict
@@ -186,7 +186,7 @@ def _modelopt_rules(config: Json) -> Iterator[_ModuleRule]:
 
 
 def _of_algorithm(name: str, group: Any) -> Precision | None:
-    """By ModelOpt's and TensorRT-LLM's names, such as FP8, W4A16_NVFP4 and W4A8_AWQ."""
+    """By ModelOpt's names, such as FP8, W4A16_NVFP4 and W4A8_AWQ."""
     if name in ("NO_QUANT", "NONE", "BF16"):
         return None
     if named := re.search(r"^FP8|NVFP4|MXFP[48]", name):

@@ -1,5 +1,7 @@
 """The settings that fix an engine's kernels, in one line."""
 
+from ledgerprobe.ledger.plan import DEFAULT_ATTENTION
+
 
 def describe_settings(settings: dict[str, str]) -> str:
     fusions = [name.removeprefix("fusion.") for name, on in settings.items() if "fusion." in name and on == "True"]
@@ -15,5 +17,5 @@ def describe_settings(settings: dict[str, str]) -> str:
                 "autotuner": settings.get("enable_autotuner") != "False",
             }
             states = (f"{name}: {'on' if on else 'off'}" for name, on in switches.items())
-            return "; ".join((graphs, *states, f"attention: {settings.get('attn_backend', 'TRTLLM')}"))
+            return "; ".join((graphs, *states, f"attention: {settings.get('attn_backend', DEFAULT_ATTENTION)}"))
     return f"{graphs}; fusion passes: {', '.join(fusions) or 'none'}"

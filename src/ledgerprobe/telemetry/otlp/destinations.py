@@ -66,7 +66,7 @@ def _is_wanted(signal: Signal, url: str | None) -> bool:
 def _destination(signal: Signal, url: str | None) -> Destination:
     source = _variable(signal, "ENDPOINT") if url is None else "--otlp"
     endpoint = _value(source) if url is None else url
-    # vLLM reads the same variables and takes gRPC for granted, so its users name that port and no protocol.
+    # Some engines read the same variables and take gRPC for granted, so users name that port and no protocol.
     usual = "grpc" if _ON_GRPCS_PORT.fullmatch(endpoint) else "http/protobuf"
     protocol = "grpc" if endpoint.startswith("grpc://") else _value(_variable(signal, "PROTOCOL")) or usual
     if protocol not in _DEFAULT_ENDPOINTS:
