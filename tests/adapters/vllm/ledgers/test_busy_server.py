@@ -17,7 +17,7 @@ def busy(tmp_path_factory):
     return cache(lambda case, *options: start(CASES[case], tmp_path_factory.mktemp(case), True, STEPS, options))
 
 
-@pytest.mark.parametrize("case", map(fresh_start, ("dense", "lora", "drafts")))
+@pytest.mark.parametrize("case", [fresh_start(name) for name in ("dense", "lora", "drafts")])
 def test_no_step_is_guessed_and_counts_equal_the_devices(busy, case):
     document, (logged,) = report(busy(case) / "run"), json.loads((busy(case) / "counts.json").read_text())
     in_all = {column: sum(phase[column] for phase in logged.values()) for column in logged["decode"]}
