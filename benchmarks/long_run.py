@@ -15,41 +15,47 @@ import time
 from pathlib import Path
 
 import torch
-from graph_startup import HIDDEN, Layer, resident_mb
 from torch import nn
 
 from ledgerprobe import Probe
 from ledgerprobe.probe import api
-from ledgerprobe.probe.steps import repeats
 
-DAY_NS, LAYERS, STEPS_A_FLUSH = 86_400 * 10**9, 32, 87
+DAY_NS, LAYERS, HIDDEN, STEPS_A_FLUSH = 86_400 * 10**9, 32, 8, 87
 COMMAND = Path(sys.executable).with_name("ledgerprobe")
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up_proj, self.down_proj = nn.RMSNorm(HIDDEN), *(nn.Linear(HIDDEN, HIDDEN) for _ in range(2))
+
+    def forward(self, x):
+        return x + self.down_proj(nn.functional.silu(self.up_proj(self.norm(x))))
+
+
+def resident_mb():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
 
 
 def serve(run, steps):
     """Returns the tokens served, and the resident memory at each tenth."""
     clock, choose, tokens, memory = [0], random.Random(0), 0, []
-    api.perf_counter_ns = repeats.perf_counter_ns = lambda: clock[0]
+    api.perf_counter_ns = lambda: clock[0]
     model, cached = nn.Sequential(*(Layer() for _ in range(LAYERS))), [1]
     with Probe(model, run) as probe, torch.inference_mode():
         for step in range(steps):
-            start, added = clock[0], None
+            added = []
             if choose.random() < 0.1:
                 cached = [choose.randrange(1, 4000) for _ in range(choose.randrange(1, 65))]
                 added = [choose.randrange(2, 512)] + [1] * (len(cached) - 1)
-            rows = sum(added) if added else len(cached)
-            if added is None and start < probe.repeats.until_ns:
-                clock[0] += DAY_NS // steps
-                probe.repeats.start_ns = start
-                probe.repeats.finish()
-            else:
-                probe.begin_step(phase := "mixed" if added else "decode", added, cached)
-                for segment in ("input_prep", "forward", "head", "sampler"):
-                    probe.segment(segment, phase)
-                    if probe._passes.recording:
-                        (model if segment == "forward" else torch.sin)(torch.ones(rows, HIDDEN))
-                clock[0] += DAY_NS // steps
-                probe.end_step(may_repeat=True)
+            rows = sum(added) or len(cached)
+            probe.begin_step(phase := "mixed" if added else "decode", added, cached)
+            for segment in ("input_prep", "forward", "head", "sampler"):
+                probe.segment(segment, phase)
+                if probe._runs.recording:
+                    (model if segment == "forward" else torch.sin)(torch.ones(rows, HIDDEN))
+            clock[0] += DAY_NS // steps
+            probe.end_step()
             tokens += rows
             if step % STEPS_A_FLUSH == 0:
                 probe._writer.flush()
