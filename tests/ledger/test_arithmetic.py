@@ -1,5 +1,6 @@
 """Fits, context sums and figures."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -55,3 +56,16 @@ def test_a_sum_takes_the_weakest_basis_and_says_what_is_partial():
         {"flops"},
     )
     assert figures.bytes is None
+
+
+@seeded
+@given(st.lists(st.tuples(st.integers(1, 99), st.booleans()), min_size=1, max_size=8), st.integers(0, 8))
+def test_a_sum_knows_its_estimated_share_however_it_is_grouped(parts, split):
+    whole, halves = Figures(), (Figures(), Figures())
+    for at, (kernels, is_estimated) in enumerate(parts):
+        halves[at < split].add(Figures({"kernels": kernels}, {"kernels": "estimated" if is_estimated else "kernels"}))
+    for half in halves:
+        whole.add(half.times(3))
+    estimated = sum(kernels for kernels, is_estimated in parts if is_estimated)
+    share = pytest.approx(estimated / sum(kernels for kernels, _ in parts))
+    assert whole.estimated_shares() == ({"kernels": share} if estimated else {})

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import report, total
+from helpers import ledgerprobe, report, total
 from ledgerprobe import Probe
 from ledgerprobe.probe import api
 from ledgerprobe.probe.steps import archive, observation_limit, paths, segment_runs
@@ -106,6 +106,8 @@ def test_what_a_limit_leaves_unobserved_is_counted_and_estimated(tmp_path, monke
     assert 0 < observed < 10
     assert document["ranks"][0]["overhead"]["skipped_observations"] == 60 - observed
     assert (document["totals"]["kernels"], document["totals"]["basis"]["kernels"]) == (60, "estimated")
+    assert document["totals"]["estimated_share"]["kernels"] == pytest.approx((60 - observed) / 60)
+    assert f"{(60 - observed) / 60:.1%} of launches" in ledgerprobe("report", tmp_path / "limited").stdout
     assert any("unobserved" in warning for warning in document["warnings"])
 
 

@@ -30,11 +30,15 @@ class Figures:
     basis: dict[str, str] = field(default_factory=dict)
     partial: set[str] = field(default_factory=set)  # columns known for only some of the launches
     weight_spread: tuple[int, int] = (0, 0)  # how far below and above its estimate the expert traffic can lie
+    exact_parts: dict[str, int] = field(default_factory=dict)  # of the estimated columns, how much is not estimated
 
     def add(self, other: "Figures") -> None:
         if self.values and other.values:
             self.partial |= self.values.keys() ^ other.values.keys()
         self.partial |= other.partial
+        if "estimated" in self.basis.values() or "estimated" in other.basis.values():
+            estimated = {name for each in (self, other) for name, basis in each.basis.items() if basis == "estimated"}
+            self.exact_parts = {name: self._exact_part(name) + other._exact_part(name) for name in estimated}
         for column, value in other.values.items():
             self.values[column] = self.values.get(column, 0) + value
         for column, basis in other.basis.items():
@@ -48,12 +52,21 @@ class Figures:
         value = self.values.get(column)
         return None if value == 0 and column in self.partial else value
 
+    def estimated_shares(self) -> dict[str, float]:
+        """For each column that is marked as estimated, the share of its value that is."""
+        marked = (column for column in COLUMNS if self.basis.get(column) == "estimated" and self.values.get(column))
+        return {column: 1 - self._exact_part(column) / self.values[column] for column in marked}
+
+    def _exact_part(self, column: str) -> int:
+        return (self.exact_parts if self.basis.get(column) == "estimated" else self.values).get(column, 0)
+
     def times(self, factor: float) -> "Figures":
-        if factor == 1:
-            return Figures(dict(self.values), dict(self.basis), set(self.partial), self.weight_spread)
-        values = {column: round(value * factor) for column, value in self.values.items()}
-        below, above = self.weight_spread
-        return Figures(values, dict(self.basis), set(self.partial), (round(below * factor), round(above * factor)))
+        values, exact_parts, (below, above) = dict(self.values), dict(self.exact_parts), self.weight_spread
+        if factor != 1:
+            values = {column: round(value * factor) for column, value in values.items()}
+            exact_parts = {column: round(value * factor) for column, value in exact_parts.items()}
+            below, above = round(below * factor), round(above * factor)
+        return Figures(values, dict(self.basis), set(self.partial), (below, above), exact_parts)
 
     @property
     def bytes(self) -> int | None:

@@ -71,7 +71,7 @@ class RankReport:
             yield f"{log.overhead.dropped_steps:,} steps are missing, as the disk took nothing for a while"
         if log.overhead and log.overhead.skipped_observations:
             skipped = log.overhead.skipped_observations
-            yield f"to keep its cost down the probe left {skipped:,} new passes unobserved, and they are estimated"
+            yield f"to keep its cost down the probe left {skipped:,} segment runs unobserved, and they are estimated"
         if log.overhead and log.overhead.estimated_steps:
             some = f"{log.overhead.estimated_steps:,} of {sum(tally.count for tally in log.phases.values()):,} steps"
             yield f"to stay within --max-overhead the probe took only the sizes of {some}, so figures are estimated"

@@ -45,6 +45,13 @@ def group_rows(entries: Iterable[Entry], by: str, in_launch_order: bool = False)
     return dict(sorted(group(entries, key).items(), key=order))
 
 
+def sum_of_rows(rows: dict[RowKey, Figures]) -> Figures:
+    whole = Figures()
+    for figures in rows.values():
+        whole.add(figures)
+    return whole
+
+
 def model_order(layer: int | None, terms: tuple[str, ...]) -> tuple[object, ...]:
     stage = 1 if layer is not None else 0 if terms[0] in _BEFORE_THE_LAYERS else 2
     return (stage, layer or 0, [TERMS.index(term) for term in terms])

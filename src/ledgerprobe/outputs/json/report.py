@@ -7,7 +7,7 @@ from ledgerprobe.analysis.advice.findings import advise_on
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.analysis.report.graph_coverage import graph_coverage, overlaps_scheduling, step_times
 from ledgerprobe.analysis.report.ranks import RankReport, Report
-from ledgerprobe.analysis.report.rows import RowKey, divisor
+from ledgerprobe.analysis.report.rows import RowKey, divisor, sum_of_rows
 from ledgerprobe.ledger.figures import COLUMNS, Figures
 from ledgerprobe.outputs.json.findings import advice_documents
 
@@ -18,10 +18,8 @@ Json = dict[str, Any]
 def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None) -> Json:
     first = report.ranks[0].log.worker
     documents = row_documents(report, rows, per)
-    whole = Figures()
-    for figures in rows.values():
-        whole.add(figures)
-    totals = figures_document(whole)
+    whole = sum_of_rows(rows)
+    totals = figures_document(whole) | {"estimated_share": whole.estimated_shares()}
     if per:
         known = {column: [row[column] for row in documents if row[column] is not None] for column in whole.values}
         totals |= {column: sum(values) if values else None for column, values in known.items()}
@@ -50,6 +48,7 @@ def row_documents(report: Report, rows: dict[RowKey, Figures], per: str | None) 
             "terms": list(at.terms),
             **({} if at.name is None else {"name": at.name}),
             **figures_document(figures, divisor(report, at, per)),
+            "estimated_share": figures.estimated_shares(),
         }
         for at, figures in rows.items()
     ]

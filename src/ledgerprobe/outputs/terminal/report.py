@@ -8,7 +8,7 @@ from rich.console import Console
 from ledgerprobe.analysis.advice.findings import advise_on
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.analysis.report.ranks import RankReport, Report
-from ledgerprobe.analysis.report.rows import RowKey, divisor
+from ledgerprobe.analysis.report.rows import RowKey, divisor, sum_of_rows
 from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.outputs.shares import Shares
@@ -30,6 +30,14 @@ _HEADINGS = {
     "flops": "model's\nFLOPs",
     "device_ns": "device\ntime",
     "copy_ns": "in\ncopies",
+}
+_NOUNS = {
+    "kernels": "launches",
+    "weight_bytes": "weight bytes",
+    "activation_bytes": "activation bytes",
+    "kv_bytes": "KV bytes",
+    "dram_bytes": "DRAM bytes",
+    "device_ns": "device time",
 }
 _ALWAYS = ("kernels", *BYTE_COLUMNS, "dram_bytes")
 _FOLDED_ON = ("kernels", "copies", *BYTE_COLUMNS, "flops")
@@ -75,8 +83,16 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
             "dim",
         )
         say(output, "Folded layers show one layer.  ~ estimated  * from the config  + partial  - unknown", "dim")
+        if shares := list(_estimated_shares(sum_of_rows(rows))):
+            say(output, f"Estimated, over all rows: {', '.join(shares)}.", "dim")
     for warning in report.warnings:
         say(output, f"warning: {warning}", "yellow")
+
+
+def _estimated_shares(whole: Figures) -> Iterator[str]:
+    for column, share in whole.estimated_shares().items():
+        if share and column in _NOUNS:
+            yield f"{f'{share:.1%}' if share >= 0.001 else 'under 0.1%'} of {_NOUNS[column]}"
 
 
 def _print_rank(rank: RankReport, output: Console) -> None:
