@@ -3,10 +3,10 @@
 import json
 import re
 import sys
-import tomllib
 from dataclasses import fields
 
 import pytest
+import tomllib
 import torch
 from torch import nn
 

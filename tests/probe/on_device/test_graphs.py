@@ -47,7 +47,8 @@ def attention(q: torch.Tensor, out: torch.Tensor, layer: str) -> None:
     cache = RUNNING["model"].get_submodule(layer).kv_cache
 
     def attend(q=q, out=out):
-        out.copy_(paged_attention(q, cache))
+        rows = RUNNING["engine"].attended_rows
+        out[:rows].copy_(paged_attention(q[:rows], cache))
 
     RUNNING["engine"].run_attention(attend)
 
@@ -80,7 +81,7 @@ class Engine:
         self.model, self.mode, self.steps, self.graph = Decoder(), mode, {}, None
         self.model.layers = nn.Sequential(*(CachedBlock(f"layers.{n}") for n in range(LAYERS)))
         self.tokens = torch.zeros(64, dtype=torch.long)
-        self.splits = splits
+        self.splits, self.attended_rows = splits, None
         self.probe = Probe(self.model, run, caches=CACHES, **options)
         RUNNING.update(model=self.model, engine=self)
 
@@ -158,7 +159,27 @@ def test_the_ledger_equals_the_ungraphed_one_with_one_host_launch_a_replay(tmp_p
     assert "estimated" not in totals["basis"].values()
     assert graphed["warnings"] == []
     assert graphed["ranks"][0]["graphs_captured"] == replays * len(SIZES)
-    assert graphed["phases"][0]["observed_steps"] == len(SIZES) * (1 if mode == "full" else 2)
+    # What runs between graphs gets a second look: once for a single token, and once for all other sizes.
+    assert graphed["phases"][0]["observed_steps"] == len(SIZES) + (0 if mode == "full" else 2)
+
+
+@pytest.mark.parametrize("mode", ["piecewise", "breakable"])
+def test_what_runs_between_graphs_is_fitted_over_all_their_sizes(tmp_path, mode):
+    sizes = range(8, 64, 4)
+    batches = [size - gap for gap in (0, 1, 3, 2) for size in sizes]
+
+    def ledger(observe):
+        engine = Engine(tmp_path / observe, mode, observe=observe).capture(sizes)
+        with engine.probe:
+            for batch in batches:
+                engine.attended_rows = batch  # as real attention leaves out the padding
+                engine.serve([batch])
+        return report(tmp_path / observe)
+
+    counted, audited = ledger("when-new"), ledger("every-step")
+    assert counted["rows"] == audited["rows"]
+    assert "estimated" not in counted["totals"]["basis"].values()
+    assert counted["phases"][0]["observed_steps"] <= len(sizes) + 3
 
 
 def test_padding_moves_bytes_but_is_not_the_models_work(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from ledgerprobe.attribution.costs.experts import Experts
 from ledgerprobe.attribution.live.launch_counts import Counts, counts_of, launch_name
 from ledgerprobe.attribution.live.launch_times import TimedPass, with_estimated_time, with_measured_time
 from ledgerprobe.attribution.live.placed_program import Cost, PlacedProgram
-from ledgerprobe.attribution.live.prediction import CostFit, samples_for
+from ledgerprobe.attribution.live.prediction import CostFit, samples_for, siblings_for
 from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.ledger.program import Kind, Observation, Segment, SegmentPath
@@ -32,6 +33,7 @@ class Alike(NamedTuple):
 
 class _Traits(NamedTuple):
     costs: tuple[Cost, ...]  # in each sample
+    sibling_costs: tuple[Cost, ...]  # in each sibling, for a launch between graphs
     rates: CacheRates
     experts: Experts | None
     counts: Counts
@@ -41,6 +43,7 @@ class _Traits(NamedTuple):
 
 class _Samples(NamedTuple):
     samples: list[Observation]
+    siblings: Sequence[Observation]
     labels: tuple[_Label, ...]
     groups: list[tuple[_Traits, Alike]]
 
@@ -53,7 +56,7 @@ class LaunchCounter:
         self._placed: dict[tuple[int, str], PlacedProgram] = {}
         self._plans: dict[tuple[int, ...], _Samples] = {}
         self._sequences: dict[object, int] = {}
-        self._sequence_by_program: dict[int, int] = {}
+        self._sequence_by_program: dict[tuple[int, bool], int] = {}
         self._timed: tuple[object, dict[tuple[Phase, int], list[TimedPass]]] = ([], {})
 
     def entries(self) -> list[Entry]:
@@ -101,8 +104,8 @@ class LaunchCounter:
         samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
         if not (samples and sure_of_program):
             return False
-        fit = CostFit(samples, tally)
-        return all(fit.predict(traits.costs, traits.counts.in_graph)[1][1] for traits, _ in self._plan(samples).groups)
+        plan = self._plan(samples, self._siblings_of(key, tally, samples))
+        return all(exact[1] for _, exact in _fitted_costs(plan, tally, True))
 
     def observation_at(self, key: SegmentPath, tally: Tally) -> int | None:
         """One of a pass of just this size, which is exact where sizes follow no line, as padded experts' do."""
@@ -117,17 +120,21 @@ class LaunchCounter:
             self._placed[identity] = PlacedProgram(program, segment, observation, self.model)
         return self._placed[identity]
 
-    def _sequence_of(self, observation: Observation) -> int:
+    def _siblings_of(self, key: SegmentPath, tally: Tally, samples: list[Observation]) -> list[Observation]:
+        return siblings_for(self.log, key, tally, samples, lambda each: self._sequence_of(each, with_graphs=False))
+
+    def _sequence_of(self, observation: Observation, with_graphs: bool = True) -> int:
         """Equal for programs that launch the same, though their operands differ, as attention's do when it splits."""
-        if (number := self._sequence_by_program.get(observation.program)) is None:
-            program = self.log.programs[observation.program]
-            counts = counts_of(observation, self.log)
-            weights = ({o.tensor for o in launch.operands if o.tensor} for launch in program.launches)
+        identity = (observation.program, with_graphs)
+        if identity not in self._sequence_by_program:
+            launches = self.log.programs[observation.program].launches
             sequence = tuple(
-                zip((launch.name for launch in program.launches), counts, map(frozenset, weights), strict=True)
+                (launch.name, counts, frozenset(o.tensor for o in launch.operands if o.tensor))
+                for launch, counts in zip(launches, counts_of(observation, self.log), strict=True)
+                if with_graphs or not counts.in_graph
             )
-            number = self._sequence_by_program[program.id] = self._sequences.setdefault(sequence, len(self._sequences))
-        return number
+            self._sequence_by_program[identity] = self._sequences.setdefault(sequence, len(self._sequences))
+        return self._sequence_by_program[identity]
 
     def _follow_model(self) -> None:
         if self._model is not self.log.model:
@@ -143,7 +150,8 @@ class LaunchCounter:
         if not samples:
             unknown = Figures(partial={"kernels", "host_launches", *BYTE_COLUMNS, "flops"})
             return ((None, ("other",), f"unobserved {key.segment}", 0),), [(unknown, Alike(("other",), (None,), (0,)))]
-        plan = self._plan(samples)
+        may_borrow = observation is None and sure_of_program
+        plan = self._plan(samples, self._siblings_of(key, tally, samples) if may_borrow else [])
         groups = _predict(plan, sure_of_program, key, tally)
         timed = self._timed_passes().get((phase, samples[0].program))
         if not timed:
@@ -165,28 +173,35 @@ class LaunchCounter:
             labels.append((layer, terms, name, position))
         return tuple(labels), singles
 
-    def _plan(self, samples: list[Observation]) -> _Samples:
+    def _plan(self, samples: list[Observation], siblings: Sequence[Observation] = ()) -> _Samples:
         self._follow_model()
-        identity = tuple(sample.id for sample in samples)
+        identity = (len(samples), *(sample.id for sample in (*samples, *siblings)))
         if identity not in self._plans:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
             first, program = samples[0], self.placed(samples[0])
             counts = counts_of(first, self.log)
             labels, members = [], defaultdict(list)
+            between_graphs = zip(*map(self._costs_between_graphs, siblings), strict=True)
             for index, costs in enumerate(zip(*(self.placed(o).costs(o) for o in samples), strict=True)):
                 launch, (layer, terms) = program.launches[index], program.places[index]
                 labels.append(
                     (layer, terms, launch_name(launch, first.nodes_of(index), None), program.positions[index])
                 )
-                traits = (costs, program.rates[index], program.experts[index], counts[index], launch.kind, terms)
-                members[traits].append(index)
+                of_siblings = next(between_graphs, ()) if launch.graph is None else ()
+                traits = (program.rates[index], program.experts[index], counts[index], launch.kind, terms)
+                members[(costs, of_siblings, *traits)].append(index)
             groups = [
                 (_Traits(*traits), Alike(traits[-1], tuple(labels[index][0] for index in indices), tuple(indices)))
                 for traits, indices in members.items()
             ]
-            self._plans[identity] = _Samples(samples, tuple(labels), groups)
+            self._plans[identity] = _Samples(samples, siblings, tuple(labels), groups)
         return self._plans[identity]
+
+    def _costs_between_graphs(self, observation: Observation) -> list[Cost]:
+        program = self.placed(observation)
+        costs = zip(program.launches, program.costs(observation), strict=True)
+        return [cost for launch, cost in costs if launch.graph is None]
 
     def _timed_passes(self) -> dict[tuple[Phase, int], list[TimedPass]]:
         """By phase and program."""
@@ -210,15 +225,23 @@ def _for_each_launch(groups: Sequence[tuple[Figures, Alike]]) -> list[Figures]:
     return [by_index[index] for index in range(len(by_index))]
 
 
-def _predict(plan: _Samples, sure_of_program: bool, key: SegmentPath, tally: Tally) -> list[tuple[Figures, Alike]]:
+def _fitted_costs(plan: _Samples, tally: Tally, graphs_fix_sizes: bool) -> Iterator[tuple[Cost, list[bool]]]:
+    """For each group, its summed cost and which byte columns are exact. Siblings are used only if they make all so."""
     fit = CostFit(plan.samples, tally)
+    wider = plan.siblings and CostFit(plan.siblings, replace(tally, size=(*tally.size, tally.padded_tokens)))
+    for traits, _ in plan.groups:
+        own = fit.predict(traits.costs, traits.counts.in_graph and graphs_fix_sizes)
+        borrowed = wider.predict(traits.sibling_costs, False) if wider and traits.sibling_costs else own
+        yield borrowed if all(borrowed[1]) else own
+
+
+def _predict(plan: _Samples, sure_of_program: bool, key: SegmentPath, tally: Tally) -> list[tuple[Figures, Alike]]:
     # Seen at one token count alone, a forward is best taken to grow in proportion.
     seen_tokens = {sample.tokens for sample in plan.samples}
     growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
     grows = key.segment == "forward" and len(seen_tokens) == 1 and growth != 1
     groups = []
-    for traits, alike in plan.groups:
-        cost, exact = fit.predict(traits.costs, traits.counts.in_graph and not grows)
+    for (traits, alike), (cost, exact) in zip(plan.groups, _fitted_costs(plan, tally, not grows), strict=True):
         if grows:
             flops = cost.flops and round(cost.flops * growth)
             cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)

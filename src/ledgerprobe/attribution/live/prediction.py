@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 
@@ -43,10 +44,37 @@ def samples_for(
     if key.segment != "sampler" and not _span_of(samples).covers(tally.size, tally.count):
         taken = {sample.id for sample in samples}
         samples += [o for o in alike if o.id not in taken and sequence_of(o) == sequence]
+    return _enough_of(samples), bool(own) and len(sequences) == 1
+
+
+def siblings_for(
+    log: RankLog,
+    key: SegmentPath,
+    tally: Tally,
+    samples: list[Observation],
+    between_graphs: Callable[[Observation], int],
+) -> list[Observation]:
+    """Observations that launch the same between their graphs at other padded sizes, where `samples` are too few.
+
+    Piecewise graphs make a path of each padded size, and what runs between them is the same code at all. The padded
+    size is added to the size of each.
+    """
+    if key.segment != "forward" or not key.replays or _span_of(samples).covers(tally.size, tally.count):
+        return []
+    like = replace(key, id=0, padded_tokens=None)
+    paths = {path.id for path in log.keys.values() if replace(path, id=0, padded_tokens=None) == like}
+    of_paths = [o for o in log.observations.values() if o.key in paths and len(o.size) == len(tally.size)]
+    if len({(o.key, between_graphs(o)) for o in of_paths}) > len({o.key for o in of_paths}):
+        return []  # some path does not always launch the same, so no other can be trusted to
+    others = [o for o in of_paths if o.key != key.id and between_graphs(o) == between_graphs(samples[0])]
+    return _enough_of([replace(o, size=(*o.size, o.tokens)) for o in (*samples, *others)]) if others else []
+
+
+def _enough_of(samples: list[Observation]) -> list[Observation]:
     span = Span()
     fixing = {sample.id: sample for sample in samples if span.add(sample.size)}
     spare = {(o.size, o.extents): o for o in samples if o.id not in fixing}
-    return [*fixing.values(), *list(spare.values())[-_SPARE_SAMPLES:]], bool(own) and len(sequences) == 1
+    return [*fixing.values(), *list(spare.values())[-_SPARE_SAMPLES:]]
 
 
 def _distance(padded_tokens: int | None, key: SegmentPath) -> tuple[bool, int, int]:

@@ -23,6 +23,8 @@ class Paths:
         self._graphed: dict[tuple[PathTraits, int, tuple[object, ...]], PathCoverage] = {}  # padded tokens, graphs
         self._latest: dict[tuple[PathTraits, int], PathCoverage] = {}  # by padded tokens
         self._eager_from: dict[PathTraits, int] = {}
+        self._between_graphs: dict[tuple[PathTraits, int], PathCoverage] = {}  # by a hash of those launches
+        self._varying: set[PathTraits] = set()
         self._unobserved: dict[Hashable, int] = {}
 
     @property
@@ -30,7 +32,7 @@ class Paths:
         return len(self._paths) >= _MOST_PATHS
 
     def forget(self, only_graphs: bool) -> None:
-        for table in (self._graphed, self._latest, self._eager_from):
+        for table in (self._graphed, self._latest, self._eager_from, self._between_graphs):
             table.clear()
         if not only_graphs:
             self._eager.clear()
@@ -58,9 +60,25 @@ class Paths:
         if not (coverage := self._graphed.get(identity)):
             if self.is_full:
                 return None
-            coverage = self._graphed[identity] = PathCoverage(self._add(traits, len(graphs), padded_tokens), True)
+            coverage = self._graphed[identity] = PathCoverage(
+                self._add(traits, len(graphs), padded_tokens), padded_tokens
+            )
         self._latest[traits, padded_tokens] = coverage
         return coverage
+
+    def share_between_graphs(self, traits: PathTraits, coverage: PathCoverage, launches: int) -> None:
+        """Piecewise graphs make a path of each padded size, and one fit serves what all launch between their graphs.
+
+        That ends as soon as any one path is seen to launch two different things there.
+        """
+        shared = self._between_graphs.setdefault((traits, launches), PathCoverage(coverage.id))
+        if coverage.between_graphs not in (None, shared):
+            self._varying.add(traits)
+            for (own_traits, _, _), each in self._graphed.items():
+                if own_traits == traits:
+                    each.between_graphs = None
+        if traits not in self._varying:
+            coverage.between_graphs = shared
 
     def unobserved(self, path: int) -> int:
         """A path like this one that has no observations, so that its runs read as estimated."""

@@ -10,11 +10,11 @@ _REMEMBERED_SIZES = 1024
 class PathCoverage:
     """What has been seen of one path. It is observed until its sizes follow from a fit that has been checked."""
 
-    __slots__ = ("_checked_new_size", "_observations", "_seen", "_span", "id", "is_graphed", "known_sizes", "settled")
-
-    def __init__(self, path_id: int, is_graphed: bool = False) -> None:
+    def __init__(self, path_id: int, padded_tokens: int | None = None) -> None:
         self.id = path_id
-        self.is_graphed = is_graphed
+        self.padded_tokens = padded_tokens  # of a path that replays graphs
+        # What has been seen of the launches between its graphs, together with the paths of other padded sizes.
+        self.between_graphs: PathCoverage | None = None
         self.settled = False  # any size follows from the fit
         self.known_sizes: set[tuple[int, ...]] = set()
         self._span = Span()
@@ -24,6 +24,8 @@ class PathCoverage:
 
     def knows(self, size: tuple[int, ...]) -> bool:
         if self.settled or size in self.known_sizes:
+            return True
+        if self.between_graphs and self.between_graphs.knows((*size, self.padded_tokens or 0)):
             return True
         # A second look shows operands that follow the data, and one at a predicted size shows curvature.
         if self._observations < 2 or not self._span.covers(size):
@@ -35,6 +37,8 @@ class PathCoverage:
         return True
 
     def observed_at(self, size: tuple[int, ...]) -> None:
+        if self.between_graphs:
+            self.between_graphs.observed_at((*size, self.padded_tokens or 0))
         self._observations += 1
         if self._span.add(size):
             self._checked_new_size = False

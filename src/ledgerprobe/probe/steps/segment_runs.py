@@ -150,7 +150,7 @@ class SegmentRuns:
             self._limit.skipped += 1
             return SegmentRun(self._paths.unobserved(coverage.id) if coverage else self._paths.overflow(traits), size)
         run = coverage.id if own_size is None and not graphs else SegmentRun(coverage.id, size)
-        observation = self._store(recording, coverage, size, variant is None) if recording else None
+        observation = self._store(recording, coverage, size, traits) if recording else None
         if variant is not None and coverage.knows(size):
             if len(self._known) >= _MARKS_KEPT:
                 self._known.clear()
@@ -166,7 +166,7 @@ class SegmentRuns:
 
     def _size_for(self, coverage: PathCoverage | None, own_size: SegmentSize | None) -> SegmentSize:
         tokens, padded_tokens, requests = self.sizes
-        return own_size or (tokens if coverage and coverage.is_graphed else padded_tokens, requests)
+        return own_size or (tokens if coverage and coverage.padded_tokens else padded_tokens, requests)
 
     def _may_observe(self, name: Segment, coverage: PathCoverage | None) -> bool:
         if self._audits or self.starting_up:
@@ -175,18 +175,21 @@ class SegmentRuns:
             return False
         return self._timing is not None or self._limit.allows(name == "forward")
 
-    def _store(self, recording: CallLog, coverage: PathCoverage, size: SegmentSize, is_irregular: bool) -> int | None:
+    def _store(self, recording: CallLog, coverage: PathCoverage, size: SegmentSize, traits: PathTraits) -> int | None:
         started_ns = perf_counter_ns()
         if self.observer.error:
             raise self.observer.error
         observation = None
         if not recording.disturbed:
-            is_spare = coverage.knows(size) and not (is_irregular or self._audits or self._timing)
+            is_spare = coverage.knows(size) and not (traits[1] is None or self._audits or self._timing)
             assembly = Assembly(recording.notes())
             observation = self._archive.store(assembly, coverage.id, size, self.sizes[1:], self.starting_up, is_spare)
+            if assembly.replays:
+                eager = tuple([(each.name, each.module) for each in assembly.launches if each.graph is None])
+                coverage.settled |= not eager  # graphs alone are the same at every size that they serve
+                if eager and traits[0] == "forward":
+                    self._paths.share_between_graphs(traits, coverage, hash((assembly.replays, eager)))
             coverage.observed_at(size)
-            # Graphs alone are the same at every size that they serve.
-            coverage.settled |= bool(assembly.replays) and all(each.graph is not None for each in assembly.launches)
             if self._timing and observation is not None:
                 self._timing.note(observation, [recording.readings[call] for call in assembly.calls])
         # The engine's own Python between launches cannot be told from ours, so this is an upper bound.
