@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from fractions import Fraction
+from operator import mul
 
 Vector = Sequence[int | Fraction]
 
@@ -14,29 +15,41 @@ class Span:
     """The sizes at which any affine function is fixed by its values at the sizes added so far."""
 
     def __init__(self) -> None:
-        self._rows: list[tuple[int, list[int]]] = []
-
-    def _remainder(self, size: Sequence[int], count: int) -> list[int]:
-        vector = [count, *size]
-        for pivot, row in self._rows:
-            vector = [v * row[pivot] - r * vector[pivot] for v, r in zip(vector, row, strict=True)]
-        return vector
+        # The linear equations that `(1, *size)` satisfies for every size so far. None before the first.
+        self._equations: list[list[int]] | None = None
 
     def covers(self, size: Sequence[int], count: int = 1) -> bool:
         """With a count, `size` is the sum of that many sizes."""
-        return not any(self._remainder(size, count))
+        if self._equations is None:
+            return False
+        vector = (count, *size)
+        for equation in self._equations:  # noqa: SIM110 (the probe asks in most steps, and `any` is slower)
+            if sum(map(mul, equation, vector)):
+                return False
+        return True
 
     def add(self, size: Sequence[int]) -> bool:
         """Returns whether the span grew."""
-        remainder = self._remainder(size, 1)
-        pivot = next((index for index, value in enumerate(remainder) if value), None)
-        if pivot is not None:
-            self._rows.append((pivot, remainder))
-        return pivot is not None
+        vector = (1, *size)
+        if self._equations is None:
+            self._equations = [[int(at == own) for at in range(len(vector))] for own in range(len(vector))]
+        errors = [sum(a * b for a, b in zip(equation, vector, strict=True)) for equation in self._equations]
+        if not any(errors):
+            return False
+        # One equation that the new size breaks is given up, and cancels the errors of the others.
+        broken = next(at for at, error in enumerate(errors) if error)
+        given_up, its_error = self._equations.pop(broken), errors.pop(broken)
+        self._equations = [
+            [own * its_error - other * error for own, other in zip(equation, given_up, strict=True)]
+            if error
+            else equation
+            for equation, error in zip(self._equations, errors, strict=True)
+        ]
+        return True
 
     @property
     def complete(self) -> bool:
-        return bool(self._rows) and len(self._rows) == len(self._rows[0][1])
+        return self._equations == []
 
 
 def sample_weights(sizes: Sequence[Sequence[int]], total_size: Sequence[int], count: int) -> list[Fraction]:

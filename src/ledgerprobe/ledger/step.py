@@ -49,7 +49,8 @@ class Step(NamedTuple):
 
 # The probe hands a step to the writer in two plain parts, as those are quick to make and to add up.
 # Its template is the phase, the attention windows and the segment runs, which steps share while the batch stays.
-StepTemplate = tuple[Phase, tuple[int, ...], Sequence[int | SegmentRun]]
+NotedRun = int | tuple[int, tuple[int, ...] | None, int | None]  # a path's number, or a `SegmentRun`'s fields
+StepTemplate = tuple[Phase, tuple[int, ...], Sequence[NotedRun]]
 # Its numbers are the start, wall time, tokens, padded tokens and requests, then the tokens and pairs of each window.
 StepNumbers = tuple[int, ...]
 
@@ -57,7 +58,8 @@ StepNumbers = tuple[int, ...]
 def join_step(template: StepTemplate, numbers: StepNumbers) -> Step:
     (phase, windows, runs), (start_ns, wall_ns, tokens, padded_tokens, requests) = template, numbers[:5]
     contexts = tuple(map(Context, windows, numbers[5::2], numbers[6::2]))
-    return Step(start_ns, wall_ns, phase, tokens, padded_tokens, requests, contexts, tuple(runs))
+    passes = tuple(run if isinstance(run, int) else SegmentRun(*run) for run in runs)
+    return Step(start_ns, wall_ns, phase, tokens, padded_tokens, requests, contexts, passes)
 
 
 def split_step(step: Step) -> tuple[StepTemplate, StepNumbers]:

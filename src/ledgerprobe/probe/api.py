@@ -203,7 +203,7 @@ class Probe:
         except Exception as error:
             self.turn_off(error)
         if runs.observer.thread is not None:
-            self._safely(runs.observer.stop)
+            self._safely(runs.stop_observing)
 
     def resume(self) -> None:
         """The segment goes on, although the engine has left the `inference_mode` in which it began."""

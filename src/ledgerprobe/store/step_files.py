@@ -10,7 +10,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from ledgerprobe.ledger.step import Phase, SegmentRun, Step, StepNumbers, StepTemplate, join_step
+from ledgerprobe.ledger.step import NotedRun, Phase, Step, StepNumbers, StepTemplate, join_step
 from ledgerprobe.ledger.timing import TIMED_STEPS_KEPT, TimedStep
 from ledgerprobe.ledger.totals import Tally, Totals
 from ledgerprobe.store.directory import run_file, share, steps_path
@@ -59,7 +59,7 @@ class _Sums:
         self.totals = Totals()
         self._waiting = 0
         # By phase and windows, and then by segment run. None stands for the whole step.
-        self._steps: dict[tuple[Phase, tuple[int, ...]], dict[int | SegmentRun | None, list[StepNumbers]]] = {}
+        self._steps: dict[tuple[Phase, tuple[int, ...]], dict[NotedRun | None, list[StepNumbers]]] = {}
 
     def add(self, template: StepTemplate, steps: list[StepNumbers]) -> None:
         phase, windows, runs = template

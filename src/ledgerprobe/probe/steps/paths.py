@@ -9,6 +9,7 @@ from ledgerprobe.probe.steps.schedule import PathCoverage
 
 _SEGMENTS = frozenset(get_args(Segment))
 _MOST_PATHS = 2048
+_LATEST_KEPT = 16_384
 
 # What the host knows of a path beforehand: its segment and variant, whether it has one token, whether it has one
 # request, and how many numbers its size has.
@@ -17,11 +18,13 @@ PathTraits = tuple[Segment, Hashable, bool, bool, int]
 
 class Paths:
     def __init__(self, write: Callable[[str, object], None]) -> None:
+        # The path that was last taken, by traits and padded tokens. Those are 0 in a segment that has had no graph.
+        self.latest: dict[tuple[PathTraits, int], PathCoverage] = {}
+        self.graphed_segments: set[Segment] = {"forward", "draft"}
         self._write = write
         self._paths: list[SegmentPath] = []
         self._eager: dict[PathTraits, PathCoverage] = {}
         self._graphed: dict[tuple[PathTraits, int, tuple[object, ...]], PathCoverage] = {}  # padded tokens, graphs
-        self._latest: dict[tuple[PathTraits, int], PathCoverage] = {}  # by padded tokens
         self._eager_from: dict[PathTraits, int] = {}
         self._between_graphs: dict[tuple[PathTraits, int], PathCoverage] = {}  # by a hash of those launches
         self._varying: set[PathTraits] = set()
@@ -32,38 +35,38 @@ class Paths:
         return len(self._paths) >= _MOST_PATHS
 
     def forget(self, only_graphs: bool) -> None:
-        for table in (self._graphed, self._latest, self._eager_from, self._between_graphs):
+        for table in (self._graphed, self.latest, self._eager_from, self._between_graphs):
             table.clear()
         if not only_graphs:
             self._eager.clear()
 
-    def predict(self, traits: PathTraits, padded_tokens: int, has_graphs: bool) -> PathCoverage | None:
-        if has_graphs:
-            if coverage := self._latest.get((traits, padded_tokens)):
-                return coverage
-            # Engines capture up to some size, so one below all that ran eagerly may have a graph.
-            if traits[0] in ("forward", "draft") and padded_tokens < self._eager_from.get(traits, padded_tokens + 1):
-                return None
-        return self._eager.get(traits)
+    def forget_eager_sizes(self) -> None:
+        """At which sizes segments ran without a graph."""
+        self.latest = {at: coverage for at, coverage in self.latest.items() if coverage.graphs}
 
-    def actual(self, traits: PathTraits, padded_tokens: int, graphs: tuple[object, ...]) -> PathCoverage | None:
+    def predict(self, traits: PathTraits, padded_tokens: int, has_graphs: bool) -> PathCoverage | None:
+        if coverage := self.latest.get((traits, padded_tokens)):
+            return coverage
+        # Engines capture up to some size, so one below all that ran eagerly may have a graph.
+        is_smaller = padded_tokens < self._eager_from.get(traits, padded_tokens + 1)
+        return None if has_graphs and is_smaller and traits[0] in self.graphed_segments else self._eager.get(traits)
+
+    def actual(self, traits: PathTraits, padded_tokens: int, graphs: list[object]) -> PathCoverage | None:
         """None once there are too many paths."""
-        if not graphs:
-            self._latest.pop((traits, padded_tokens), None)
-            if traits not in self._eager:
-                if self.is_full:
-                    return None
-                self._eager[traits] = PathCoverage(self._add(traits))
+        identity = (traits, padded_tokens, tuple(graphs))
+        coverage = self._graphed.get(identity) if graphs else self._eager.get(traits)
+        if coverage is None and self.is_full:
+            return None
+        if graphs:
+            self.graphed_segments.add(traits[0])
+            coverage = coverage or PathCoverage(self._add(traits, len(graphs), padded_tokens), graphs, padded_tokens)
+            self._graphed[identity] = coverage
+        else:
+            coverage = self._eager[traits] = coverage or PathCoverage(self._add(traits))
             self._eager_from[traits] = min(padded_tokens, self._eager_from.get(traits, padded_tokens))
-            return self._eager[traits]
-        identity = (traits, padded_tokens, graphs)
-        if not (coverage := self._graphed.get(identity)):
-            if self.is_full:
-                return None
-            coverage = self._graphed[identity] = PathCoverage(
-                self._add(traits, len(graphs), padded_tokens), padded_tokens
-            )
-        self._latest[traits, padded_tokens] = coverage
+        if len(self.latest) >= _LATEST_KEPT:
+            self.forget_eager_sizes()
+        self.latest[traits, padded_tokens if traits[0] in self.graphed_segments else 0] = coverage
         return coverage
 
     def share_between_graphs(self, traits: PathTraits, coverage: PathCoverage, launches: int) -> None:

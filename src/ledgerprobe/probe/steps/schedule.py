@@ -10,35 +10,29 @@ _REMEMBERED_SIZES = 1024
 class PathCoverage:
     """What has been seen of one path. It is observed until its sizes follow from a fit that has been checked."""
 
-    def __init__(self, path_id: int, padded_tokens: int | None = None) -> None:
+    def __init__(self, path_id: int, graphs: list[object] | None = None, padded_tokens: int = 0) -> None:
         self.id = path_id
-        self.padded_tokens = padded_tokens  # of a path that replays graphs
+        self.graphs = graphs or []  # that the path replays
+        self.padded_tokens = padded_tokens  # which those graphs fix
         # What has been seen of the launches between its graphs, together with the paths of other padded sizes.
         self.between_graphs: PathCoverage | None = None
         self.settled = False  # any size follows from the fit
-        self.known_sizes: set[tuple[int, ...]] = set()
         self._span = Span()
         self._seen: set[tuple[int, ...]] = set()
         self._observations = 0
         self._checked_new_size = False
 
     def knows(self, size: tuple[int, ...]) -> bool:
-        if self.settled or size in self.known_sizes:
+        if self.settled:
             return True
-        if self.between_graphs and self.between_graphs.knows((*size, self.padded_tokens or 0)):
+        if self.between_graphs and self.between_graphs.knows((*size, self.padded_tokens)):
             return True
         # A second look shows operands that follow the data, and one at a predicted size shows curvature.
-        if self._observations < 2 or not self._span.covers(size):
-            return False
-        if not self._checked_new_size and size not in self._seen:
-            return False
-        if len(self.known_sizes) < _REMEMBERED_SIZES:
-            self.known_sizes.add(size)
-        return True
+        return self._observations > 1 and (size in self._seen or (self._checked_new_size and self._span.covers(size)))
 
     def observed_at(self, size: tuple[int, ...]) -> None:
         if self.between_graphs:
-            self.between_graphs.observed_at((*size, self.padded_tokens or 0))
+            self.between_graphs.observed_at((*size, self.padded_tokens))
         self._observations += 1
         if self._span.add(size):
             self._checked_new_size = False

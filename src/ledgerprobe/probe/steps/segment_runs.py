@@ -1,7 +1,7 @@
 """Takes a step's segments through their lives: which are observed, and what is noted of each.
 
-Every segment run takes the same way. Its mark, which is all that the adapter said of it, is looked up among those that
-need no observing. Only a mark that is not there, or that replays other graphs than last time, is looked into.
+Every segment run takes the same way. What the adapter said of it is looked up, which gives the path that it took last
+time. Only a run that this path's observations do not cover, or that then replays other graphs, is looked into.
 """
 
 from collections.abc import Hashable
@@ -12,7 +12,7 @@ import torch
 
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import SegmentRun
+from ledgerprobe.ledger.step import NotedRun
 from ledgerprobe.probe.compiles import CompileWatch
 from ledgerprobe.probe.cuda.graphs import GraphWatch, Reporter
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
@@ -26,13 +26,9 @@ from ledgerprobe.probe.steps.paths import Paths, PathTraits
 from ledgerprobe.probe.steps.schedule import PathCoverage
 from ledgerprobe.store.writer import StreamWriter
 
-_MARKS_KEPT = 16_384
-
 SegmentSize = tuple[int, ...]
-# The segment, its variant and its own size. Then the step's sizes or, beside a size of its own, only whether the step
-# has one request.
-_SegmentMark = tuple[Segment, Hashable, SegmentSize | None, object]
-_Known = tuple[int | SegmentRun, tuple[object, ...]]  # what to note of a run, if it replays these graphs
+# A run's traits and its own size. Then the path that it is expected to take, and what to note of it if it does.
+_OpenRun = tuple[PathTraits, SegmentSize | None, PathCoverage | None, NotedRun]
 
 
 class SegmentRuns:
@@ -44,7 +40,7 @@ class SegmentRuns:
         self.tensors = TensorMap(torch.nn.Module())
         self.starting_up = False  # while set, only the forward is observed
         self.sizes = (0, 0, 0)  # the step's tokens, padded tokens and requests
-        self.noted: list[int | SegmentRun] = []
+        self.noted: list[NotedRun] = []
         self.recording: CallLog | None = None
         self._probe = probe
         self._limit = limit
@@ -54,51 +50,56 @@ class SegmentRuns:
         self._archive = Archive(writer)
         self._compiles = CompileWatch(self.disturb, self._on_compile_end)
         self._replayed = self.graphs.replayed
-        self._known: dict[_SegmentMark, _Known] = {}
         self._timing: KernelTiming | None = None
-        self._observes_all = False
-        self._open: _SegmentMark | None = None
-        self._expected: _Known | None = None
+        self._looks_into_all = False
+        self._open: _OpenRun | None = None
         self._is_skipped = False  # the limit keeps the open segment from being observed
         self._recording_since_ns = 0
 
     def begin_step(self, tokens: int, requests: int, rechecks: bool, timing: KernelTiming | None) -> None:
         self.sizes, self.noted, self._timing = (tokens, tokens, requests), [], timing
-        self._observes_all = (rechecks or self._audits or timing is not None) and not self.starting_up
+        self._looks_into_all = rechecks or self._audits or timing is not None or self.starting_up
         self._replayed.clear()
 
     def pad_to(self, padded_tokens: int) -> None:
         self.end_segment()
         tokens, so_far, requests = self.sizes
-        self.noted = [SegmentRun(run, (so_far, requests)) if isinstance(run, int) else run for run in self.noted]
+        self.noted = [(run, (so_far, requests), None) if isinstance(run, int) else run for run in self.noted]
         self.sizes = (tokens, padded_tokens, requests)
 
     def begin_segment(self, name: Segment, variant: Hashable, own_size: SegmentSize | None) -> None:
-        self.end_segment()
-        mark = (name, variant, own_size, self.sizes if own_size is None else self.sizes[2] == 1)
-        self._expected = None if self._observes_all else self._known.get(mark)
-        if self._expected is None:
-            if self.starting_up and name != "forward":
+        if self._open:
+            self.end_segment()
+        tokens, padded_tokens, requests = self.sizes
+        size, paths = own_size or (padded_tokens, requests), self._paths
+        traits = (name, variant, size[0] == 1, requests == 1, len(size))
+        path = paths.latest.get((traits, padded_tokens if name in paths.graphed_segments else 0))
+        if path and variant is not None and not self._looks_into_all:
+            if path.graphs:
+                size = own_size or (tokens, requests)
+            if path.settled or path.knows(size):
+                self._open = (traits, own_size, path, (path.id, size, None) if own_size or path.graphs else path.id)
                 return
-            self._observe_if_new(mark)
-        self._open = mark
+        if name == "forward" or not self.starting_up:
+            self._observe_if_new(traits, own_size)
+            self._open = (traits, own_size, None, 0)
 
     def end_segment(self) -> None:
-        mark, self._open = self._open, None
-        if mark is None:
-            return
-        graphs: tuple[object, ...] = ()
-        if self._replayed:
-            graphs = tuple(self._replayed)
+        if self._open:
+            (traits, own_size, expected, run), self._open = self._open, None
+            graphs = [*self._replayed]
             self._replayed.clear()
-        if (expected := self._expected) and expected[1] == graphs:
-            self.noted.append(expected[0])
-        else:
-            self.noted.append(self._work_out(mark, graphs))
+            self.noted.append(
+                run if expected and expected.graphs == graphs else self._work_out(traits, own_size, graphs)
+            )
+
+    def stop_observing(self) -> None:
+        started_ns = perf_counter_ns()
+        self.observer.stop()
+        self._limit.charge(perf_counter_ns() - started_ns)
 
     def forget(self, only_graphs: bool = False) -> None:
         """Paths are observed afresh."""
-        self._known.clear()
         self._paths.forget(only_graphs)
 
     def disturb(self) -> None:
@@ -115,7 +116,7 @@ class SegmentRuns:
 
     def on_capture(self, replaces_graph: bool) -> None:
         self.disturb()
-        self._known.clear()  # a segment that ran eagerly may now have a graph
+        self._paths.forget_eager_sizes()  # a segment that ran eagerly may now have a graph
         if replaces_graph:
             self.forget(only_graphs=True)
 
@@ -123,11 +124,11 @@ class SegmentRuns:
         if self._probe.active and not self.starting_up:
             self._probe.record("compile", late)
 
-    def _observe_if_new(self, mark: _SegmentMark) -> None:
-        name, variant, own_size, _ = mark
-        coverage = self._paths.predict(self._traits_of(mark), self.sizes[1], self.graphs.captures > 0)
+    def _observe_if_new(self, traits: PathTraits, own_size: SegmentSize | None) -> None:
+        name, variant, *_ = traits
+        coverage = self._paths.predict(traits, self.sizes[1], self.graphs.captures > 0)
         is_new = variant is None or not (coverage and coverage.knows(self._size_for(coverage, own_size)))
-        observes = (is_new or self._observes_all) and self._may_observe(name, coverage)
+        observes = (is_new or (self._looks_into_all and not self.starting_up)) and self._may_observe(name, coverage)
         self._is_skipped = is_new and not observes
         if observes:
             started_ns = perf_counter_ns()
@@ -137,9 +138,8 @@ class SegmentRuns:
             self._recording_since_ns = perf_counter_ns()
             self._limit.charge(self._recording_since_ns - started_ns)
 
-    def _work_out(self, mark: _SegmentMark, graphs: tuple[Any, ...]) -> int | SegmentRun:
-        """What to note of a run that has ended. Its mark becomes known once its path's observations cover it."""
-        (_, variant, own_size, _), traits = mark, self._traits_of(mark)
+    def _work_out(self, traits: PathTraits, own_size: SegmentSize | None, graphs: list[Any]) -> NotedRun:
+        """What to note of a run that has ended, and that was observed or did not go as expected."""
         recording, self.recording = self.recording, None
         was_skipped, self._is_skipped = self._is_skipped, False
         if recording:
@@ -148,25 +148,14 @@ class SegmentRuns:
         size = self._size_for(coverage, own_size)
         if coverage is None or was_skipped:
             self._limit.skipped += 1
-            return SegmentRun(self._paths.unobserved(coverage.id) if coverage else self._paths.overflow(traits), size)
-        run = coverage.id if own_size is None and not graphs else SegmentRun(coverage.id, size)
-        observation = self._store(recording, coverage, size, traits) if recording else None
-        if variant is not None and coverage.knows(size):
-            if len(self._known) >= _MARKS_KEPT:
-                self._known.clear()
-            self._known[mark] = (run, graphs)
-        else:
-            self._known.pop(mark, None)
-        return SegmentRun(coverage.id, size, observation) if recording else run
-
-    def _traits_of(self, mark: _SegmentMark) -> PathTraits:
-        name, variant, own_size, _ = mark
-        size = self.sizes[1:] if own_size is None else own_size
-        return name, variant, size[0] == 1, self.sizes[2] == 1, len(size)
+            return self._paths.unobserved(coverage.id) if coverage else self._paths.overflow(traits), size, None
+        if recording:
+            return coverage.id, size, self._store(recording, coverage, size, traits)
+        return (coverage.id, size, None) if own_size or graphs else coverage.id
 
     def _size_for(self, coverage: PathCoverage | None, own_size: SegmentSize | None) -> SegmentSize:
         tokens, padded_tokens, requests = self.sizes
-        return own_size or (tokens if coverage and coverage.padded_tokens else padded_tokens, requests)
+        return own_size or (tokens if coverage and coverage.graphs else padded_tokens, requests)
 
     def _may_observe(self, name: Segment, coverage: PathCoverage | None) -> bool:
         if self._audits or self.starting_up:
