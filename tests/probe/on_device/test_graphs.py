@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import time
 import weakref
 
 import pytest
@@ -48,7 +47,8 @@ def attention(q: torch.Tensor, out: torch.Tensor, layer: str) -> None:
     cache = RUNNING["model"].get_submodule(layer).kv_cache
 
     def attend(q=q, out=out):
-        out.copy_(paged_attention(q, cache))
+        rows = RUNNING["engine"].attended_rows
+        out[:rows].copy_(paged_attention(q[:rows], cache))
 
     RUNNING["engine"].run_attention(attend)
 
@@ -81,21 +81,23 @@ class Engine:
         self.model, self.mode, self.steps, self.graph = Decoder(), mode, {}, None
         self.model.layers = nn.Sequential(*(CachedBlock(f"layers.{n}") for n in range(LAYERS)))
         self.tokens = torch.zeros(64, dtype=torch.long)
-        self.splits = splits
+        self.splits, self.attended_rows = splits, None
         self.probe = Probe(self.model, run, caches=CACHES, **options)
         RUNNING.update(model=self.model, engine=self)
 
     @torch.inference_mode()
     def capture(self, sizes=SIZES):
-        self.probe.starting_up = True
-        with self.probe.watch_captures(), torch.cuda.stream(torch.cuda.Stream()):
+        self.probe.begin_startup()
+        self.probe.begin_capture()
+        with torch.cuda.stream(torch.cuda.Stream()):
             for size in sizes if self.mode != "eager" else ():
                 self.pieces = []
                 self._begin()
                 logits = self.model(self.tokens[:size])
                 self._end()
                 self.steps[size] = (self.pieces, logits)
-        self.probe.starting_up = False
+        self.probe.end_capture()
+        self.probe.end_startup()
         return self
 
     def between_pieces(self, call):
@@ -124,7 +126,7 @@ class Engine:
         for number, batch in enumerate(batches):
             self.tokens[:batch] = torch.arange(batch) + number
             size = min((size for size in self.steps if size >= batch), default=None)
-            self.probe.begin_step("decode", None, [5 + number] * batch)
+            self.probe.begin_step("decode", (), [5 + number] * batch)
             self.probe.pad_to(size or batch)
             self.probe.segment("forward")
             pieces, _ = self.steps[size] if size else ((), self.model(self.tokens[:batch]))
@@ -157,7 +159,27 @@ def test_the_ledger_equals_the_ungraphed_one_with_one_host_launch_a_replay(tmp_p
     assert "estimated" not in totals["basis"].values()
     assert graphed["warnings"] == []
     assert graphed["ranks"][0]["graphs_captured"] == replays * len(SIZES)
-    assert graphed["phases"][0]["observed_steps"] == len(SIZES) * (1 if mode == "full" else 2)
+    # What runs between graphs gets a second look: once for a single token, and once for all other sizes.
+    assert graphed["phases"][0]["observed_steps"] == len(SIZES) + (0 if mode == "full" else 2)
+
+
+@pytest.mark.parametrize("mode", ["piecewise", "breakable"])
+def test_what_runs_between_graphs_is_fitted_over_all_their_sizes(tmp_path, mode):
+    sizes = range(8, 64, 4)
+    batches = [size - gap for gap in (0, 1, 3, 2) for size in sizes]
+
+    def ledger(observe):
+        engine = Engine(tmp_path / observe, mode, observe=observe).capture(sizes)
+        with engine.probe:
+            for batch in batches:
+                engine.attended_rows = batch  # as real attention leaves out the padding
+                engine.serve([batch])
+        return report(tmp_path / observe)
+
+    counted, audited = ledger("when-new"), ledger("every-step")
+    assert counted["rows"] == audited["rows"]
+    assert "estimated" not in counted["totals"]["basis"].values()
+    assert counted["phases"][0]["observed_steps"] <= len(sizes) + 3
 
 
 def test_padding_moves_bytes_but_is_not_the_models_work(tmp_path):
@@ -341,23 +363,15 @@ def test_a_capture_during_a_step_leaves_later_steps_exact(tmp_path):
     assert select(rows, phase="prefill")[0]["basis"]["kernels"] == "estimated"
 
 
-def test_a_repeated_step_that_replays_other_graphs_is_estimated(tmp_path):
-    graphs, bases = [torch.cuda.CUDAGraph() for _ in range(2)], []
+def test_a_step_that_replays_another_graph_than_its_like_counts_that_graph(tmp_path):
+    graphs, x = [torch.cuda.CUDAGraph() for _ in range(2)], torch.ones(2)
     with Probe(nn.Linear(1, 1), tmp_path) as probe:
-        probe._timer = None  # no step is repeated while one is due to be timed
-        for graph in graphs:
+        for kernels, graph in zip((1, 10), graphs, strict=True):
             with torch.cuda.graph(graph):
-                torch.ones(2)
-        for _ in range(2):
-            probe.begin_step("decode", None, [9])
-            probe.segment("forward")
-            graphs[0].replay()
-            probe.end_step(may_repeat=True)
-        for graph in graphs:
-            probe.repeats.start_ns = time.perf_counter_ns()
-            assert probe.repeats.until_ns > probe.repeats.start_ns
-            graph.replay()
-            probe.repeats.finish()
-            probe._writer.flush()
-            bases.append(report(tmp_path)["totals"]["basis"]["kernels"])
-        assert (bases, probe.repeats.until_ns) == (["kernels", "estimated"], 0)
+                for _ in range(kernels):
+                    x.sin()
+        for number in (0, 0, 0, 1, 1, 1, 0, 1, 0):
+            with probe.step([1], [9]):
+                graphs[number].replay()
+    totals = report(tmp_path)["totals"]
+    assert (totals["kernels"], totals["basis"]["kernels"]) == (5 * 1 + 4 * 10, "kernels")
