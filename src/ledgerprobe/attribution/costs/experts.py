@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ledgerprobe.attribution.costs.flops import PER_ELEMENT, experts_touched
-from ledgerprobe.attribution.costs.operands import is_index
+from ledgerprobe.attribution.costs.operands import INDEX_DTYPES
 from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import ExpertLayer
 from ledgerprobe.ledger.program import Extent, Launch, Operand
@@ -52,7 +52,8 @@ def experts_of(launch: Launch, extents: Sequence[Extent], terms: Sequence[str], 
         return None
     # A model that does not describe its experts may still show the choices, as a table of tokens by experts.
     count = stacks[0][1].shape[0]
-    choices = (min(e.shape[1], count) for o, e in operands if is_index(o) and len(e.shape) == 2)
+    indices = (extent.shape for operand, extent in operands if operand.dtype in INDEX_DTYPES and not operand.tensor)
+    choices = (min(shape[1], count) for shape in indices if len(shape) == 2)
     return Experts(count, count, next(choices, None), _bytes_of(stacks) // count, _flops_by_shape(stacks))
 
 

@@ -1,6 +1,5 @@
 """The model's FLOPs in a launch. They follow the term, not the operators, so that every engine gives the same."""
 
-import math
 from collections.abc import Sequence
 
 from ledgerprobe.attribution.rules import operators as rules
@@ -9,26 +8,6 @@ from ledgerprobe.ledger.model import NamedTensor
 from ledgerprobe.ledger.program import Extent, Launch
 
 PER_ELEMENT = {"norm": 4, "residual": 1, "rope": 3, "activation": 5}
-
-
-def product_flops(launch: Launch, extents: Sequence[Extent], model: ModelIndex) -> int | None:
-    """2MKN from the input and the output alone, which holds however the weights are packed."""
-    inputs, outputs = [], []
-    for operand, extent in zip(launch.operands, extents, strict=True):
-        if operand.access != "read":
-            outputs.append(extent)
-        elif not model.is_weight(operand) and not ("add" in launch.name and operand.argument == "self"):
-            inputs.append((operand, extent))
-    if not (inputs and outputs and inputs[0][1].shape):
-        return None
-    operand, extent = inputs[0]
-    depth = extent.shape[-1] * values_per_element(launch.name, operand.dtype)
-    return 2 * math.prod(max(outputs, key=lambda extent: extent.elements).shape) * depth
-
-
-def values_per_element(operator: str, dtype: str) -> int:
-    """FP4 inputs come two to a byte, often under the dtype of a plain byte. Some FP4 products take wider inputs."""
-    return 2 if "e2m1" in dtype or ("float" not in dtype and "fp4" in operator.lower()) else 1
 
 
 def largest_activation(launch: Launch, extents: Sequence[Extent], model: ModelIndex, written: bool) -> int:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from ledgerprobe.attribution.costs.cache_rates import CacheRates
 from ledgerprobe.attribution.costs.experts import Experts
+from ledgerprobe.attribution.costs.operands import Cost
 from ledgerprobe.attribution.live.launch_counts import Counts, counts_of, launch_name
 from ledgerprobe.attribution.live.launch_times import TimedPass, with_estimated_time, with_measured_time
-from ledgerprobe.attribution.live.placed_program import Cost, PlacedProgram
+from ledgerprobe.attribution.live.placed_program import PlacedProgram
 from ledgerprobe.attribution.live.prediction import CostFit, samples_for, siblings_for
 from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures

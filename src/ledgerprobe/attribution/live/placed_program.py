@@ -1,29 +1,20 @@
 """A program with its launches placed, and what each costs in one observation."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
 from ledgerprobe.attribution.costs import flops
 from ledgerprobe.attribution.costs.cache_rates import CacheCharges, CacheRates
 from ledgerprobe.attribution.costs.experts import Experts, experts_of, is_packed
-from ledgerprobe.attribution.costs.operands import operand_bytes
+from ledgerprobe.attribution.costs.operands import Cost, OperandRole, SizedOperand, product_flops, traffic
 from ledgerprobe.attribution.entries import Place, positions_in_layers
 from ledgerprobe.attribution.live.flow import Flow
 from ledgerprobe.attribution.live.placement import named_terms, place_forward, place_outside_forward
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import NamedTensor
-from ledgerprobe.ledger.program import Extent, Observation, Program, Segment
-
-
-class Cost(NamedTuple):
-    """The part of a launch's cost that follows from its operands' sizes."""
-
-    weight_bytes: int
-    activation_bytes: int
-    kv_bytes: int
-    flops: int | None
+from ledgerprobe.ledger.program import Extent, Launch, Observation, Program, Segment
 
 
 class PlacedProgram:
@@ -74,19 +65,37 @@ class PlacedProgram:
 
     def _cost(self, index: int, extents: Sequence[Extent], observation: Observation) -> Cost:
         launch, model = self.launches[index], self._model
-        weight = activation = kv = 0
-        for operand, size in zip(launch.operands, operand_bytes(launch, extents, observation), strict=True):
-            if model.is_cache(operand):
-                kv += size
-            elif model.is_weight(operand):
-                weight += size
-            else:
-                activation += size
+        operands = list(self._sized_operands(launch, extents))
+        weight, activation, kv, _ = traffic(operands, observation.tokens, observation.requests)
         if experts := self.experts[index]:
             weight -= experts.held * experts.bytes_each
         if self.segment in ("forward", "draft") and model.cache_of(launch):
             kv = 0  # the operand is the whole cache; `rates` has the part that a step uses
         return Cost(weight, activation, kv, self._flops(index, extents, observation.tokens))
+
+    def _sized_operands(self, launch: Launch, extents: Sequence[Extent]) -> Iterator[SizedOperand]:
+        model, has_result = self._model, False
+        for operand, extent in zip(launch.operands, extents, strict=True):
+            role: OperandRole = (
+                "kv" if model.is_cache(operand) else "weight" if model.is_weight(operand) else "activation"
+            )
+            touch = rules.touch(launch, operand)
+            if touch == "output" and has_result:
+                touch = "none"
+            has_result |= operand.argument in ("result", "out")
+            is_table = operand.tensor is not None
+            yield SizedOperand(*extent, operand.dtype, operand.item_bytes, operand.access, role, touch, is_table)
+
+    def _product_flops(self, launch: Launch, extents: Sequence[Extent]) -> int | None:
+        inputs, outputs = [], []
+        for operand, sized in zip(launch.operands, self._sized_operands(launch, extents), strict=True):
+            if sized.access != "read":
+                outputs.append(sized)
+            elif sized.role != "weight" and not ("add" in launch.name and operand.argument == "self"):
+                inputs.append(sized)
+        if not (inputs and outputs and inputs[0].shape):
+            return None
+        return product_flops(launch.name, inputs[0], math.prod(max(outputs, key=lambda each: each.elements).shape))
 
     def _flops(self, index: int, extents: Sequence[Extent], tokens: int) -> int | None:
         launch, (layer, terms), model = self.launches[index], self.places[index], self._model
@@ -95,7 +104,7 @@ class PlacedProgram:
         if experts := self.experts[index]:
             return experts.flops(tokens)
         if launch.kind != "compiled" and rules.is_product(launch.name):
-            return 0 if terms in (("rope",), ("attention",)) else flops.product_flops(launch, extents, model)
+            return 0 if terms in (("rope",), ("attention",)) else self._product_flops(launch, extents)
         if self.segment == "draft":  # of a drafter, only the products count
             return 0
         weights = [(o, e) for o, e in zip(launch.operands, extents, strict=True) if model.is_weight(o)]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache
 
-from ledgerprobe.attribution.live.placed_program import Cost
+from ledgerprobe.attribution.costs.operands import Cost
 from ledgerprobe.ledger.fit import Span, sample_weights
 from ledgerprobe.ledger.program import Observation, SegmentPath
 from ledgerprobe.ledger.totals import Tally

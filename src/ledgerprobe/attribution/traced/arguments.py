@@ -1,23 +1,15 @@
-"""Bytes and FLOPs of a traced operator call, from the shapes of its arguments."""
+"""Turns a traced call's arguments into operands for the cost model. A trace lists no results, nor what is written."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from ledgerprobe.attribution.costs.flops import values_per_element
+from ledgerprobe.attribution.costs.operands import INDEX_DTYPES, Cost, SizedOperand, product_flops, traffic
 from ledgerprobe.attribution.rules.operators import signature_of
 from ledgerprobe.attribution.rules.table import OperatorSignature
 from ledgerprobe.ledger.trace import Activity, Argument
 
 
-class CallCost(NamedTuple):
-    weight_bytes: int = 0
-    activation_bytes: int = 0
-    kv_bytes: int = 0
-    flops: int | None = None
-
-
-def call_cost(activity: Activity, terms: Sequence[str]) -> CallCost | None:
+def call_cost(activity: Activity, terms: Sequence[str]) -> Cost | None:
     """None where the arguments were not recorded, or do not say enough."""
     arguments = activity.arguments
     if not (arguments and activity.operators):
@@ -42,73 +34,73 @@ def cache_bytes_per_token(activity: Activity) -> int | None:
     return cost.kv_bytes // rows if cost and cost.kv_bytes and rows else None
 
 
-def _is_index(argument: Argument) -> bool:
-    return argument.dtype in ("int32", "int64")
-
-
-def _size(argument: Argument) -> int:
-    return argument.elements * argument.item_bytes
-
-
 def _compiled_uses(arguments: Sequence[Argument]) -> str:
     """Inductor lists its outputs too. Beside an index, a lone tensor with more rows than that is a table."""
-    rows = max((argument.elements for argument in arguments if _is_index(argument)), default=None)
+    rows = max((argument.elements for argument in arguments if argument.dtype in INDEX_DTYPES), default=None)
     shapes = [argument.shape for argument in arguments]
     return "".join(
         "t" if rows and len(shape) == 2 and shape[0] > rows and shapes.count(shape) == 1 else "r" for shape in shapes
     )
 
 
-def _cost(
-    arguments: Sequence[Argument], uses: str, signature: OperatorSignature | None, terms: Sequence[str]
-) -> CallCost:
-    pairs = list(zip(arguments, uses, strict=True))
-    indices = [argument for argument in arguments if _is_index(argument)]
+def _cost(arguments: Sequence[Argument], uses: str, signature: OperatorSignature | None, terms: Sequence[str]) -> Cost:
     result = signature.result if signature else None
-    weight = activation = kv = 0
-    for argument, use in pairs:
-        size = _size(argument)
-        if use == "t" and indices:
-            taken = math.prod(indices[0].shape)
-            size = argument.item_bytes * (taken if result == "index" else taken * math.prod(argument.shape[1:]))
-            activation += size * (result in ("rows", "index") and "w" not in uses)
-        if use == "k":
-            kv += arguments[uses[: pairs.index((argument, use))].count("k")].elements * argument.item_bytes
-        elif use == "W" or _is_weight(argument, use, terms):
-            weight += size
-        elif use != "-":
-            activation += size * (2 if use == "m" else 1)
-
-    factors = [argument for argument, use in pairs if use in "rW" and len(argument.shape) > 1][:2]
-    flops = None
-    if len(factors) == 2 and (result == "product" or (signature and signature.operator.endswith("mm$"))):
-        written = next((argument.elements for argument, use in pairs if use == "w"), None)
-        outputs = written or math.prod(factors[0].shape[:-1]) * factors[1].shape[-1]
-        flops = (
-            2
-            * outputs
-            * factors[0].shape[-1]
-            * values_per_element(signature.operator if signature else "", factors[0].dtype)
-        )
-        activation += 0 if written else outputs * max(factors[0].item_bytes, 2)
-    elif "w" not in uses:
-        activation += _result_bytes(result, arguments)
-    return CallCost(weight, activation, kv, flops)
+    operands = list(_operands(arguments, uses, result, terms))
+    factors = [each for each, use in zip(operands, uses, strict=True) if use in "rW" and len(each.shape) > 1][:2]
+    written = next((each.elements for each in operands if each.access == "write" and each.role != "kv"), None)
+    if signature and len(factors) == 2 and (result == "product" or signature.operator.endswith("mm$")):
+        source, outputs = factors[0], written or math.prod(factors[0].shape[:-1]) * factors[1].shape[-1]
+        if not written:
+            operands.append(_result(outputs, max(source.item_bytes, 2)))
+        return traffic(operands)._replace(flops=product_flops(signature.operator, source, outputs))
+    if result and written is None:
+        operands.append(_implied_result(result, operands))
+    return traffic(operands)
 
 
-def _is_weight(argument: Argument, use: str, terms: Sequence[str]) -> bool:
-    if use == "t":
-        return "embedding" in terms
-    return use == "r" and "norm" in terms and len(argument.shape) == 1 and not _is_index(argument)
+def _operands(
+    arguments: Sequence[Argument], uses: str, result: str | None, terms: Sequence[str]
+) -> Iterator[SizedOperand]:
+    """rules.toml explains the letters."""
+    cached = iter(arguments)  # a KV write takes the keys and the values first, and their caches in the same order
+    for argument, use in zip(arguments, uses, strict=True):
+        operand = SizedOperand(argument.shape, argument.elements, argument.dtype, argument.item_bytes)
+        is_norm_weight = "norm" in terms and len(argument.shape) == 1 and not operand.is_index
+        if use == "W" or (use == "r" and is_norm_weight) or (use == "t" and "embedding" in terms):
+            operand = operand._replace(role="weight")
+        match use:
+            case "w":
+                yield operand._replace(access="write")
+            case "m":
+                yield operand._replace(access="mutate")
+            case "k":
+                yield operand._replace(access="write", role="kv", elements=next(cached).elements)
+            case "t":
+                yield operand._replace(touch="gathered" if result == "index" else "rows", is_table=True)
+            case "-":
+                yield operand._replace(touch="none")
+            case _:
+                yield operand
 
 
-def _result_bytes(result: str | None, arguments: Sequence[Argument]) -> int:
-    if result == "first":
-        return _size(arguments[0])
-    if result == "sum":
-        return sum(map(_size, arguments))
-    if result == "broadcast":
-        rank = max(len(argument.shape) for argument in arguments)
-        shape = map(max, zip(*((1,) * (rank - len(a.shape)) + a.shape for a in arguments), strict=True))
-        return math.prod(shape) * max(a.item_bytes for a in arguments if a.shape or not rank)
-    return 0
+def _result(elements: int, item_bytes: int) -> SizedOperand:
+    return SizedOperand((elements,), elements, "", item_bytes, "write")
+
+
+def _implied_result(result: str, operands: Sequence[SizedOperand]) -> SizedOperand:
+    first = operands[0]
+    indices = next((math.prod(each.shape) for each in operands if each.is_index), 0)
+    match result:
+        case "first":
+            return _result(first.elements, first.item_bytes)
+        case "index":
+            return _result(indices, first.item_bytes)
+        case "rows":
+            return _result(indices * math.prod(first.shape[1:]), first.item_bytes)
+        case "sum":
+            return _result(sum(each.elements * each.item_bytes for each in operands), 1)
+        case "broadcast":
+            rank = max(len(each.shape) for each in operands)
+            shape = map(max, zip(*((1,) * (rank - len(each.shape)) + each.shape for each in operands), strict=True))
+            return _result(math.prod(shape), max(each.item_bytes for each in operands if each.shape or not rank))
+    return _result(0, 0)
