@@ -59,7 +59,7 @@ def record_programs(run: Path, layers: int) -> None:
 def be_the_engine(template: Path) -> None:
     """Until its input closes."""
     steps = [step for _, step in Run([template]).new_steps()]
-    unobserved = [step._replace(passes=tuple(SegmentRun(*entry).key for entry in step.passes)) for step in steps]
+    unobserved = [step._replace(runs=tuple(SegmentRun(*entry).path for entry in step.runs)) for step in steps]
     decodes, others = unobserved[: len(BATCHES)], unobserved[len(BATCHES) :]
     writers = [StreamWriter(Path(os.environ["LEDGERPROBE_RUN"]), rank, print) for rank in range(RANKS)]
     records = [json.loads(line) for line in next(template.glob("rank-*")).read_text().splitlines()]

@@ -15,7 +15,7 @@ from ledgerprobe.ledger.trace import Batch
 from ledgerprobe.probe.emulation import prepare_emulated_process
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import say
-from ledgerprobe.probe.observe.inductor import inductor_kernel_digests
+from ledgerprobe.probe.observe.direct.inductor import inductor_kernel_digests
 from ledgerprobe.probe.plans import record_tensorrt_plan
 from ledgerprobe.probe.secrets import flatten, scrub
 from ledgerprobe.probe.settings import is_emulated, is_probed

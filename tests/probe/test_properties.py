@@ -83,12 +83,12 @@ def test_what_is_written_reads_back(new_path, monkeypatch, flushes, file_bytes):
         for step in steps:
             written.append(step._replace(start_ns=len(written)))
             writer.add_step(written[-1])
-            for own in step.full_passes():
-                expected.setdefault((step.phase, own.key, None), Tally()).add(step, own.size)
+            for own in step.segment_runs():
+                expected.setdefault((step.phase, own.path, None), Tally()).add(step, own.size)
         writer.flush()
     writer.close()
 
     reader = Run([run])
     read = [step for _, step in reader.new_steps()]
-    assert (errors, reader.ranks[0].damaged_records, reader.ranks[0].passes) == ([], 0, expected)
+    assert (errors, reader.ranks[0].damaged_records, reader.ranks[0].runs) == ([], 0, expected)
     assert read == written if file_bytes > 200 else set(read) <= set(written)

@@ -61,7 +61,7 @@ def test_a_follower_ends_with_the_same_totals(tmp_path, small_files, keeps_up):
         follower, seen = Run([tmp_path]), []
         serve(probe, 2000, lambda: (keeps_up or not seen) and seen.extend(step for _, step in follower.new_steps()))
     seen += [step for _, step in follower.new_steps()]
-    assert follower.ranks[0].passes == read_run([tmp_path]).ranks[0].passes
+    assert follower.ranks[0].runs == read_run([tmp_path]).ranks[0].runs
     assert len({step.start_ns for step in seen}) == len(seen)
     assert (len(seen) == 2000) == keeps_up
 

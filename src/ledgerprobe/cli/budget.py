@@ -18,7 +18,7 @@ _DTYPES = ("weight_dtype", "kv_dtype", "dtype")
 _CONFIG_ONLY = ("fusion", "tp", *_DTYPES)
 
 
-class _Amount(click.FloatRange):
+class _Finite(click.FloatRange):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         amount = super().convert(value, param, ctx)
         return self.fail("nan is not an amount.", param, ctx) if math.isnan(amount) else amount
@@ -39,12 +39,16 @@ class _Amount(click.FloatRange):
 @click.option("--rank", type=int, metavar="N", help="For a run: the rank to budget.  [default: the first]")
 @LIFE
 @click.option("--gpu", metavar="NAME", help="Such as H100 or MI300X.  [default: a run's own]")
-@click.option("--bandwidth", type=_Amount(1e-3, 1e9), metavar="GB/S", help="In place of the GPU's own.")
-@click.option("--memory", type=_Amount(1e-3, 1e9), metavar="GIB", help="In place of the GPU's own.")
+@click.option("--bandwidth", type=_Finite(1e-3, 1e9), metavar="GB/S", help="In place of the GPU's own.")
+@click.option("--memory", type=_Finite(1e-3, 1e9), metavar="GIB", help="In place of the GPU's own.")
 @click.option(
-    "--memory-share", type=_Amount(0.01, 1), default=0.9, metavar="F", help="For weights and caches.  [default: 0.9]"
+    "--memory-share",
+    type=_Finite(0.01, 1),
+    default=0.9,
+    metavar="F",
+    help="For weights and caches.  [default: 0.9]",
 )
-@click.option("--launch-us", type=_Amount(0, 1e6), metavar="US", help="The host's cost for a launch.  [default: 5]")
+@click.option("--launch-us", type=_Finite(0, 1e6), metavar="US", help="The host's cost for a launch.  [default: 5]")
 @click.option("--by", type=click.Choice(["layer", "term"]), help="[default: term in a table, layer in JSON]")
 @click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
 def budget(source: str, by: str | None, format_: str, **options: Any) -> None:

@@ -80,7 +80,7 @@ class Observation:
     """One run of a program, with the size of every operand."""
 
     id: int
-    key: int
+    key: int  # its path's number, under the name that runs store
     program: int
     size: tuple[int, ...]  # what operand sizes are fitted on: padded tokens and requests, unless the adapter says
     tokens: int

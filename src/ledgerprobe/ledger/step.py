@@ -24,7 +24,7 @@ class Context(NamedTuple):
 class SegmentRun(NamedTuple):
     """A segment that had a size of its own or was observed. Any other is stored as its path's number alone."""
 
-    key: int
+    path: int
     size: tuple[int, ...] | None = None
     observation: int | None = None
 
@@ -37,14 +37,14 @@ class Step(NamedTuple):
     padded_tokens: int
     requests: int
     contexts: tuple[Context, ...]
-    passes: tuple[int | SegmentRun, ...]
+    runs: tuple[int | SegmentRun, ...]
 
-    def full_passes(self) -> list[SegmentRun]:
-        return [SegmentRun(entry) if isinstance(entry, int) else entry for entry in self.passes]
+    def segment_runs(self) -> list[SegmentRun]:
+        return [SegmentRun(entry) if isinstance(entry, int) else entry for entry in self.runs]
 
     @property
     def observed(self) -> bool:
-        return any(not isinstance(entry, int) and entry.observation is not None for entry in self.passes)
+        return any(not isinstance(entry, int) and entry.observation is not None for entry in self.runs)
 
 
 # The probe hands a step to the writer in two plain parts, as those are quick to make and to add up.
@@ -58,14 +58,14 @@ StepNumbers = tuple[int, ...]
 def join_step(template: StepTemplate, numbers: StepNumbers) -> Step:
     (phase, windows, runs), (start_ns, wall_ns, tokens, padded_tokens, requests) = template, numbers[:5]
     contexts = tuple(map(Context, windows, numbers[5::2], numbers[6::2]))
-    passes = tuple(run if isinstance(run, int) else SegmentRun(*run) for run in runs)
-    return Step(start_ns, wall_ns, phase, tokens, padded_tokens, requests, contexts, passes)
+    stored = tuple(run if isinstance(run, int) else SegmentRun(*run) for run in runs)
+    return Step(start_ns, wall_ns, phase, tokens, padded_tokens, requests, contexts, stored)
 
 
 def split_step(step: Step) -> tuple[StepTemplate, StepNumbers]:
     windows = tuple(window for window, _, _ in step.contexts)
     contexts = (number for context in step.contexts for number in context[1:])
-    return (step.phase, windows, step.passes), (*step[:2], *step[3:6], *contexts)
+    return (step.phase, windows, step.runs), (*step[:2], *step[3:6], *contexts)
 
 
 def measure_context(window: int, new: Sequence[int], cached: Sequence[int]) -> Context:

@@ -79,26 +79,26 @@ class Rollup:
 class Totals:
     phases: dict[Phase, Tally] = field(default_factory=lambda: defaultdict(Tally))
     observed_steps: dict[Phase, int] = field(default_factory=lambda: defaultdict(int))
-    passes: dict[tuple[Phase, int, int | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
+    runs: dict[tuple[Phase, int, int | None], Tally] = field(default_factory=lambda: defaultdict(Tally))
     latest_ns: int = 0  # the end of the last step
 
     def add_steps(self, steps: Sequence[Step]) -> None:
-        """All or none: `passes_of` may refuse one."""
-        sums = [(count, step, self.passes_of(step)) for count, step in _sum_alike(steps)]
+        """All or none: `runs_of` may refuse one."""
+        sums = [(count, step, self.runs_of(step)) for count, step in _sum_alike(steps)]
         for count, step, runs in sums:
             self.phases[step.phase].add(step, None, count)
             self.observed_steps[step.phase] += count * step.observed
             for path, size, observation in runs:
-                self.passes[step.phase, path, observation].add(step, size, count)
+                self.runs[step.phase, path, observation].add(step, size, count)
         if steps:
             self.latest_ns = max(self.latest_ns, steps[-1].start_ns + steps[-1].wall_ns)
 
-    def passes_of(self, step: Step) -> list[SegmentRun]:
-        return step.full_passes()
+    def runs_of(self, step: Step) -> list[SegmentRun]:
+        return step.segment_runs()
 
     def roll_up(self, samples: Iterable[Step]) -> Rollup:
         tallies = [_stored(phase, None, None, tally) for phase, tally in self.phases.items()]
-        tallies += [_stored(*identity, tally) for identity, tally in self.passes.items()]
+        tallies += [_stored(*identity, tally) for identity, tally in self.runs.items()]
         return Rollup(tuple(tallies), dict(self.observed_steps), self.latest_ns, tuple(samples))
 
 
@@ -111,8 +111,8 @@ def _sum_alike(steps: Sequence[Step]) -> Iterable[tuple[int, Step]]:
         _, walls, _, _, _, _, contexts, _ = zip(*alike, strict=True)
         by_window = (tuple(zip(*column, strict=True)) for column in zip(*contexts, strict=True))
         summed = tuple(Context(windows[0], sum(tokens), sum(pairs)) for windows, tokens, pairs in by_window)
-        start, _, phase, tokens, padded, requests, _, passes = alike[0]
-        yield len(alike), Step(start, sum(walls), phase, tokens, padded, requests, summed, passes)
+        start, _, phase, tokens, padded, requests, _, runs = alike[0]
+        yield len(alike), Step(start, sum(walls), phase, tokens, padded, requests, summed, runs)
 
 
 def _stored(phase: Phase, key: int | None, observation: int | None, tally: Tally) -> StoredTally:

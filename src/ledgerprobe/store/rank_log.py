@@ -56,7 +56,7 @@ class RankLog(Totals):
     overhead: Overhead | None = None
     late_compiles: list[LateCompile] = field(default_factory=list)
     graphs: list[CapturedGraph] = field(default_factory=list)
-    keys: dict[int, SegmentPath] = field(default_factory=dict)
+    paths: dict[int, SegmentPath] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
     observations: dict[int, Observation] = field(default_factory=dict)
     recent_decodes: dict[int, deque[Step]] = field(default_factory=dict)  # by batch size
@@ -90,7 +90,7 @@ class RankLog(Totals):
         if line.graph:
             self.graphs.append(line.graph)
         if line.key:
-            self.keys.setdefault(line.key.id, line.key)
+            self.paths.setdefault(line.key.id, line.key)
         if line.program:
             self.programs.setdefault(line.program.id, line.program)
         if line.observation:
@@ -109,18 +109,18 @@ class RankLog(Totals):
         if line.traced_step:
             self._take_traced_step(line.traced_step)
 
-    def passes_of(self, step: Step) -> list[SegmentRun]:
-        """Less those whose key was lost. One whose observation was lost counts as unobserved."""
+    def runs_of(self, step: Step) -> list[SegmentRun]:
+        """Less those whose path was lost. One whose observation was lost counts as unobserved."""
         if not 0 < step.tokens <= step.padded_tokens or step.requests < 1:
             raise ValueError("impossible step")
-        passes = [entry for entry in step.full_passes() if entry.key in self.keys]
-        for entry in passes:
-            self._check_size(entry.key, (0, 0) if entry.size is None else entry.size)
-        return [SegmentRun(entry.key, entry.size, self.observation_of(entry)) for entry in passes]
+        runs = [entry for entry in step.segment_runs() if entry.path in self.paths]
+        for entry in runs:
+            self._check_size(entry.path, (0, 0) if entry.size is None else entry.size)
+        return [SegmentRun(entry.path, entry.size, self.observation_of(entry)) for entry in runs]
 
     def observation_of(self, entry: SegmentRun) -> int | None:
         observation = self.observations.get(-1 if entry.observation is None else entry.observation)
-        return entry.observation if observation and observation.key == entry.key else None
+        return entry.observation if observation and observation.key == entry.path else None
 
     def keep_timed_steps(self) -> None:
         """As if the rank had run no others."""
@@ -167,25 +167,25 @@ class RankLog(Totals):
                 raise ValueError("impossible tally")
             if stored.key is None:
                 totals.phases[stored.phase] = stored.tally()
-            elif stored.key in self.keys:
+            elif stored.key in self.paths:
                 self._check_size(stored.key, stored.size)
                 observation = self.observation_of(SegmentRun(stored.key, None, stored.observation))
-                totals.passes.setdefault((stored.phase, stored.key, observation), Tally()).merge(stored.tally())
-        if not {phase for phase, _, _ in totals.passes} <= totals.phases.keys():
-            raise ValueError("passes of no step")
+                totals.runs.setdefault((stored.phase, stored.key, observation), Tally()).merge(stored.tally())
+        if not {phase for phase, _, _ in totals.runs} <= totals.phases.keys():
+            raise ValueError("runs of no step")
         for step in rollup.samples:
-            self.passes_of(step)
+            self.runs_of(step)
         vars(self).update(vars(totals))
         self.timed_steps.clear()  # those that are kept follow it
 
     def _take_timed_step(self, timed: TimedStep) -> None:
-        self.passes_of(timed.step)
+        self.runs_of(timed.step)
         lengths = [(at, len(items)) for table in (timed.times, timed.marks or {}) for at, items in table.items()]
         for observation, length in lengths:
             if length != len(self.programs[self.observations[observation].program].launches):
                 raise ValueError("times do not match the program")
         self.timed_steps.append(timed)
 
-    def _check_size(self, key: int, size: tuple[int, ...]) -> None:
-        if self._size_lengths.setdefault(self.keys[key].id, len(size)) != len(size):
-            raise ValueError("sizes of one key differ in length")
+    def _check_size(self, path: int, size: tuple[int, ...]) -> None:
+        if self._size_lengths.setdefault(self.paths[path].id, len(size)) != len(size):
+            raise ValueError("sizes of one path differ in length")

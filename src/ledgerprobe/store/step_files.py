@@ -52,7 +52,7 @@ def _text_before_runs(phase: Phase, windows: tuple[int, ...]) -> str:
     return f'[%d,%d,"{phase}",%d,%d,%d,[{contexts}],['
 
 
-class _Sums:
+class _RollUp:
     """Adds steps to totals many at a time, so that the loops over their numbers run in C."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ class _Sums:
                     sizes += map(itemgetter(3, 4), steps) if size is None else [size] * len(steps)
             observed: set[StepNumbers] = set()
             for (path, observation), (steps, sizes) in by_path.items():
-                self.totals.passes[phase, path, observation].merge(_tally(windows, steps, sizes))
+                self.totals.runs[phase, path, observation].merge(_tally(windows, steps, sizes))
                 observed.update(() if observation is None else steps)
             self.totals.observed_steps[phase] += len(observed)
         self._steps, self._waiting = {}, 0
@@ -100,7 +100,7 @@ def _tally(windows: tuple[int, ...], steps: list[StepNumbers], sizes: list[tuple
 class StepFiles:
     def __init__(self, stream: Path) -> None:
         self._stream = stream
-        self._sums = _Sums()
+        self._sums = _RollUp()
         self._samples: list[Step] = []
         self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
         self._sample_due_ns: dict[str, int] = {}

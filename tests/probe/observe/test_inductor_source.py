@@ -1,6 +1,6 @@
 """What a compiled kernel's source says of its operands."""
 
-from ledgerprobe.probe.observe.inductor import parse_kernel
+from ledgerprobe.probe.observe.direct.inductor import parse_kernel
 
 SOURCE = """
 #include "{header}"

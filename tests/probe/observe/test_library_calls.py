@@ -8,7 +8,7 @@ import pytest
 from cuda.bindings import driver
 
 from ledgerprobe.probe.cuda import graph_nodes
-from ledgerprobe.probe.observe import libraries
+from ledgerprobe.probe.observe.direct import libraries
 from ledgerprobe_vllm import libraries as vllm_libraries
 
 pytestmark = pytest.mark.slow

@@ -12,7 +12,7 @@ from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import RankLog
 
 _WINDOW_SECONDS = 10.0
-_Row = TypeVar("_Row")
+_Item = TypeVar("_Item")
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class RecentRank:
         return seconds, RecentRows(phases, _since(now.by_terms, before.by_terms), _since(now.by_layer, before.by_layer))
 
 
-def _remember(history: deque[tuple[float, _Row]], latest: _Row) -> tuple[float, _Row]:
+def _remember(history: deque[tuple[float, _Item]], latest: _Item) -> tuple[float, _Item]:
     now = time.monotonic()
     history.append((now, latest))
     while len(history) > 2 and now - history[1][0] >= _WINDOW_SECONDS:
@@ -65,7 +65,7 @@ def _steps_since(now: dict[Phase, PhaseSums], before: dict[Phase, PhaseSums]) ->
     return {phase: sums for phase, sums in changes.items() if sums.steps}
 
 
-def _since(now: dict[_Row, Figures], before: dict[_Row, Figures]) -> dict[_Row, Figures]:
+def _since(now: dict[_Item, Figures], before: dict[_Item, Figures]) -> dict[_Item, Figures]:
     changes = {}
     for row, figures in now.items():
         earlier = before[row].values if row in before else {}

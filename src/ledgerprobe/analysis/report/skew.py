@@ -16,7 +16,7 @@ Across = Literal["shards", "stages", "replicas", "ranks"]
 _ACROSS: tuple[Across, ...] = ("shards", "stages", "replicas", "ranks")
 
 
-class _Reading(NamedTuple):
+class _RankReading(NamedTuple):
     value: int
     basis: str
 
@@ -99,7 +99,7 @@ def _traffic(phase: Phase, ranks: list[int], phases: Mapping[tuple[int, Phase], 
 
 
 def _compare(
-    phase: Phase, across: Across, readings: dict[int, dict[str, _Reading]], steps: dict[int, int | None]
+    phase: Phase, across: Across, readings: dict[int, dict[str, _RankReading]], steps: dict[int, int | None]
 ) -> Iterator[Skew]:
     """Per step where steps are known, so that a rank whose last ones were lost still compares."""
     per_step = all(steps.values())
@@ -112,7 +112,7 @@ def _compare(
 
 def _readings(
     sums: PhaseSums, work: Figures | None, collectives: Figures | None, whole_steps: bool
-) -> Iterator[tuple[str, _Reading]]:
+) -> Iterator[tuple[str, _RankReading]]:
     everything = Figures()
     for part in filter(None, (work, collectives)):
         everything.add(part)
@@ -130,9 +130,9 @@ def _readings(
             bases = [
                 figures.basis.get(column, "measured" if column == "device_ns" else "operands") for column in columns
             ]
-            yield name, _Reading(sum(figures.values[column] for column in columns), _weakest(bases))
+            yield name, _RankReading(sum(figures.values[column] for column in columns), _weakest(bases))
     if whole_steps and sums.wall_ns is not None:
-        yield "wall_ns", _Reading(sums.wall_ns, "measured")
+        yield "wall_ns", _RankReading(sums.wall_ns, "measured")
 
 
 def _weakest(bases: list[str]) -> str:

@@ -10,7 +10,7 @@ from ledgerprobe.attribution.costs.cache_rates import CacheRates
 from ledgerprobe.attribution.costs.experts import Experts
 from ledgerprobe.attribution.costs.operands import Cost
 from ledgerprobe.attribution.live.launch_counts import Counts, counts_of, launch_name
-from ledgerprobe.attribution.live.launch_times import TimedPass, with_estimated_time, with_measured_time
+from ledgerprobe.attribution.live.launch_times import TimedRun, with_estimated_time, with_measured_time
 from ledgerprobe.attribution.live.placed_program import PlacedProgram
 from ledgerprobe.attribution.live.prediction import CostFit, samples_for, siblings_for
 from ledgerprobe.attribution.rules.model_index import ModelIndex
@@ -58,19 +58,19 @@ class LaunchCounter:
         self._plans: dict[tuple[int, ...], _Samples] = {}
         self._sequences: dict[object, int] = {}
         self._sequence_by_program: dict[tuple[int, bool], int] = {}
-        self._timed: tuple[object, dict[tuple[Phase, int], list[TimedPass]]] = ([], {})
+        self._timed: tuple[object, dict[tuple[Phase, int], list[TimedRun]]] = ([], {})
 
     def entries(self) -> list[Entry]:
-        """Passes of one phase that ran the same program share their entries."""
+        """Segment runs of one phase that ran the same program share their entries."""
         merged: dict[tuple[Phase, Segment, tuple[_Label, ...]], list[list[Figures]]] = defaultdict(list)
-        for (phase, key_id, observation), tally in self.log.passes.items():
-            key = self.log.keys[key_id]
-            labels, groups = self._work_out(phase, key, tally, observation)
-            merged[phase, key.segment, labels].append(_for_each_launch(groups))
+        for (phase, path_id, observation), tally in self.log.runs.items():
+            path = self.log.paths[path_id]
+            labels, groups = self._work_out(phase, path, tally, observation)
+            merged[phase, path.segment, labels].append(_for_each_launch(groups))
         entries = []
-        for (phase, segment, labels), passes in merged.items():
+        for (phase, segment, labels), runs in merged.items():
             sums: dict[tuple[int, ...], Figures] = {}
-            for label, parts in zip(labels, zip(*passes, strict=True), strict=True):
+            for label, parts in zip(labels, zip(*runs, strict=True), strict=True):
                 if (identity := tuple(map(id, parts))) not in sums:
                     sums[identity] = Figures()
                     for part in parts:
@@ -80,49 +80,49 @@ class LaunchCounter:
 
     def step_entries(self, step: Step) -> list[Entry]:
         entries: list[Entry] = []
-        for key, size, observation in self.log.passes_of(step):
+        for path, size, observation in self.log.runs_of(step):
             tally = Tally()
             tally.add(step, size)
-            entries += self.entries_of(step.phase, self.log.keys[key], tally, observation)
+            entries += self.entries_of(step.phase, self.log.paths[path], tally, observation)
         return entries
 
     def entries_of(
-        self, phase: Phase, key: SegmentPath, tally: Tally, observation: int | None = None
+        self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None = None
     ) -> Iterator[Entry]:
-        """What the passes in `tally` launched: as observed, or else as the key's observations predict."""
-        labels, groups = self._work_out(phase, key, tally, observation)
+        """What the runs in `tally` launched: as observed, or else as the path's observations predict."""
+        labels, groups = self._work_out(phase, path, tally, observation)
         for label, figures in zip(labels, _for_each_launch(groups), strict=True):
-            yield Entry(self.log.rank, phase, key.segment, *label, figures.times(1))
+            yield Entry(self.log.rank, phase, path.segment, *label, figures.times(1))
 
     def alike_of(
-        self, phase: Phase, key: SegmentPath, tally: Tally, observation: int | None = None
+        self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None = None
     ) -> list[tuple[Figures, Alike]]:
         """The same, in time that does not grow with the layers: the figures of one launch of each set."""
-        return self._work_out(phase, key, tally, observation)[1]
+        return self._work_out(phase, path, tally, observation)[1]
 
-    def fit_covers(self, key: SegmentPath, tally: Tally) -> bool:
-        """Whether the key's own observations fix the size of every operand of these passes."""
-        samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
+    def fit_covers(self, path: SegmentPath, tally: Tally) -> bool:
+        """Whether the path's own observations fix the size of every operand of these runs."""
+        samples, sure_of_program = samples_for(self.log, path, tally, self._sequence_of)
         if not (samples and sure_of_program):
             return False
-        plan = self._plan(samples, self._siblings_of(key, tally, samples))
+        plan = self._plan(samples, self._siblings_of(path, tally, samples))
         return all(exact[1] for _, exact in _fitted_costs(plan, tally, True))
 
-    def observation_at(self, key: SegmentPath, tally: Tally) -> int | None:
-        """One of a pass of just this size, which is exact where sizes follow no line, as padded experts' do."""
-        same = (o for o in self.log.observations.values() if (o.key, o.size) == (key.id, tally.size))
+    def observation_at(self, path: SegmentPath, tally: Tally) -> int | None:
+        """One of a run of just this size, which is exact where sizes follow no line, as padded experts' do."""
+        same = (o for o in self.log.observations.values() if (o.key, o.size) == (path.id, tally.size))
         return next((o.id for o in same if not o.during_startup), None)
 
     def placed(self, observation: Observation) -> PlacedProgram:
         self._follow_model()
-        identity = (observation.program, segment := self.log.keys[observation.key].segment)
+        identity = (observation.program, segment := self.log.paths[observation.key].segment)
         if identity not in self._placed:
             program = self.log.programs[observation.program]
             self._placed[identity] = PlacedProgram(program, segment, observation, self.model)
         return self._placed[identity]
 
-    def _siblings_of(self, key: SegmentPath, tally: Tally, samples: list[Observation]) -> list[Observation]:
-        return siblings_for(self.log, key, tally, samples, lambda each: self._sequence_of(each, with_graphs=False))
+    def _siblings_of(self, path: SegmentPath, tally: Tally, samples: list[Observation]) -> list[Observation]:
+        return siblings_for(self.log, path, tally, samples, lambda each: self._sequence_of(each, with_graphs=False))
 
     def _sequence_of(self, observation: Observation, with_graphs: bool = True) -> int:
         """Equal for programs that launch the same, though their operands differ, as attention's do when it splits."""
@@ -142,24 +142,24 @@ class LaunchCounter:
             self._model, self.model, self._placed, self._plans = self.log.model, ModelIndex(self.log.model), {}, {}
 
     def _work_out(
-        self, phase: Phase, key: SegmentPath, tally: Tally, observation: int | None
+        self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None
     ) -> tuple[tuple[_Label, ...], list[tuple[Figures, Alike]]]:
         if observation is None:
-            samples, sure_of_program = samples_for(self.log, key, tally, self._sequence_of)
+            samples, sure_of_program = samples_for(self.log, path, tally, self._sequence_of)
         else:
             samples, sure_of_program = [self.log.observations[observation]], True
         if not samples:
             unknown = Figures(partial={"kernels", "host_launches", *BYTE_COLUMNS, "flops"})
-            return ((None, ("other",), f"unobserved {key.segment}", 0),), [(unknown, Alike(("other",), (None,), (0,)))]
+            return ((None, ("other",), f"unobserved {path.segment}", 0),), [(unknown, Alike(("other",), (None,), (0,)))]
         may_borrow = observation is None and sure_of_program
-        plan = self._plan(samples, self._siblings_of(key, tally, samples) if may_borrow else [])
-        groups = _predict(plan, sure_of_program, key, tally)
+        plan = self._plan(samples, self._siblings_of(path, tally, samples) if may_borrow else [])
+        groups = _predict(plan, sure_of_program, path, tally)
         timed = self._timed_passes().get((phase, samples[0].program))
         if not timed:
             return plan.labels, groups
 
         own = [sample for sample in timed if sample.observation == observation]
-        nearest = [sample for sample in timed if sample.key == key.id] or timed
+        nearest = [sample for sample in timed if sample.path == path.id] or timed
         launches, labels, singles = self.placed(samples[0]).launches, [], []
         for index, ((layer, terms, _, position), figures) in enumerate(
             zip(plan.labels, _for_each_launch(groups), strict=True)
@@ -204,20 +204,22 @@ class LaunchCounter:
         costs = zip(program.launches, program.costs(observation), strict=True)
         return [cost for launch, cost in costs if launch.graph is None]
 
-    def _timed_passes(self) -> dict[tuple[Phase, int], list[TimedPass]]:
+    def _timed_passes(self) -> dict[tuple[Phase, int], list[TimedRun]]:
         """By phase and program."""
         state = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
         if state != self._timed[0]:
-            passes: dict[tuple[Phase, int], list[TimedPass]] = defaultdict(list)
+            runs: dict[tuple[Phase, int], list[TimedRun]] = defaultdict(list)
             for timed in self.log.timed_steps:
-                for key, size, number in self.log.passes_of(step := timed.step):
+                for path, size, number in self.log.runs_of(step := timed.step):
                     if number is not None and number in timed.times:
                         observation, tally = self.log.observations[number], Tally()
                         tally.add(step, size)
-                        figures = _for_each_launch(_predict(self._plan([observation]), True, self.log.keys[key], tally))
-                        sample = TimedPass(key, number, step.padded_tokens, figures, timed.times[number])
-                        passes[step.phase, observation.program].append(sample)
-            self._timed = (state, passes)
+                        figures = _for_each_launch(
+                            _predict(self._plan([observation]), True, self.log.paths[path], tally)
+                        )
+                        sample = TimedRun(path, number, step.padded_tokens, figures, timed.times[number])
+                        runs[step.phase, observation.program].append(sample)
+            self._timed = (state, runs)
         return self._timed[1]
 
 
@@ -236,18 +238,18 @@ def _fitted_costs(plan: _Samples, tally: Tally, graphs_fix_sizes: bool) -> Itera
         yield borrowed if all(borrowed[1]) else own
 
 
-def _predict(plan: _Samples, sure_of_program: bool, key: SegmentPath, tally: Tally) -> list[tuple[Figures, Alike]]:
+def _predict(plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Tally) -> list[tuple[Figures, Alike]]:
     # Seen at one token count alone, a forward is best taken to grow in proportion.
     seen_tokens = {sample.tokens for sample in plan.samples}
     growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
-    grows = key.segment == "forward" and len(seen_tokens) == 1 and growth != 1
+    grows = path.segment == "forward" and len(seen_tokens) == 1 and growth != 1
     groups = []
     for (traits, alike), (cost, exact) in zip(plan.groups, _fitted_costs(plan, tally, not grows), strict=True):
         if grows:
             flops = cost.flops and round(cost.flops * growth)
             cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
         figures = _count(traits.counts, sure_of_program, tally)
-        _add_costs(figures, cost, [is_exact and sure_of_program for is_exact in exact], traits, tally, key)
+        _add_costs(figures, cost, [is_exact and sure_of_program for is_exact in exact], traits, tally, path)
         groups.append((figures, alike))
     return groups
 
@@ -265,7 +267,7 @@ def _count(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
 
 
 def _add_costs(
-    figures: Figures, cost: Cost, exact: list[bool], traits: _Traits, tally: Tally, key: SegmentPath
+    figures: Figures, cost: Cost, exact: list[bool], traits: _Traits, tally: Tally, path: SegmentPath
 ) -> None:
     rates = traits.rates
     kv_bytes = (
@@ -288,9 +290,9 @@ def _add_costs(
     if traits.kind == "triton":  # a hand-written kernel may use a small part of the tables that it is handed
         figures.basis["activation_bytes"] = "estimated"
     if cost.flops is not None:
-        real = cost.flops * tally.tokens // tally.padded_tokens if key.segment == "forward" else cost.flops
+        real = cost.flops * tally.tokens // tally.padded_tokens if path.segment == "forward" else cost.flops
         figures.values["flops"] = real + step_flops
-    if key.segment == "draft" and rates.covers_cache:  # a drafter's passes have tokens and contexts of their own
+    if path.segment == "draft" and rates.covers_cache:  # a drafter's passes have tokens and contexts of their own
         figures.basis["kv_bytes"] = "estimated"
     if traits.experts:
         fewest, likely, most = _expert_bytes(traits.experts, tally)

@@ -10,8 +10,8 @@ from ledgerprobe.ledger.timing import LaunchTime
 from ledgerprobe.ledger.totals import Tally
 
 
-class TimedPass(NamedTuple):
-    key: int
+class TimedRun(NamedTuple):
+    path: int
     observation: int
     padded_tokens: int
     figures: list[Figures]  # for each launch
@@ -19,7 +19,7 @@ class TimedPass(NamedTuple):
 
 
 def with_measured_time(figures: Figures, times: Sequence[LaunchTime | None]) -> Figures:
-    """`times` has one for each of the passes that `figures` sums."""
+    """`times` has one for each of the runs that `figures` sums."""
     known = [time for time in times if time]
     if len(known) < len(times):
         return figures
@@ -31,8 +31,8 @@ def with_measured_time(figures: Figures, times: Sequence[LaunchTime | None]) -> 
     return timed
 
 
-def with_estimated_time(figures: Figures, index: int, phase: Phase, tally: Tally, timed: list[TimedPass]) -> Figures:
-    """At the median rate of the timed passes: for each byte in decode, and for each token in other phases."""
+def with_estimated_time(figures: Figures, index: int, phase: Phase, tally: Tally, timed: list[TimedRun]) -> Figures:
+    """At the median rate of the timed runs: for each byte in decode, and for each token in other phases."""
     rates = []
     for sample in timed:
         if time := sample.times[index]:

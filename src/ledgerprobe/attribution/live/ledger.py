@@ -40,7 +40,7 @@ class LiveLedger(Ledger):
 
     def kernel_set(self) -> Counter[KernelUse]:
         """From the warm-up's forward passes, or failing those the served ones."""
-        forwards = [o for o in self.log.observations.values() if self.log.keys[o.key].segment == "forward"]
+        forwards = [o for o in self.log.observations.values() if self.log.paths[o.key].segment == "forward"]
         fixed = [observation for observation in forwards if observation.during_startup] or forwards
         kernels: Counter[KernelUse] = Counter()
         for observation in {observation.program: observation for observation in fixed}.values():
@@ -84,9 +84,9 @@ class LiveLedger(Ledger):
     def eager_steps(self, phase: Phase) -> Counter[str]:
         log, settings = self.log, self.settings()
         forwards = [
-            (log.keys[path], tally)
-            for (in_phase, path, _), tally in log.passes.items()
-            if in_phase == phase and log.keys[path].segment == "forward"
+            (log.paths[path], tally)
+            for (in_phase, path, _), tally in log.runs.items()
+            if in_phase == phase and log.paths[path].segment == "forward"
         ]
         stated = settings.get("max_cudagraph_capture_size", "")
         largest = int(stated) if stated.isdecimal() else None
@@ -110,12 +110,12 @@ class LiveLedger(Ledger):
         timed = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
         return {
             part: (tally.count, (timed, part[2] is None and len(self.log.observations)))
-            for part, tally in self.log.passes.items()
+            for part, tally in self.log.runs.items()
         }
 
     def launches_in(self, part: tuple[Phase, int, int | None]) -> Iterable[RepeatedLaunch]:
         phase, path, observation = part
-        groups = self._counter.alike_of(phase, self.log.keys[path], self.log.passes[part], observation)
+        groups = self._counter.alike_of(phase, self.log.paths[path], self.log.runs[part], observation)
         return (RepeatedLaunch(phase, alike.terms, alike.layers, each) for each, alike in groups)
 
 

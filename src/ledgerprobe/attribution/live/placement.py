@@ -6,11 +6,9 @@ from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.live.flow import Flow
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.attribution.rules.model_index import ModelIndex
-from ledgerprobe.attribution.rules.table import RULES, PositionRule
+from ledgerprobe.attribution.rules.table import RULES, PositionRule, Terms
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.program import Extent, Launch, Segment
-
-Terms = frozenset[str]
 
 _SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sampler", "draft": "draft"}
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})

@@ -1,4 +1,4 @@
-"""Chooses the observations that stand for a key's unobserved passes, and sums a launch's cost over those passes."""
+"""Chooses the observations that stand for a path's unobserved runs, and sums a launch's cost over those runs."""
 
 import math
 from collections import Counter
@@ -17,31 +17,31 @@ _SPARE_SAMPLES = 6  # beyond those that fix a fit, the latest few check it
 
 
 def samples_for(
-    log: RankLog, key: SegmentPath, tally: Tally, sequence_of: Callable[[Observation], int]
+    log: RankLog, path: SegmentPath, tally: Tally, sequence_of: Callable[[Observation], int]
 ) -> tuple[list[Observation], bool]:
-    """Observations of one launch sequence to fit on, and whether the key is known always to run that sequence."""
-    keys = log.keys
+    """Observations of one launch sequence to fit on, and whether the path is known always to run that sequence."""
+    paths = log.paths
     alike = [
         observation
         for observation in log.observations.values()
-        if keys[observation.key].segment == key.segment and len(observation.size) == len(tally.size)
+        if paths[observation.key].segment == path.segment and len(observation.size) == len(tally.size)
     ]
-    own = [observation for observation in alike if observation.key == key.id]
+    own = [observation for observation in alike if observation.key == path.id]
     if alike:
-        nearest = min({keys[o.key].padded_tokens for o in own or alike}, key=lambda size: _distance(size, key))
-        alike = [o for o in alike if keys[o.key].padded_tokens == nearest]
-    similar = [o for o in alike if keys[o.key].one_token == key.one_token] or alike
+        nearest = min({paths[o.key].padded_tokens for o in own or alike}, key=lambda size: _distance(size, path))
+        alike = [o for o in alike if paths[o.key].padded_tokens == nearest]
+    similar = [o for o in alike if paths[o.key].one_token == path.one_token] or alike
     # Outside the forward, paths have nothing in common, so the same path at any size is the better guess.
-    same_path = [o for o in alike if keys[o.key].variant == key.variant and key.segment != "forward"]
-    stand_ins = own or [o for o in similar if keys[o.key].variant == key.variant] or same_path or similar
+    same_path = [o for o in alike if paths[o.key].variant == path.variant and path.segment != "forward"]
+    stand_ins = own or [o for o in similar if paths[o.key].variant == path.variant] or same_path or similar
     if not stand_ins:
         return [], False
     sequences = Counter(map(sequence_of, stand_ins))
     sequence = sequences.most_common(1)[0][0]
-    if key.segment == "forward":  # engines switch kernels by size, as from their own all-reduce to NCCL's
+    if path.segment == "forward":  # engines switch kernels by size, as from their own all-reduce to NCCL's
         sequence = sequence_of(min(stand_ins, key=lambda o: abs(o.size[0] * tally.count - tally.size[0])))
     samples = [observation for observation in stand_ins if sequence_of(observation) == sequence]
-    if key.segment != "sampler" and not _span_of(samples).covers(tally.size, tally.count):
+    if path.segment != "sampler" and not _span_of(samples).covers(tally.size, tally.count):
         taken = {sample.id for sample in samples}
         samples += [o for o in alike if o.id not in taken and sequence_of(o) == sequence]
     return _enough_of(samples), bool(own) and len(sequences) == 1
@@ -49,7 +49,7 @@ def samples_for(
 
 def siblings_for(
     log: RankLog,
-    key: SegmentPath,
+    path: SegmentPath,
     tally: Tally,
     samples: list[Observation],
     between_graphs: Callable[[Observation], int],
@@ -59,14 +59,14 @@ def siblings_for(
     Piecewise graphs make a path of each padded size, and what runs between them is the same code at all. The padded
     size is added to the size of each.
     """
-    if key.segment != "forward" or not key.replays or _span_of(samples).covers(tally.size, tally.count):
+    if path.segment != "forward" or not path.replays or _span_of(samples).covers(tally.size, tally.count):
         return []
-    like = replace(key, id=0, padded_tokens=None)
-    paths = {path.id for path in log.keys.values() if replace(path, id=0, padded_tokens=None) == like}
-    of_paths = [o for o in log.observations.values() if o.key in paths and len(o.size) == len(tally.size)]
+    like = replace(path, id=0, padded_tokens=None)
+    like_paths = {other.id for other in log.paths.values() if replace(other, id=0, padded_tokens=None) == like}
+    of_paths = [o for o in log.observations.values() if o.key in like_paths and len(o.size) == len(tally.size)]
     if len({(o.key, between_graphs(o)) for o in of_paths}) > len({o.key for o in of_paths}):
         return []  # some path does not always launch the same, so no other can be trusted to
-    others = [o for o in of_paths if o.key != key.id and between_graphs(o) == between_graphs(samples[0])]
+    others = [o for o in of_paths if o.key != path.id and between_graphs(o) == between_graphs(samples[0])]
     return _enough_of([replace(o, size=(*o.size, o.tokens)) for o in (*samples, *others)]) if others else []
 
 
@@ -77,10 +77,10 @@ def _enough_of(samples: list[Observation]) -> list[Observation]:
     return [*fixing.values(), *list(spare.values())[-_SPARE_SAMPLES:]]
 
 
-def _distance(padded_tokens: int | None, key: SegmentPath) -> tuple[bool, int, int]:
-    """Graphs stand in for the graphs nearest in size, and eager passes for eager ones."""
+def _distance(padded_tokens: int | None, path: SegmentPath) -> tuple[bool, int, int]:
+    """Graphs stand in for the graphs nearest in size, and eager runs for eager ones."""
     size = padded_tokens or 0
-    return (padded_tokens is None) != (key.padded_tokens is None), abs(size - (key.padded_tokens or 0)), size
+    return (padded_tokens is None) != (path.padded_tokens is None), abs(size - (path.padded_tokens or 0)), size
 
 
 def _span_of(samples: Sequence[Observation]) -> Span:

@@ -15,8 +15,8 @@ class LiveSteps(PhaseSteps):
     def __init__(self, counter: LaunchCounter, phase: Phase) -> None:
         self._counter, self._log, self._phase = counter, counter.log, phase
         self._runs = [
-            (self._log.keys[path], observation, tally)
-            for (in_phase, path, observation), tally in self._log.passes.items()
+            (self._log.paths[path], observation, tally)
+            for (in_phase, path, observation), tally in self._log.runs.items()
             if in_phase == phase
         ]
 
@@ -72,7 +72,7 @@ class LiveSteps(PhaseSteps):
         windows = {NO_WINDOW} | {cache.window for cache in log.model.caches if cache.window}
         contexts = tuple(measure_context(w, [added] * requests, [context - added] * requests) for w in windows)
         ones = (tokens == 1, requests == 1)
-        alike = [path for path in log.keys.values() if (path.segment, path.variant) == (segment, variant)]
+        alike = [path for path in log.paths.values() if (path.segment, path.variant) == (segment, variant)]
         # A graph serves every batch up to its own size, and the engine takes the smallest that fits.
         if fitting := [path for path in alike if (path.padded_tokens or 0) >= tokens]:
             path = min(fitting, key=lambda each: (each.padded_tokens, (each.one_token, each.one_request) != ones))
@@ -82,7 +82,7 @@ class LiveSteps(PhaseSteps):
             matching = (path for path in alike if (path.one_token, path.one_request) == ones)
             path = next(matching, SegmentPath(-1, segment, variant, *ones))
         # A plain PyTorch model's forward is also fitted on its cached tokens.
-        lengths = (len(o.size) for o in log.observations.values() if log.keys[o.key].segment == segment == "forward")
+        lengths = (len(o.size) for o in log.observations.values() if log.paths[o.key].segment == segment == "forward")
         size, tally = (tokens, requests, (context - added) * requests)[: next(lengths, 2)], Tally()
         tally.add(Step(0, 0, self._phase, tokens, path.padded_tokens or tokens, requests, contexts, ()), size)
         return path, tally

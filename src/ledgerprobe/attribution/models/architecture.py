@@ -9,7 +9,7 @@ from ledgerprobe.attribution.models.dtypes import dtype_bytes
 from ledgerprobe.attribution.models.layers import EXPERT_COUNTS, LayerReader, layer_count
 from ledgerprobe.attribution.models.parts import FeedForward, Mixer, Product
 from ledgerprobe.attribution.models.quantisation import Quantisation
-from ledgerprobe.attribution.models.settings import Json, ModelSettings
+from ledgerprobe.attribution.models.settings import ConfigJson, ModelSettings
 
 _OF_EXPERTS = re.compile(r"expert|^moe_|_moe$")
 _ENCODER = re.compile(r"(vision|visual|audio|sound)\w*_config")
@@ -47,12 +47,12 @@ class Architecture:
 
 
 def read_architecture(
-    config: Json,
+    config: ConfigJson,
     ranks: int = 1,
     weight_dtype: str | None = None,
     kv_dtype: str | None = None,
     dtype: str | None = None,
-    traits: Json | None = None,
+    traits: ConfigJson | None = None,
 ) -> Architecture:
     """Raises ValueError, with the cause, for a config that is incomplete or that we do not understand.
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ledgerprobe.attribution.models.dtypes import DTYPE_BYTES, dtype_bytes, dtype_name
 from ledgerprobe.attribution.models.module_names import Matching, NameList, roots_in
 from ledgerprobe.attribution.models.parts import Precision
-from ledgerprobe.attribution.models.settings import Json, ModelSettings
+from ledgerprobe.attribution.models.settings import ConfigJson, ModelSettings
 
 BESIDE = "hf_quant_config"  # the key under which a config carries the file of that name
 _EXCLUSIONS = ("ignore", "exclude_modules", "modules_to_not_convert", "ignored_layers", "exclude")
@@ -80,7 +80,7 @@ class Quantisation:
         return str(self._beside.get("kv_cache_quant_algo", "fp8")).lower() if is_unread else None
 
 
-def _unwrapped(config: Any) -> Json:
+def _unwrapped(config: Any) -> ConfigJson:
     """ModelOpt's older layout has its settings one level down."""
     if not isinstance(config, dict):
         raise ValueError(f"the quantisation config is {config!r:.40}, not an object")
@@ -88,7 +88,7 @@ def _unwrapped(config: Any) -> Json:
     return {"quant_method": "modelopt", **inner} if isinstance(inner, dict) else config
 
 
-def _chosen(settings: ModelSettings, beside: Json) -> Json:
+def _chosen(settings: ModelSettings, beside: ConfigJson) -> ConfigJson:
     if isinstance(mlx := settings.get("quantization"), dict) and "bits" in mlx:
         return {"quant_method": "mlx"}
     own = _unwrapped(settings.get("quantization_config") or settings.get("quantization") or {})
@@ -97,7 +97,7 @@ def _chosen(settings: ModelSettings, beside: Json) -> Json:
     return own or beside
 
 
-def _method(config: Json) -> str:
+def _method(config: ConfigJson) -> str:
     method = str(config.get("quant_method") or "").lower()
     if "quant_algo" in config or method.startswith("modelopt"):
         return "modelopt"
@@ -106,14 +106,14 @@ def _method(config: Json) -> str:
     return "awq" if "awq" in method else method.replace("compressed_", "compressed-")
 
 
-def _names(config: Json, key: str) -> list[str]:
+def _names(config: ConfigJson, key: str) -> list[str]:
     names = config.get(key) or []
     if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
         raise ValueError(f"the quantisation's {key} is not a list of names")
     return names
 
 
-def _rules(method: str, config: Json) -> Iterator[_ModuleRule]:
+def _rules(method: str, config: ConfigJson) -> Iterator[_ModuleRule]:
     if method == "modelopt":
         yield from _modelopt_rules(config)
     elif method == "compressed-tensors":
@@ -141,7 +141,7 @@ def _of_dtype(name: str) -> Precision:
     return Precision(size, size if dtype_name(name) in _WITH_QUANTISED_INPUTS else None)
 
 
-def _element_bytes(scheme: Json) -> float:
+def _element_bytes(scheme: ConfigJson) -> float:
     """With a scale and any zero point for each group. Those of a whole row, block or tensor are left out."""
     bits, group = scheme.get("num_bits") or scheme.get("bits"), scheme.get("group_size") or -1
     if type(bits) is not int or not 1 <= bits <= 32 or type(group) is not int:
@@ -151,7 +151,7 @@ def _element_bytes(scheme: Json) -> float:
     return bits / 8 + ((scale_bytes + bits / 8 * has_zeros) / group if group > 0 and bits < 16 else 0)
 
 
-def _group_rules(config: Json) -> Iterator[_ModuleRule]:
+def _group_rules(config: ConfigJson) -> Iterator[_ModuleRule]:
     """A target that names a module comes before one that names its class."""
     by_class = []
     for name, group in (config.get("config_groups") or {}).items():
@@ -166,7 +166,7 @@ def _group_rules(config: Json) -> Iterator[_ModuleRule]:
     yield from sorted(by_class, key=lambda rule: rule.names is _EVERY_LAYER)
 
 
-def _modelopt_rules(config: Json) -> Iterator[_ModuleRule]:
+def _modelopt_rules(config: ConfigJson) -> Iterator[_ModuleRule]:
     if not config.keys() & {"quant_algo", "config_groups", "quantized_layers"}:
         raise _unsupported("'modelopt' with no quant_algo")
     algorithm = str(config.get("quant_algo") or "NO_QUANT").upper()
@@ -201,7 +201,7 @@ def _of_algorithm(name: str, group: Any) -> Precision | None:
     return Precision(weights, weights if named and "A16" not in name else None)
 
 
-def _integer_rules(config: Json) -> Iterator[_ModuleRule]:
+def _integer_rules(config: ConfigJson) -> Iterator[_ModuleRule]:
     """GPTQ, AWQ and AutoRound, whose `dynamic` and `extra_config` give some modules settings of their own."""
     if config.get("data_type", "int") != "int":
         raise _unsupported(f"to {config['data_type']!r:.40}")
@@ -222,7 +222,7 @@ def _integer_rules(config: Json) -> Iterator[_ModuleRule]:
     yield _ModuleRule([*(only or _EVERY_LAYER), *head], Precision(_element_bytes(usual)))
 
 
-def _kv_bytes(config: Json) -> float | None:
+def _kv_bytes(config: ConfigJson) -> float | None:
     scheme = config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo") or "none"
     if isinstance(scheme, dict):
         scheme = {8: "fp8", 4: "nvfp4"}.get(scheme.get("num_bits", 8), f"{scheme.get('num_bits')} bits")

@@ -6,7 +6,7 @@ from typing import Any
 
 from ledgerprobe.attribution.models.families import FAMILIES
 
-Json = dict[str, Any]
+ConfigJson = dict[str, Any]
 
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _OTHER_NAMES = {
@@ -32,19 +32,19 @@ def _tidied(value: Any) -> Any:
     return {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
 
 
-def is_wrapper(config: Json) -> bool:
+def is_wrapper(config: ConfigJson) -> bool:
     return any(map(config.get, _TEXT_SECTIONS))
 
 
-def _levels(config: Json) -> list[Json]:
+def _levels(config: ConfigJson) -> list[ConfigJson]:
     """From the outermost wrapper to the language model and its own sections."""
     inner = next((config[name] for name in _TEXT_SECTIONS if config.get(name)), None)
     return [config, config.get("sparse_attention_config") or {}, *(_levels(inner) if inner else ())]
 
 
-def text_settings(config: Json) -> Json:
+def text_settings(config: ConfigJson) -> ConfigJson:
     """The language model's own, and its wrappers' where it has none. A null stays, since it is not a default."""
-    settings: Json = {}
+    settings: ConfigJson = {}
     for own in _levels(_tidied(config)):
         for name in sorted(own.keys() - _TEXT_SECTIONS, key=lambda name: name not in _OTHER_NAMES):
             if own[name] is not None or _OTHER_NAMES.get(name, name) not in settings:
@@ -55,7 +55,7 @@ def text_settings(config: Json) -> Json:
 class ModelSettings:
     """Raises ValueError, with the setting's name, for one that is missing or makes no sense."""
 
-    def __init__(self, config: Json) -> None:
+    def __init__(self, config: ConfigJson) -> None:
         self.values = text_settings(config)
         kind = self.needed("model_type")
         if kind not in FAMILIES:

@@ -11,6 +11,7 @@ import msgspec
 from ledgerprobe.engines import installed_profiles
 from ledgerprobe.ledger.figures import TERMS
 
+Terms = frozenset[str]
 Touch = Literal[
     "all", "none", "read", "written", "output", "gathered", "rows", "filled_rows", "scattered", "tokens", "requests"
 ]

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from ledgerprobe.attribution.models.architecture import Architecture, read_architecture
-from ledgerprobe.attribution.models.settings import Json, text_settings
+from ledgerprobe.attribution.models.settings import ConfigJson, text_settings
 from ledgerprobe.attribution.tensorrt.build import Build, Fusions, Producer, whole_number
 from ledgerprobe.ledger.trace import Assumptions
 
@@ -50,7 +50,7 @@ _OTHER_SETTINGS = (
 class EngineConfig:
     """Both layouts under the later one's names. Raises ValueError, with the cause, for what cannot be used."""
 
-    def __init__(self, config: Json) -> None:
+    def __init__(self, config: ConfigJson) -> None:
         self.is_legacy = "pretrained_config" not in config
         if self.is_legacy:
             builder = _section(config, "builder_config")
@@ -117,7 +117,7 @@ class EngineConfig:
             warnings=self._warnings(knows_mlp_width),
         )
 
-    def _architecture(self, sizes: Json, given: Assumptions) -> Architecture:
+    def _architecture(self, sizes: ConfigJson, given: Assumptions) -> Architecture:
         plain = _SUFFIX.sub("", str(sizes.get("qwen_type") or self.name)).replace("_", "")
         family = next((family for family in _FAMILIES if re.fullmatch(family.name, plain, re.IGNORECASE)), None)
         if family is None:
@@ -194,7 +194,7 @@ class EngineConfig:
         return [warning for warning, applies in warnings.items() if applies]
 
 
-def _section(holder: Json, name: str) -> Json:
+def _section(holder: ConfigJson, name: str) -> ConfigJson:
     section = holder.get(name) or {}
     if not isinstance(section, dict):
         raise ValueError(f"{name} is not an object")
@@ -203,7 +203,7 @@ def _section(holder: Json, name: str) -> Json:
     }
 
 
-def _legacy_quantisation(builder: Json) -> Json:
+def _legacy_quantisation(builder: ConfigJson) -> ConfigJson:
     mode = builder.get("quant_mode") or 0
     if not isinstance(mode, int):
         raise ValueError(f"quant_mode is {str(mode)[:40]!r}, not a number")

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.models.architecture import Architecture
-from ledgerprobe.attribution.traced.placement import StepLayout
+from ledgerprobe.attribution.traced.placing.placement import StepLayout
 from ledgerprobe.ledger.figures import in_term_order
 
 _RANGES_NAMED = 4

@@ -12,8 +12,8 @@ from ledgerprobe.attribution.tensorrt.nvtx_layers import place_by_layer_names
 from ledgerprobe.attribution.tensorrt.planned_engine import PlannedEngine
 from ledgerprobe.attribution.traced.dram import DramJoin
 from ledgerprobe.attribution.traced.layout_notes import describe_layouts, hold_against_config
-from ledgerprobe.attribution.traced.marked_layers import place_by_marks
-from ledgerprobe.attribution.traced.placement import StepLayout, place_by_name, place_in_order
+from ledgerprobe.attribution.traced.placing.marked_layers import place_by_marks
+from ledgerprobe.attribution.traced.placing.placement import StepLayout, place_by_name, place_in_order
 from ledgerprobe.attribution.traced.step_costs import step_costs
 from ledgerprobe.ledger.figures import Entry, Figures
 from ledgerprobe.ledger.step import Phase

@@ -9,7 +9,7 @@ from ledgerprobe.attribution.predicted.batches import windowed
 from ledgerprobe.attribution.predicted.walk import Walker
 from ledgerprobe.attribution.predicted.work import Work
 from ledgerprobe.attribution.traced.arguments import cache_bytes_per_token, call_cost
-from ledgerprobe.attribution.traced.placement import StepLayout
+from ledgerprobe.attribution.traced.placing.placement import StepLayout
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.ledger.trace import Activity, Batch
 

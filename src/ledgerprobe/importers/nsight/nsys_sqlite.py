@@ -58,7 +58,7 @@ def _read(database: Path, name: Path) -> list[Recording]:
             connection.row_factory = sqlite3.Row
             # Otherwise SQLite refuses a file that is shorter than its header says.
             connection.execute("PRAGMA writable_schema = ON")
-            return _Export(connection, name).recordings()
+            return _Database(connection, name).recordings()
     except (sqlite3.Error, IndexError, TypeError) as error:
         raise InputError(f"{name}: is damaged, or not a Nsight Systems export: {error}") from error
 
@@ -67,7 +67,7 @@ def _optional(row: sqlite3.Row, column: str) -> Any:
     return row[column] if column in row.keys() else None  # noqa: SIM118
 
 
-class _Export:
+class _Database:
     def __init__(self, connection: sqlite3.Connection, path: Path) -> None:
         self._connection = connection
         self._path = path

@@ -13,11 +13,11 @@ from ledgerprobe.errors import InputError
 from ledgerprobe.importers.input_file import InputFile
 from ledgerprobe.ledger.plan import PlanLayer, PlanTensor, kept_arguments, kept_config
 
-Kind = Literal["config", "checkpoint", "layers", "names", "profile", "arguments", "engine"]
+FileKind = Literal["config", "checkpoint", "layers", "names", "profile", "arguments", "engine"]
 LARGEST_BYTES = 256 << 20
 _SNIFFED_BYTES = 1 << 16
 _ARGUMENT = r"(\w+_parallel_size|(cuda_graph|pytorch_backend|kv_cache|moe|torch_compile)_config|max_num_tokens)"
-_KINDS: dict[Kind, str] = {
+_KINDS: dict[FileKind, str] = {
     "config": r'\A\s*\{.*"(pretrained|builder|build)_config"\s*:',
     "checkpoint": r'\A\s*\{(?=.*"architecture"\s*:).*"mapping"\s*:',
     "layers": r'\A\s*(\{.*"(Layers|Bindings|I/O Tensors)"\s*:|\[.*"LayerType"\s*:)',
@@ -58,7 +58,7 @@ class _Layer(msgspec.Struct, rename="pascal"):
     constants: list[_Tensor] = []
 
 
-class _Row(msgspec.Struct, rename="camel"):
+class _ProfileRow(msgspec.Struct, rename="camel"):
     name: str
     time_ms: Decimal | None = None
     average_ms: Decimal | None = None
@@ -87,7 +87,7 @@ class Profile:
     times_ns: list[tuple[str, int]]
 
 
-def kind_of(source: InputFile) -> Kind | None:
+def kind_of(source: InputFile) -> FileKind | None:
     head = source.head()[:_SNIFFED_BYTES]
     text = _decoded(head)
     if source.path.suffix in _ENGINE_SUFFIXES and not text.lstrip().startswith(("{", "[")):
@@ -133,7 +133,9 @@ def read_profile(source: InputFile) -> Profile:
         entries = msgspec.convert(_json(source), list[dict[str, Any]])
         count = next((entry["count"] for entry in entries if "name" not in entry and "count" in entry), None)
         steps = msgspec.convert(count, int | None, strict=False)
-        rows = msgspec.convert([entry for entry in entries if entry.keys() != {"count"}], list[_Row], strict=False)
+        rows = msgspec.convert(
+            [entry for entry in entries if entry.keys() != {"count"}], list[_ProfileRow], strict=False
+        )
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{source.path}: is not a profile as trtexec writes it: {error}") from error
     if not rows or (steps is not None and not 0 < steps < 2**40):

@@ -10,8 +10,8 @@ from itertools import groupby, islice, pairwise, takewhile
 from typing import Literal
 
 from ledgerprobe.attribution.rules.kernels import KernelRules
-from ledgerprobe.attribution.traced.forward_passes import find_forwards
-from ledgerprobe.attribution.traced.kernel_sequence import KernelSequence
+from ledgerprobe.attribution.traced.placing.forward_passes import find_forwards
+from ledgerprobe.attribution.traced.placing.kernel_sequence import KernelSequence
 from ledgerprobe.engines import installed_profiles
 from ledgerprobe.importers.timeline.capture import Captures
 from ledgerprobe.importers.timeline.device_time import (

@@ -1,1 +1,5 @@
 """JSON documents, which docs/schema.json describes."""
+
+from typing import Any
+
+Json = dict[str, Any]

@@ -7,8 +7,9 @@ from ledgerprobe.analysis.capacity.budget import Budget
 from ledgerprobe.analysis.report.rows import group_rows
 from ledgerprobe.attribution.ledger import PhaseSums
 from ledgerprobe.ledger.figures import Figures
+from ledgerprobe.outputs.json import Json
 from ledgerprobe.outputs.json.findings import advice_documents
-from ledgerprobe.outputs.json.report import SCHEMA, Json, figures_document, rank_document
+from ledgerprobe.outputs.json.report import SCHEMA, figures_document, rank_document
 
 
 def budget_document(budget: Budget, by: str, advice: Advice | None) -> Json:

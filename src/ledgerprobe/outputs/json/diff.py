@@ -8,7 +8,8 @@ from ledgerprobe.analysis.compare.step_time import TimeChange
 from ledgerprobe.analysis.compare.warm_cold import Experiment
 from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.ledger.figures import total
-from ledgerprobe.outputs.json.report import SCHEMA, Json, figures_document
+from ledgerprobe.outputs.json import Json
+from ledgerprobe.outputs.json.report import SCHEMA, figures_document
 
 
 def diff_document(diff: Diff, gate_failures: list[str]) -> Json:

@@ -1,12 +1,10 @@
 """Bounds, fusion verdicts and findings as JSON. docs/schema.json describes them."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from ledgerprobe.analysis.advice.findings import Advice, Finding
 from ledgerprobe.analysis.advice.verdicts import Verdict
-
-Json = dict[str, Any]
+from ledgerprobe.outputs.json import Json
 
 
 def advice_documents(advice: Sequence[Advice]) -> Json:

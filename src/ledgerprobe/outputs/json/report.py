@@ -1,7 +1,6 @@
 """A report as JSON. docs/schema.json describes it."""
 
 from dataclasses import asdict
-from typing import Any
 
 from ledgerprobe.analysis.advice.findings import advise_on
 from ledgerprobe.analysis.report.cache_state import explain_miss
@@ -9,10 +8,10 @@ from ledgerprobe.analysis.report.graph_coverage import graph_coverage, overlaps_
 from ledgerprobe.analysis.report.ranks import RankReport, Report
 from ledgerprobe.analysis.report.rows import RowKey, divisor, sum_of_rows
 from ledgerprobe.ledger.figures import COLUMNS, Figures
+from ledgerprobe.outputs.json import Json
 from ledgerprobe.outputs.json.findings import advice_documents
 
 SCHEMA = 1
-Json = dict[str, Any]
 
 
 def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None) -> Json:

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ledgerprobe.probe.observe.call_log import CallLog, Notes, Scope
-from ledgerprobe.probe.observe.direct_calls import DirectCalls
+from ledgerprobe.probe.observe.direct.watchers import DirectCalls
 from ledgerprobe.probe.observe.operators import Operator, describe
 from ledgerprobe.probe.observe.signatures import Describe, Signature
 from ledgerprobe.probe.observe.tensors import tensors_in

@@ -71,7 +71,7 @@ def test_the_workload_is_varied_and_most_forwards_go_unobserved(sessions, ledger
     phases = ledgers[0]["phases"]
     assert {phase["phase"] for phase in phases} == {"prefill", "mixed", "decode"}
     (log,) = read_run([sessions["default"].run]).ranks
-    forwards = [o for o in log.observations.values() if log.keys[o.key].segment == "forward"]
+    forwards = [o for o in log.observations.values() if log.paths[o.key].segment == "forward"]
     assert len(forwards) < total(phases, "steps") / 5
     assert max(max(tally.by_tokens) for tally in log.phases.values()) == 48  # prompts were chunked
     # Fourteen prompts share 140 tokens, and no prompt has 70 of its own or generates 25.

@@ -17,7 +17,7 @@ def decode_launches(directory):
     """Each launch of a decode step's graph, with its operands' sizes, its kernels, its terms and its cost."""
     log = read_run([directory / "run"]).ranks[0]
     observation = next(
-        o for o in log.observations.values() if log.keys[o.key].variant.startswith("decode FULL") and o.nodes
+        o for o in log.observations.values() if log.paths[o.key].variant.startswith("decode FULL") and o.nodes
     )
     placed = LaunchCounter(log).placed(observation)
     sizes, costs = observation.extents_by_launch(placed.program), placed.costs(observation)

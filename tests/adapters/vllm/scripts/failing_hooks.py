@@ -8,7 +8,7 @@ import torch
 import __main__ as engines
 from ledgerprobe import Probe
 from ledgerprobe.probe.observe.call_log import CallLog
-from ledgerprobe.probe.observe.direct_calls import DirectCalls
+from ledgerprobe.probe.observe.direct.watchers import DirectCalls
 from ledgerprobe.probe.observe.operators import Operator
 from ledgerprobe.probe.steps.archive import Archive
 from ledgerprobe.probe.steps.paths import Paths

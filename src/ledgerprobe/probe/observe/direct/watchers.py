@@ -6,7 +6,8 @@ from functools import partial, wraps
 from types import ModuleType
 from typing import Any
 
-from ledgerprobe.probe.observe import inductor, libraries, triton_kernels, undefined_tensors
+from ledgerprobe.probe.observe import undefined_tensors
+from ledgerprobe.probe.observe.direct import inductor, libraries, triton_kernels
 from ledgerprobe.probe.observe.signatures import Describe, Signature
 from ledgerprobe.probe.patches import Patches
 

@@ -6,10 +6,11 @@ from functools import cache
 
 from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.rules.kernels import KernelRules
-from ledgerprobe.attribution.traced import layer_roles
-from ledgerprobe.attribution.traced.forward_passes import Forward, find_forwards
-from ledgerprobe.attribution.traced.kernel_sequence import KernelSequence, Terms, operator_terms
-from ledgerprobe.attribution.traced.layer_bounds import Block, find_blocks, first_overlapped
+from ledgerprobe.attribution.rules.table import Terms
+from ledgerprobe.attribution.traced.placing import layer_roles
+from ledgerprobe.attribution.traced.placing.forward_passes import Forward, find_forwards
+from ledgerprobe.attribution.traced.placing.kernel_sequence import KernelSequence, operator_terms
+from ledgerprobe.attribution.traced.placing.layer_bounds import Block, find_blocks, first_overlapped
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.trace import Activity
 

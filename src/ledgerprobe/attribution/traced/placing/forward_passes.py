@@ -4,7 +4,7 @@ import re
 from itertools import pairwise, takewhile
 from typing import NamedTuple
 
-from ledgerprobe.attribution.traced.kernel_sequence import FEED_FORWARD, MIXING, PRODUCTS, KernelSequence
+from ledgerprobe.attribution.traced.placing.kernel_sequence import FEED_FORWARD, MIXING, PRODUCTS, KernelSequence
 
 _LAYER_NORM = re.compile("layer_?norm", re.IGNORECASE)
 _FEWEST_ENCODER_BLOCKS = 2  # one odd layer is more likely to have lost a kernel

@@ -3,8 +3,8 @@
 from itertools import pairwise
 from typing import NamedTuple
 
-from ledgerprobe.attribution.traced.forward_passes import Forward, MixerRun
-from ledgerprobe.attribution.traced.kernel_sequence import FEED_FORWARD, PRODUCTS, KernelSequence
+from ledgerprobe.attribution.traced.placing.forward_passes import Forward, MixerRun
+from ledgerprobe.attribution.traced.placing.kernel_sequence import FEED_FORWARD, PRODUCTS, KernelSequence
 
 
 class Block(NamedTuple):

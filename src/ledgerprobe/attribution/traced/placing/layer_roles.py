@@ -1,8 +1,8 @@
 """Gives products and general-purpose kernels their terms by their place, where the layer is as a layer must be."""
 
 from ledgerprobe.attribution.rules.kernels import function_name
-from ledgerprobe.attribution.traced.kernel_sequence import FEED_FORWARD, KernelSequence
-from ledgerprobe.attribution.traced.layer_bounds import Block
+from ledgerprobe.attribution.traced.placing.kernel_sequence import FEED_FORWARD, KernelSequence
+from ledgerprobe.attribution.traced.placing.layer_bounds import Block
 
 NO_ATTENTION = "no attention kernel is known"
 NO_HEAD = "no product is known for the head"

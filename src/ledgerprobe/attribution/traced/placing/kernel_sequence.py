@@ -5,11 +5,9 @@ from collections.abc import Sequence, Set
 
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.attribution.rules.kernels import KernelRules
-from ledgerprobe.attribution.rules.table import RULES
+from ledgerprobe.attribution.rules.table import RULES, Terms
 from ledgerprobe.attribution.tensorrt.layer_names import NVTX_PREFIX
 from ledgerprobe.ledger.trace import Activity
-
-Terms = frozenset[str]
 
 MIXING = frozenset({"attention", "kv_write", "linear_attention"})
 FEED_FORWARD = frozenset({"activation", "routing", "moe"})

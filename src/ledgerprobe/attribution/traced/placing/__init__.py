@@ -1,0 +1,1 @@
+"""Gives a step's kernels their layers and terms by their order."""

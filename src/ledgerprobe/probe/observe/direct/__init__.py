@@ -1,0 +1,1 @@
+"""The calls that go past PyTorch's dispatcher: compiled kernels, Triton and kernel libraries."""
