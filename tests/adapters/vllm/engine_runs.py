@@ -19,7 +19,10 @@ EAGER = {"enforce_eager": True, "compilation_config": {"custom_ops": ["none"]}}
 # On a GPU, norms and RoPE keep their own kernels unless they are named too.
 _IN_PLAIN_PYTORCH = {name: ["native"] for name in ("rms_norm", "fused_add_rms_norm", "rotary_embedding")}
 UNFUSED = {**EAGER, "kernel_config": {"ir_op_priority": _IN_PLAIN_PYTORCH}}
-MODES = {"unfused": UNFUSED, "eager": {"enforce_eager": True}, "compiled": {}}
+MODES = {
+    name: {"moe_backend": "triton", **options}  # FlashInfer's expert kernels would have to be downloaded
+    for name, options in {"unfused": UNFUSED, "eager": {"enforce_eager": True}, "compiled": {}}.items()
+}
 
 
 class Session(NamedTuple):
