@@ -68,6 +68,7 @@ def one_at_a_time(llm):
         probes[0].drop_step()
         probes[0].active, probes[0]._runs.observer.error = True, None
         probes[0]._runs.forget()
+        probes[0]._instruments.due_ns = 0  # they come round by the clock, and would be met in only some turns
         called.clear()
         failing.update(names)
         return briefly(llm)
