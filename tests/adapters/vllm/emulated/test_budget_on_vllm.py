@@ -51,7 +51,9 @@ def test_verdicts_follow_the_launches(llama_layers):
     eager, compiled = ({v["term"]: v for v in document["verdicts"]} for document in documents)
     terms = ("norm", "residual", "activation", "rope")
     assert [eager[term]["verdict"] for term in terms] == ["unfused", "single_kernel", "unfused", "unfused"]
-    assert [compiled[term]["verdict"] for term in terms] == ["fused_with"] * 2 + ["single_kernel"] * 2
+    assert [compiled[term]["verdict"] for term in terms] == ["fused_with", "fused_with", "single_kernel", "unfused"]
+    # Inductor rotates the first layer's Q and K apart, and that is one of only two layers here.
+    assert [verdicts["rope"]["launches_above_floor"] for verdicts in (eager, compiled)] == [18, 1]
     assert eager["activation"]["bytes_above_floor"] == 2 * (143_360 - 86_016)
     (swiglu,), none = (select(document["findings"], "activation") for document in documents)
     assert (swiglu["saves_at_most"]["activation_bytes"], none) == (2 * (143_360 - 86_016), [])
