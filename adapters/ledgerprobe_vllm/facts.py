@@ -15,6 +15,7 @@ _SETTINGS = {
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
     "compilation_config": (
         "cudagraph_mode",
+        "cudagraph_capture_sizes",
         "max_cudagraph_capture_size",
         "custom_ops",
         "compile_sizes",

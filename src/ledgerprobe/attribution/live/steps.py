@@ -73,11 +73,14 @@ class LiveSteps(PhaseSteps):
         contexts = tuple(measure_context(w, [added] * requests, [context - added] * requests) for w in windows)
         ones = (tokens == 1, requests == 1)
         alike = [path for path in log.paths.values() if (path.segment, path.variant) == (segment, variant)]
-        # A graph serves every batch up to its own size, and the engine takes the smallest that fits.
-        if fitting := [path for path in alike if (path.padded_tokens or 0) >= tokens]:
-            path = min(fitting, key=lambda each: (each.padded_tokens, (each.one_token, each.one_request) != ones))
-        elif any(path.padded_tokens for path in alike):
-            path = SegmentPath(-1, segment, variant, *ones, padded_tokens=tokens)
+        if served := {path.padded_tokens for path in alike if path.padded_tokens}:
+            # A graph serves every batch up to its own size, and the engine takes the smallest that fits.
+            stated = log.startup.settings.get("cudagraph_capture_sizes", "") if log.startup else ""
+            captured = {int(size) for size in stated.strip("[]").split(", ") if size.isdecimal()}
+            padded = min((size for size in served | captured if size >= tokens), default=tokens)
+            fitting = (path for path in alike if path.padded_tokens == padded)
+            unserved = SegmentPath(-1, segment, variant, *ones, padded_tokens=padded)
+            path = min(fitting, key=lambda each: (each.one_token, each.one_request) != ones, default=unserved)
         else:
             matching = (path for path in alike if (path.one_token, path.one_request) == ones)
             path = next(matching, SegmentPath(-1, segment, variant, *ones))

@@ -67,7 +67,13 @@ def test_a_budget_predicts_a_real_run_at_another_size(small_and_wide, phase, con
     real = report(wide, "--phase", phase, "--per", "step")
     (steps,) = real["phases"]
     assert (steps["requests"], steps["observed_steps"]) == (6 * steps["steps"], steps["steps"])
-    for column in ("kernels", "weight_bytes", "activation_bytes", "kv_bytes", "flops"):
+    # A batch of six is padded for its graph, and filling the padding is a launch that one request never showed.
+    unforeseen = total(select(real["rows"], "input_prep"), "kernels") - total(
+        select(predicted["rows"], "input_prep"), "kernels"
+    )
+    assert unforeseen == (steps["padded_tokens"] > steps["tokens"])
+    assert predicted["totals"]["kernels"] + unforeseen == real["totals"]["kernels"]
+    for column in ("weight_bytes", "activation_bytes", "kv_bytes", "flops"):
         assert predicted["totals"][column] == pytest.approx(real["totals"][column], rel=0.01)
 
 
