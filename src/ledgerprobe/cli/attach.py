@@ -40,21 +40,15 @@ def attach(
     tp: int,
 ) -> None:
     """Take a ledger from a server that runs without the probe, through its own profiler."""
-    from ledgerprobe.attribution.models.architecture import read_architecture
     from ledgerprobe.importers.importing import ImportOptions, import_recordings
-    from ledgerprobe.importers.model_config import read_config
+    from ledgerprobe.importers.model_config import read_model
     from ledgerprobe.launcher import attaching
     from ledgerprobe.launcher.server import Server, api_key_from_environment, server_profiles
     from ledgerprobe.ledger.trace import Assumptions
     from ledgerprobe.store.directory import create_empty_directory
 
     server = Server(_base_of(url), api_key_from_environment(server_profiles()))
-    assumptions = Assumptions(read_config(model) if model else None, tp)
-    if assumptions.config is not None:
-        try:
-            read_architecture(assumptions.config, tp)
-        except ValueError as error:
-            raise InputError(f"{model}: {error}") from error
+    assumptions = Assumptions(read_model(model, tp)[0] if model else None, tp)
     attaching.check_offers_profiles(server)
     for number in (signal.SIGTERM, signal.SIGHUP):  # so that the profile is stopped on the way out
         signal.signal(number, signal.default_int_handler)

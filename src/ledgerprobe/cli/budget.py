@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ledgerprobe.cli.shared.common import LIFE, print_json
+from ledgerprobe.cli.shared.common import BATCH, CONTEXT, LIFE, formats, print_json
 from ledgerprobe.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,10 +26,8 @@ class _Finite(click.FloatRange):
 
 @click.command()
 @click.argument("source", metavar="CONFIG|RUN")
-@click.option(
-    "--batch", type=click.IntRange(1, 2**20), metavar="N", help="Requests in the step.  [default: a run's own]"
-)
-@click.option("--context", type=click.IntRange(1, 2**30), metavar="N", help="Tokens in each, the new ones included.")
+@click.option("--batch", type=BATCH, metavar="N", help="Requests in the step.  [default: a run's own]")
+@click.option("--context", type=CONTEXT, metavar="N", help="Tokens in each, the new ones included.")
 @click.option("--phase", type=click.Choice(["decode", "prefill"]), default="decode", show_default=True)
 @click.option("--fusion", type=click.Choice(["none", "typical", "ideal"]), help="For a config.  [default: typical]")
 @click.option("--tp", type=click.IntRange(1, 2**16), metavar="N", help="For a config: the tensor-parallel size.")
@@ -42,15 +40,11 @@ class _Finite(click.FloatRange):
 @click.option("--bandwidth", type=_Finite(1e-3, 1e9), metavar="GB/S", help="In place of the GPU's own.")
 @click.option("--memory", type=_Finite(1e-3, 1e9), metavar="GIB", help="In place of the GPU's own.")
 @click.option(
-    "--memory-share",
-    type=_Finite(0.01, 1),
-    default=0.9,
-    metavar="F",
-    help="For weights and caches.  [default: 0.9]",
+    "--memory-share", type=_Finite(0.01, 1), default=0.9, metavar="F", help="For weights and caches.  [default: 0.9]"
 )
 @click.option("--launch-us", type=_Finite(0, 1e6), metavar="US", help="The host's cost for a launch.  [default: 5]")
 @click.option("--by", type=click.Choice(["layer", "term"]), help="[default: term in a table, layer in JSON]")
-@click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@formats("json")
 def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
     """Predict a step's bytes, its ceiling on tokens a second, and whether it fits.
 
@@ -81,18 +75,14 @@ def _is_run(path: Path) -> bool:
 def _of_config(source: str, options: dict[str, Any]) -> "Budget":
     from ledgerprobe.analysis.capacity.budget import budget_of_config
     from ledgerprobe.attribution.ledger import Shape
-    from ledgerprobe.attribution.models.architecture import read_architecture
-    from ledgerprobe.importers.model_config import model_name, read_config
+    from ledgerprobe.importers.model_config import model_name, read_model
 
     if options["rank"] is not None:
         raise InputError("--rank is for a run; a config's ranks are alike")
     if options["life"]:
         raise InputError("--life is for a run")
-    machine, config = _machine(options, None), read_config(source)
-    try:
-        model = read_architecture(config, options["tp"] or 1, *(options[name] for name in _DTYPES))
-    except ValueError as error:
-        raise InputError(f"{source}: {error}") from error
+    machine = _machine(options, None)
+    _, model = read_model(source, options["tp"] or 1, *(options[name] for name in _DTYPES))
     if not (options["batch"] and options["context"]):
         raise InputError("a budget from a config needs --batch and --context")
     shape = Shape(options["phase"], options["batch"], options["context"])

@@ -4,15 +4,15 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.shared.common import PATH, print_json, tell
+from ledgerprobe.cli.shared.common import BATCH, CONTEXT, PATH, formats, print_json, tell
 from ledgerprobe.errors import CheckFailed, InputError
 
 
 @click.command()
 @click.argument("run_a", type=PATH)
 @click.argument("run_b", type=PATH)
-@click.option("--batch", type=click.IntRange(1, 2**20), metavar="N", help="Compare decode steps of this many requests.")
-@click.option("--context", type=click.IntRange(1, 2**30), metavar="N", help="Compare at this context length.")
+@click.option("--batch", type=BATCH, metavar="N", help="Compare decode steps of this many requests.")
+@click.option("--context", type=CONTEXT, metavar="N", help="Compare at this context length.")
 @click.option(
     "--life",
     "lives",
@@ -27,7 +27,7 @@ from ledgerprobe.errors import CheckFailed, InputError
     metavar="kernels|bytes=PCT|time=PCT",
     help="Exit with 1 if B's kernels differ, or its bytes or time grew by more than PCT. Repeatable.",
 )
-@click.option("--format", "format_", type=click.Choice(["table", "json", "html"]), default="table", show_default=True)
+@formats("json", "html")
 def diff(
     run_a: Path,
     run_b: Path,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.shared.common import PATH, tell
+from ledgerprobe.cli.shared.common import BATCH, CONTEXT, PATH, tell
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.step import Phase
 
@@ -18,10 +18,8 @@ from ledgerprobe.ledger.step import Phase
 @click.option("--tp", type=click.IntRange(min=1), default=1, metavar="N", help="The tensor-parallel size.")
 @click.option("--weight-dtype", metavar="T", help="What the layers' weights ran as, such as fp8 or nvfp4.")
 @click.option("--kv-dtype", metavar="T", help="What the KV cache ran as.")
-@click.option(
-    "--context", type=click.IntRange(1, 2**30), metavar="N", help="Tokens in each decoding request's context."
-)
-@click.option("--batch", type=click.IntRange(1, 2**20), metavar="N", help="Requests in a step, where no file says.")
+@click.option("--context", type=CONTEXT, metavar="N", help="Tokens in each decoding request's context.")
+@click.option("--batch", type=BATCH, metavar="N", help="Requests in a step, where no file says.")
 @click.option("--phase", type=click.Choice(["decode", "prefill"]), help="The step to plan.  [default: decode]")
 @click.option("--profile", type=click.IntRange(min=0), metavar="N", help="A TensorRT engine's optimisation profile.")
 @click.option("--gpu", metavar="NAME", help="The GPU, if the recording does not name it.")
@@ -42,20 +40,14 @@ def import_(
     rules: Path | None,
 ) -> None:
     """Make a run from PyTorch profiler traces, Nsight recordings, or TensorRT's engines and arguments."""
-    from ledgerprobe.attribution.models.architecture import read_architecture
     from ledgerprobe.importers.importing import ImportOptions, import_recordings
-    from ledgerprobe.importers.model_config import read_config
+    from ledgerprobe.importers.model_config import model_name, read_model
     from ledgerprobe.ledger.trace import Assumptions
 
-    config = read_config(model) if model else None
-    if config is not None:
-        try:
-            read_architecture(config, tp, weight_dtype, kv_dtype)
-        except ValueError as error:
-            raise InputError(f"{model}: {error}") from error
+    config = read_model(model, tp, weight_dtype, kv_dtype)[0] if model else None
     kernel_rules = _read_rules(rules) if rules else ""
     assumptions = Assumptions(config, tp, weight_dtype, kv_dtype, context, kernel_rules, batch, phase)
-    name = model and (Path(model).resolve().name.removesuffix(".json") if Path(model).exists() else model)
+    name = model and model_name(model)
     for note in import_recordings(paths, output, ImportOptions(assumptions, name, gpu, capture, profile)):
         tell(note)
     tell(f"imported; to see it: ledgerprobe report {shlex.quote(str(output))}")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.shared.common import LIFE, PATH, print_json, tell
+from ledgerprobe.cli.shared.common import LIFE, PATH, formats, print_json, tell
 from ledgerprobe.cli.shared.streams import utf8_output
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.step import PHASES
@@ -19,9 +19,7 @@ from ledgerprobe.ledger.step import PHASES
 @click.option("--layer", type=int, metavar="N", help="Only this layer. With --by kernel, its launches in order.")
 @click.option("--per", type=click.Choice(["step", "token"]), help="[default: step in a table, else the whole run]")
 @click.option("--timed", is_flag=True, help="Only the steps that --kernel-timing timed, so that no time is estimated.")
-@click.option(
-    "--format", "format_", type=click.Choice(["table", "json", "csv", "html"]), default="table", show_default=True
-)
+@formats("json", "csv", "html")
 def report(
     runs: tuple[Path, ...],
     by: str,
@@ -36,7 +34,7 @@ def report(
     """Print the ledger of a run or a recording. Name each node's directory if it spans several."""
     from ledgerprobe.analysis.advice.findings import advise_on
     from ledgerprobe.analysis.report.ranks import build_report
-    from ledgerprobe.analysis.report.rows import rows_of
+    from ledgerprobe.analysis.report.rows import group_rows
     from ledgerprobe.cli.shared.opening import open_run
     from ledgerprobe.outputs import report_csv
     from ledgerprobe.outputs.json import report as report_json
@@ -56,7 +54,7 @@ def report(
 
         click.echo(report_page(ledger))
         return
-    rows = rows_of(ledger, by, in_launch_order=layer is not None)
+    rows = group_rows(ledger.entries, by, in_launch_order=layer is not None)
     if format_ == "json":
         print_json(report_json.report_document(ledger, rows, per))
     elif format_ == "csv":

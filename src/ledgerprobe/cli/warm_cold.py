@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ledgerprobe.cli.shared.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, print_json, tell
+from ledgerprobe.cli.shared.common import EMULATE, PATH, WRAPS_A_COMMAND, formats, new_directory, print_json, tell
 from ledgerprobe.errors import CheckFailed
 
 
@@ -16,7 +16,7 @@ from ledgerprobe.errors import CheckFailed
 @click.option("--repeats", type=click.IntRange(min=1), default=2, show_default=True, help="Pairs of starts.")
 @click.option("--url", help="Where the command serves, if that cannot be told from its arguments.")
 @click.option("--timeout", type=click.FloatRange(min=0), default=3600, show_default=True, help="Seconds for a start.")
-@click.option("--format", "format_", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@formats("json")
 @click.argument("command", nargs=-1, required=True)
 def warm_cold(
     output: Path | None,

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ledgerprobe.attribution.models.architecture import Architecture, read_architecture
 from ledgerprobe.attribution.models.quantisation import BESIDE
 from ledgerprobe.attribution.models.settings import is_wrapper
 from ledgerprobe.errors import InputError
@@ -35,6 +36,15 @@ def read_config(name: str) -> dict[str, Any]:
             if (beside := Path(stem + file)).exists() and not config.get("quantization_config"):
                 config["quantization_config"] = {"quant_method": method, **_read_object(beside)}
     return config
+
+
+def read_model(name: str, ranks: int, *dtypes: Any) -> tuple[dict[str, Any], Architecture]:
+    """The config, and one rank's model with the weights, the cache and the rest in these dtypes."""
+    config = read_config(name)
+    try:
+        return config, read_architecture(config, ranks, *dtypes)
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from error
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -52,6 +52,10 @@ class Figures:
         value = self.values.get(column)
         return None if value == 0 and column in self.partial else value
 
+    def is_whole(self, *columns: str) -> bool:
+        """Whether they are known for every launch."""
+        return all(column in self.values and column not in self.partial for column in columns)
+
     def estimated_shares(self) -> dict[str, float]:
         """For each column that is marked as estimated, the share of its value that is."""
         marked = (column for column in COLUMNS if self.basis.get(column) == "estimated" and self.values.get(column))
@@ -93,11 +97,15 @@ class Entry(NamedTuple):
     figures: Figures
 
 
+def summed(parts: Iterable[Figures]) -> Figures:
+    whole = Figures()
+    for part in parts:
+        whole.add(part)
+    return whole
+
+
 def total(entries: Iterable[Entry]) -> Figures:
-    result = Figures()
-    for entry in entries:
-        result.add(entry.figures)
-    return result
+    return summed(entry.figures for entry in entries)
 
 
 def group(entries: Iterable[Entry], by: Callable[[Entry], _Group]) -> dict[_Group, Figures]:

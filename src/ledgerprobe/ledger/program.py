@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
+SEGMENT_TITLES: dict[Segment, str] = {
+    "input_prep": "input preparation",
+    "forward": "the forward pass",
+    "head": "the head",
+    "sampler": "the sampler",
+    "draft": "the drafter",
+}
 Access = Literal["read", "write", "mutate"]
 # `compiled` is Inductor's, and `triton` written by hand. A `library` call goes past the dispatcher. A `node` is in a
 # graph, but was launched by nothing that we saw. A `graph` is a replay of one whose capture we did not see. A `copy`

@@ -9,7 +9,7 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.analysis.report.ranks import RankReport
-from ledgerprobe.ledger.figures import Entry, Figures, group, total
+from ledgerprobe.ledger.figures import Entry, Figures, group, summed, total
 from ledgerprobe.ledger.startup import Startup
 from ledgerprobe.ledger.step import Step
 from ledgerprobe.ledger.trace import Batch, TracedStep
@@ -156,9 +156,8 @@ class _Launches:
         self, trace: _Trace, name: str, facts: Attributes, start_ns: int, length_ns: int, edges: Sequence[int]
     ) -> None:
         """Launch i lasts from `edges[i]` to `edges[i + 1]` after the start."""
-        whole, sums = Figures(), list(self._layer_sums())
-        for figures, _ in sums:
-            whole.add(figures)
+        sums = list(self._layer_sums())
+        whole = summed(figures for figures, _ in sums)
         attributes = encoded(Span, {**facts, names.MERGED_BY: self._merged_by, **_figures(whole)})
         root = trace.add(name, None, start_ns, start_ns + length_ns, attributes)
         times = [start_ns + edge for edge in edges]

@@ -3,13 +3,13 @@
 from collections import Counter
 from functools import cached_property
 
+from ledgerprobe.analysis.report.graph_coverage import step_times
 from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.attribution.entries import knows_bytes, launches_of, time_of
 from ledgerprobe.attribution.gpus import find_gpu
 from ledgerprobe.attribution.ledger import NEGLIGIBLE_LOSS
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.step import Phase
-from ledgerprobe.ledger.timing import StepTimes
 
 
 class PhaseView:
@@ -23,16 +23,13 @@ class PhaseView:
         self.gpu = find_gpu(rank.log.worker.device)
         self.settings = rank.ledger.settings()
         self.missing_share = rank.ledger.missing_share(phase)
+        self._sampled = step_times(rank, phase)
         self.has_layers = any(entry.layer is not None for entry in self.entries)
 
     @cached_property
     def kernel_ns(self) -> int:
         """0 where that is unknown, so that nothing is given as a share of only some kernels."""
         return 0 if self.missing_share > NEGLIGIBLE_LOSS else time_of(self.entries)
-
-    @cached_property
-    def _sampled(self) -> StepTimes | None:
-        return next((times for times in self.rank.log.step_times if times.phase == self.phase and times.steps), None)
 
     @property
     def idle_between_steps_ns(self) -> float | None:

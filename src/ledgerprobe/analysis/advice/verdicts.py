@@ -1,14 +1,13 @@
 """Whether each small term is fused, judged by the launches seen, and what it costs above its floor."""
 
-import re
 from collections import Counter
-from functools import cache
 from typing import Literal, NamedTuple
 
 from ledgerprobe.analysis.advice.phase_view import PhaseView
 from ledgerprobe.analysis.advice.term_titles import FUNCTIONS, function_title
 from ledgerprobe.attribution.costs.flops import PER_ELEMENT
 from ledgerprobe.attribution.entries import activations_of, launches_of, names_of, time_of
+from ledgerprobe.attribution.rules.operators import matches
 from ledgerprobe.ledger.figures import Entry, in_term_order
 from ledgerprobe.ledger.program import COMBO
 
@@ -48,14 +47,9 @@ class Verdict(NamedTuple):
     time_above_floor_ns: int | None = None  # at the most
 
 
-@cache
-def _matches(pattern: str, name: str) -> bool:
-    return re.search(pattern, name, re.IGNORECASE) is not None
-
-
 def does(entry: Entry, term: str) -> bool:
     # A recording may give a bare softmax the term of its place between two products.
-    if entry.terms in _PLACES_OF_SOFTMAX and _matches(_GENERAL_PURPOSE, entry.name) and _matches("softmax", entry.name):
+    if entry.terms in _PLACES_OF_SOFTMAX and matches(_GENERAL_PURPOSE, entry.name) and matches("softmax", entry.name):
         return term == "softmax"
     return term in entry.terms and bool(entry.figures.get("kernels"))
 
@@ -70,7 +64,7 @@ def judge_fusion(view: PhaseView) -> list[Verdict]:
 
 def _softmax(view: PhaseView) -> Verdict:
     own = _verdict(view, "softmax")
-    whole = [e for e in view.entries if does(e, "attention") and not _matches(_GENERAL_PURPOSE, e.name)]
+    whole = [e for e in view.entries if does(e, "attention") and not matches(_GENERAL_PURPOSE, e.name)]
     if own.launches or not whole:
         return own
     launches, time = launches_of(whole), 0 if view.kernel_ns else None
@@ -107,7 +101,7 @@ def _verdict(view: PhaseView, term: str) -> Verdict:
 def _jobs(view: PhaseView, term: str, blocks: list[list[Entry]]) -> int | None:
     """How many norms, adds and so on the launches did between them. Without layers, only names can say."""
     if not view.has_layers:
-        nameless = (_matches(f"{_GENERAL_PURPOSE}|^triton_", entry.name) for block in blocks for entry in block)
+        nameless = (matches(f"{_GENERAL_PURPOSE}|^triton_", entry.name) for block in blocks for entry in block)
         return None if term == "sampler" or any(nameless) else sum(map(launches_of, blocks))
     jobs = 0
     for block in blocks:
@@ -117,7 +111,7 @@ def _jobs(view: PhaseView, term: str, blocks: list[list[Entry]]) -> int | None:
         markers = (
             entry
             for entry in block
-            if not _matches(_GENERAL_PURPOSE, entry.name) or _matches(_ONCE_A_JOB.get(term, ""), entry.name)
+            if not matches(_GENERAL_PURPOSE, entry.name) or matches(_ONCE_A_JOB.get(term, ""), entry.name)
         )
         jobs += max(0 if term in _ONE_JOB_A_PASS else launches_of(markers), launches_of(block[:1]))
     return jobs + (sum(map(_second_pass, view.blocks)) if term == "rope" else 0)
@@ -161,5 +155,5 @@ def _floor_bytes(view: PhaseView, term: str, blocks: list[list[Entry]]) -> float
         return activations_of(entry for entry in entries if entry.figures.get("weight_bytes")) or None
     if term == "activation":
         return activations_of(block[-1] for block in blocks if block)
-    sums = activations_of(entry for entry in entries if _matches("add", entry.name))
+    sums = activations_of(entry for entry in entries if matches("add", entry.name))
     return sums * 2 / 3 if sums else None

@@ -4,17 +4,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ledgerprobe.analysis.compare.like_for_like import SameStep
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, in_term_order, total
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, in_term_order, total
 
 _BULK = {
     "kv_bytes": {"attention", "linear_attention"},
     "weight_bytes": {"attn_proj", "mlp_proj", "moe", "gemm", "lm_head"},
 }
 Unknown = Counter[tuple[tuple[str, ...], str]]  # launches, by their terms and the column that they lack
-
-
-def is_whole(figures: Figures, columns: Sequence[str]) -> bool:
-    return all(column in figures.values and column not in figures.partial for column in columns)
 
 
 def cover_the_same(step: SameStep, columns: Sequence[str]) -> bool:
@@ -61,6 +57,6 @@ def _unknown(entries: Iterable[Entry], columns: Sequence[str]) -> Unknown:
     unknown: Unknown = Counter()
     for entry in entries:
         for column in columns:
-            if not is_whole(entry.figures, [column]):
+            if not entry.figures.is_whole(column):
                 unknown[entry.terms, column] += entry.figures.get("kernels") or 1
     return unknown

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ledgerprobe.analysis.compare.coverage import comparable_flops, is_whole, terms_without_bytes
+from ledgerprobe.analysis.compare.coverage import comparable_flops, terms_without_bytes
 from ledgerprobe.analysis.compare.like_for_like import SameStep, same_step
 from ledgerprobe.analysis.compare.step_time import FEWEST_STEPS, TimeChange, compare_step_time
 from ledgerprobe.analysis.report.cache_state import explain_miss, name_causes
@@ -208,7 +208,7 @@ def _row_changes(step: SameStep) -> Iterator[RowChange]:
     nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
     for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
         old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
-        alike = (column for column in columns if is_whole(old, [column]) == is_whole(new, [column]))
+        alike = (column for column in columns if old.is_whole(column) == new.is_whole(column))
         pairs = ((old.get(column), new.get(column)) for column in alike)
         if any(None not in pair and pair[0] != pair[1] for pair in pairs):
             yield RowChange(step.shape.phase, layer, terms, old, new)

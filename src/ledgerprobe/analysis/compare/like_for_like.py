@@ -10,15 +10,10 @@ from ledgerprobe.analysis.report.rows import model_order
 from ledgerprobe.attribution.entries import forget
 from ledgerprobe.attribution.ledger import Ledger, PhaseSteps, Shape, StepSize
 from ledgerprobe.ledger.figures import Entry
-from ledgerprobe.ledger.program import Segment
+from ledgerprobe.ledger.program import SEGMENT_TITLES, Segment
 from ledgerprobe.ledger.step import Phase
 
-_SEGMENTS: dict[Segment, str] = {
-    "input_prep": "input preparation",
-    "forward": "the forward pass",
-    "head": "the head",
-    "sampler": "the sampler",
-}
+_SEGMENTS: tuple[Segment, ...] = ("input_prep", "forward", "head", "sampler")
 _SIZES_TRIED = 8
 _SAME_CONTEXT = 0.01
 
@@ -118,7 +113,7 @@ def _at(ledgers: Sequence[Ledger], sides: Sequence[PhaseSteps], phase: Phase, si
 
 
 def _add_segment(step: SameStep, sides: Sequence[PhaseSteps], size: StepSize, segment: Segment) -> None:
-    used, where = [side.paths(segment) for side in sides], f"{_SEGMENTS[segment]} in {step.shape.phase}"
+    used, where = [side.paths(segment) for side in sides], f"{SEGMENT_TITLES[segment]} in {step.shape.phase}"
     if segment == "head" or (segment == "forward" and all(used)):  # a side with no head has it in its forward pass
         paths = [[path for path, _ in own.most_common(1)] for own in used]
     else:

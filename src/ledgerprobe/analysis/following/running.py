@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.attribution.ledger import PhaseSums
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, summed
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import RankLog
 
@@ -69,10 +69,7 @@ class Sums:
         for at, (phase, layers) in enumerate(self._in_each_of):
             for layer in layers:
                 made_of[phase, layer and layer - layer % together].append(at)
-        sums = {distinct: Figures() for distinct in map(tuple, made_of.values())}
-        for distinct, figures in sums.items():
-            for at in distinct:
-                figures.add(parts[at])
+        sums = {members: summed(parts[at] for at in members) for members in set(map(tuple, made_of.values()))}
         return {row: sums[tuple(members)] for row, members in made_of.items()}
 
     def by_phase(self) -> dict[Phase, Figures]:

@@ -5,15 +5,10 @@ from typing import NamedTuple
 
 from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.ledger.figures import Entry, total
+from ledgerprobe.ledger.program import SEGMENT_TITLES
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.timing import StepTimes
 
-_OUTSIDE_THE_FORWARD = {
-    "input_prep": "input preparation",
-    "head": "the head",
-    "sampler": "the sampler",
-    "draft": "the drafter",
-}
 _SCHEDULING = {"async_scheduling": "True", "overlap_scheduler": "True", "disable_overlap_scheduler": "False"}
 
 
@@ -59,9 +54,11 @@ def overlaps_scheduling(rank: RankReport) -> bool | None:
 
 
 def _where(entry: Entry) -> str:
-    if entry.segment == "forward" and {"attention", "kv_write", "linear_attention"} & set(entry.terms):
-        return "attention"
-    return _OUTSIDE_THE_FORWARD.get(entry.segment, "the rest of the forward")
+    if entry.segment != "forward":
+        return SEGMENT_TITLES[entry.segment]
+    return (
+        "attention" if {"attention", "kv_write", "linear_attention"} & set(entry.terms) else "the rest of the forward"
+    )
 
 
 def step_times(rank: RankReport, phase: Phase) -> StepTimes | None:

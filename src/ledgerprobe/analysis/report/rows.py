@@ -19,10 +19,6 @@ class RowKey(NamedTuple):
     position: int | None = None
 
 
-def rows_of(report: Report, by: str, in_launch_order: bool = False) -> dict[RowKey, Figures]:
-    return group_rows(report.entries, by, in_launch_order)
-
-
 def group_rows(entries: Iterable[Entry], by: str, in_launch_order: bool = False) -> dict[RowKey, Figures]:
     """`in_launch_order` keeps each launch apart, which is for a report of one layer."""
 
@@ -43,13 +39,6 @@ def group_rows(entries: Iterable[Entry], by: str, in_launch_order: bool = False)
         return (at.rank, PHASES.index(at.phase), *within)
 
     return dict(sorted(group(entries, key).items(), key=order))
-
-
-def sum_of_rows(rows: dict[RowKey, Figures]) -> Figures:
-    whole = Figures()
-    for figures in rows.values():
-        whole.add(figures)
-    return whole
 
 
 def model_order(layer: int | None, terms: tuple[str, ...]) -> tuple[object, ...]:

@@ -14,7 +14,7 @@ from ledgerprobe.attribution.live.launch_times import TimedRun, with_estimated_t
 from ledgerprobe.attribution.live.placed_program import PlacedProgram
 from ledgerprobe.attribution.live.prediction import CostFit, samples_for, siblings_for
 from ledgerprobe.attribution.rules.model_index import ModelIndex
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, summed
 from ledgerprobe.ledger.program import Kind, Observation, Segment, SegmentPath
 from ledgerprobe.ledger.step import Phase, Step
 from ledgerprobe.ledger.totals import Tally
@@ -72,9 +72,7 @@ class LaunchCounter:
             sums: dict[tuple[int, ...], Figures] = {}
             for label, parts in zip(labels, zip(*runs, strict=True), strict=True):
                 if (identity := tuple(map(id, parts))) not in sums:
-                    sums[identity] = Figures()
-                    for part in parts:
-                        sums[identity].add(part)
+                    sums[identity] = summed(parts)
                 entries.append(Entry(self.log.rank, phase, segment, *label, sums[identity].times(1)))
         return entries
 
@@ -154,7 +152,7 @@ class LaunchCounter:
         may_borrow = observation is None and sure_of_program
         plan = self._plan(samples, self._siblings_of(path, tally, samples) if may_borrow else [])
         groups = _predict(plan, sure_of_program, path, tally)
-        timed = self._timed_passes().get((phase, samples[0].program))
+        timed = self._timed_runs().get((phase, samples[0].program))
         if not timed:
             return plan.labels, groups
 
@@ -204,7 +202,7 @@ class LaunchCounter:
         costs = zip(program.launches, program.costs(observation), strict=True)
         return [cost for launch, cost in costs if launch.graph is None]
 
-    def _timed_passes(self) -> dict[tuple[Phase, int], list[TimedRun]]:
+    def _timed_runs(self) -> dict[tuple[Phase, int], list[TimedRun]]:
         """By phase and program."""
         state = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
         if state != self._timed[0]:

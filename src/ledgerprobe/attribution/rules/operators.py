@@ -1,7 +1,7 @@
 """What the rule table says of an operator, of its operands and of the model's tensors."""
 
 import re
-from functools import cache
+from functools import cache, partial
 
 from ledgerprobe.attribution.rules.kernels import KernelRules
 from ledgerprobe.attribution.rules.table import RULES, OperatorSignature, Touch
@@ -11,7 +11,8 @@ from ledgerprobe.ledger.program import Launch, Operand
 _NAMES = KernelRules()
 
 
-def _matches(pattern: str, text: str) -> bool:
+@cache
+def matches(pattern: str, text: str) -> bool:
     return re.search(pattern, text, re.IGNORECASE) is not None
 
 
@@ -31,32 +32,18 @@ def is_attention(name: str) -> bool:
 
 @cache
 def tensor_terms(tensor: NamedTensor) -> frozenset[str]:
-    matching = (rule.terms for rule in RULES.tensors if _matches(rule.name, f"{tensor.names[0]} {tensor.owner}"))
+    matching = (rule.terms for rule in RULES.tensors if matches(rule.name, f"{tensor.names[0]} {tensor.owner}"))
     return frozenset() if is_attention_scale(tensor) else next(matching, frozenset())
 
 
 def is_attention_scale(tensor: NamedTensor) -> bool:
-    return _matches(RULES.attention_scales, tensor.names[0])
+    return matches(RULES.attention_scales, tensor.names[0])
 
 
-@cache
-def is_quantising_product(name: str) -> bool:
-    return _matches(RULES.quantising_products, name)
-
-
-@cache
-def is_copy(name: str) -> bool:
-    return _matches(RULES.copies, name)
-
-
-@cache
-def is_layout_copy(name: str) -> bool:
-    return _matches(RULES.layout_copies, name)
-
-
-@cache
-def is_addition(name: str) -> bool:
-    return _matches(RULES.additions, name)
+is_quantising_product = partial(matches, RULES.quantising_products)
+is_copy = partial(matches, RULES.copies)
+is_layout_copy = partial(matches, RULES.layout_copies)
+is_addition = partial(matches, RULES.additions)
 
 
 def touch(launch: Launch, operand: Operand) -> Touch:
@@ -67,10 +54,10 @@ def touch(launch: Launch, operand: Operand) -> Touch:
 
 @cache
 def _touch_by_name(name: str, argument: str) -> Touch:
-    matching = (rule for rule in RULES.operands if _matches(rule.name, name) and _matches(rule.argument, argument))
+    matching = (rule for rule in RULES.operands if matches(rule.name, name) and matches(rule.argument, argument))
     return next((rule.touch for rule in matching), "all")
 
 
 @cache
 def signature_of(operator: str) -> OperatorSignature | None:
-    return next((rule for rule in RULES.signatures if _matches(rule.operator, operator)), None)
+    return next((rule for rule in RULES.signatures if matches(rule.operator, operator)), None)

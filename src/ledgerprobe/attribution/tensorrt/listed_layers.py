@@ -11,7 +11,7 @@ from ledgerprobe.attribution.tensorrt import layer_names
 from ledgerprobe.attribution.tensorrt.alignment import PRODUCT_TERMS, Listed, align
 from ledgerprobe.attribution.tensorrt.build import Build, Fusions
 from ledgerprobe.attribution.tensorrt.planned_launches import planned_launches
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, in_term_order
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, in_term_order, summed
 from ledgerprobe.ledger.plan import PlanLayer, PlanTensor
 from ledgerprobe.ledger.trace import Batch
 
@@ -103,10 +103,9 @@ def _layer_numbers(described: Sequence[Listed], shares: dict[int, list[Work]], f
 
 def _predicted(share: list[Work]) -> Figures:
     """A layer that does none of the model's work moves activations of a size that only its tensors tell."""
-    whole = Figures() if share else Figures({"weight_bytes": 0, "kv_bytes": 0, "flops": 0})
-    for piece in share:
-        whole.add(piece.figures)
-    return whole
+    if not share:
+        return Figures({"weight_bytes": 0, "kv_bytes": 0, "flops": 0})
+    return summed(piece.figures for piece in share)
 
 
 class _Sizes:

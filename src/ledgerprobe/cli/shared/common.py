@@ -4,24 +4,32 @@ import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 from ledgerprobe.errors import InputError
 from ledgerprobe.store.directory import make_directory
 
+_Command = TypeVar("_Command", bound=Callable[..., None])
 # Everything after the command's first word is the command's own.
 WRAPS_A_COMMAND = {"allow_interspersed_args": False}
 PATH = click.Path(path_type=Path, readable=False)
+BATCH, CONTEXT = click.IntRange(1, 2**20), click.IntRange(1, 2**30)
 EMULATE = click.option(
     "--emulate", metavar="GPU[:COUNT]", help="Run on an emulated GPU, such as H100 or A100:2, which takes no time."
 )
 LIFE = click.option(
     "--life", type=click.IntRange(min=1), metavar="N", help="Of an engine that started again.  [default: the last]"
 )
+
+
+def formats(*names: str) -> Callable[[_Command], _Command]:
+    return click.option("--format", "format_", type=click.Choice(["table", *names]), default="table", show_default=True)
 
 
 def tell(message: str) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ledgerprobe.analysis.report.rows import model_order
 from ledgerprobe.attribution.gpus import Gpu, find_gpu
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, group
-from ledgerprobe.outputs.shares import Shares, has_all_bytes, known_bytes, known_time
+from ledgerprobe.outputs.shares import Shares, known_bytes, known_time
 from ledgerprobe.outputs.terminal.text import UNKNOWN, count, duration, scaled
 
 Side = tuple[str, Sequence[Entry]]  # a run's letter in a diff, and its entries
@@ -60,10 +60,10 @@ def byte_bars(sides: Sequence[Side], steps: int) -> list[Bar]:
 
 def marked_bytes(figures: Figures, steps: int) -> str:
     if not figures.bytes:
-        return "0" if has_all_bytes(figures) else UNKNOWN
+        return "0" if figures.is_whole(*BYTE_COLUMNS) else UNKNOWN
     bases = {figures.basis.get(column) for column in BYTE_COLUMNS if figures.get(column)}
     mark = "~" if "estimated" in bases else "*" * ("config" in bases)
-    return f"{mark}{scaled(figures.bytes / steps, 'B')}{'+' * (not has_all_bytes(figures))}"
+    return f"{mark}{scaled(figures.bytes / steps, 'B')}{'+' * (not figures.is_whole(*BYTE_COLUMNS))}"
 
 
 class HeatMap(NamedTuple):

@@ -8,10 +8,9 @@ from ledgerprobe.analysis.advice.phase_view import PhaseView
 from ledgerprobe.analysis.report.ranks import Report
 from ledgerprobe.analysis.report.rows import group_rows
 from ledgerprobe.attribution.entries import knows_bytes
-from ledgerprobe.ledger.figures import Entry, total
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, total
 from ledgerprobe.outputs.html import charts
 from ledgerprobe.outputs.html.page import Cell, render
-from ledgerprobe.outputs.shares import has_all_bytes
 from ledgerprobe.outputs.terminal import skew as report_skew
 from ledgerprobe.outputs.terminal.findings import above_floor, bound_words, evidence_words, saving_words, verdict_words
 from ledgerprobe.outputs.terminal.report import cells_of, describe_rank, describe_steps, rank_facts
@@ -81,7 +80,7 @@ def _tiles(view: PhaseView, entries: Sequence[Entry]) -> Iterator[tuple[str, str
     )
     if whole.bytes and knows_bytes(entries):
         weights = whole.values["weight_bytes"] / whole.bytes
-        them = "them" if has_all_bytes(whole) else "the known ones are"
+        them = "them" if whole.is_whole(*BYTE_COLUMNS) else "the known ones are"
         yield f"bytes {unit}", charts.marked_bytes(whole, view.steps), f"{weights:.1%} of {them} weights"
         if sums.tokens:
             yield "bytes a token", charts.marked_bytes(whole, sums.tokens), "logical traffic"

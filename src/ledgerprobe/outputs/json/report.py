@@ -6,8 +6,8 @@ from ledgerprobe.analysis.advice.findings import advise_on
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.analysis.report.graph_coverage import graph_coverage, overlaps_scheduling, step_times
 from ledgerprobe.analysis.report.ranks import RankReport, Report
-from ledgerprobe.analysis.report.rows import RowKey, divisor, sum_of_rows
-from ledgerprobe.ledger.figures import COLUMNS, Figures
+from ledgerprobe.analysis.report.rows import RowKey, divisor
+from ledgerprobe.ledger.figures import COLUMNS, Figures, summed
 from ledgerprobe.outputs.json import Json
 from ledgerprobe.outputs.json.findings import advice_documents
 
@@ -17,7 +17,7 @@ SCHEMA = 1
 def report_document(report: Report, rows: dict[RowKey, Figures], per: str | None) -> Json:
     first = report.ranks[0].log.worker
     documents = row_documents(report, rows, per)
-    whole = sum_of_rows(rows)
+    whole = summed(rows.values())
     totals = figures_document(whole) | {"estimated_share": whole.estimated_shares()}
     if per:
         known = {column: [row[column] for row in documents if row[column] is not None] for column in whole.values}
@@ -117,8 +117,8 @@ def _launch_documents(report: Report) -> list[Json]:
     for number, phase in report.phases:
         times = step_times(ranks[number], phase)
         overlap = times and {name: value for name, value in times._asdict().items() if name != "phase"}
-        term = graph_coverage(ranks[number], phase)
-        documents.append({"rank": number, "phase": phase, **term._asdict(), "device_time": overlap})
+        coverage = graph_coverage(ranks[number], phase)
+        documents.append({"rank": number, "phase": phase, **coverage._asdict(), "device_time": overlap})
     return documents
 
 

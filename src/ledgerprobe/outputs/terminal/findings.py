@@ -8,7 +8,6 @@ from rich.console import Console
 from ledgerprobe.analysis.advice.bound import Bound
 from ledgerprobe.analysis.advice.findings import Advice, Finding
 from ledgerprobe.analysis.advice.verdicts import Verdict
-from ledgerprobe.outputs.shares import has_all_bytes
 from ledgerprobe.outputs.terminal import text
 from ledgerprobe.outputs.terminal.text import count, duration, say, scaled
 

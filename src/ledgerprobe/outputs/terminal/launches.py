@@ -25,9 +25,13 @@ def probe_facts(rank: RankReport) -> Iterator[tuple[str, str]]:
 
 
 def describe_launches(rank: RankReport, phase: Phase) -> Iterator[str]:
-    term = graph_coverage(rank, phase)
-    if term.steps and term.graph_steps is not None and (term.graph_steps or rank.log.worker.device != "cpu"):
-        yield from _describe_graphs(term, term.steps, term.graph_steps, rank, phase)
+    coverage = graph_coverage(rank, phase)
+    if (
+        coverage.steps
+        and coverage.graph_steps is not None
+        and (coverage.graph_steps or rank.log.worker.device != "cpu")
+    ):
+        yield from _describe_graphs(coverage, coverage.steps, coverage.graph_steps, rank, phase)
     if times := step_times(rank, phase):
         idle = f", then idle {duration(times.idle_ns / times.gaps)}" if times.gaps else ""
         yield (
@@ -38,22 +42,24 @@ def describe_launches(rank: RankReport, phase: Phase) -> Iterator[str]:
 
 
 def _describe_graphs(
-    term: GraphCoverage, steps: int, graph_steps: int, rank: RankReport, phase: Phase
+    coverage: GraphCoverage, steps: int, graph_steps: int, rank: RankReport, phase: Phase
 ) -> Iterator[str]:
     bases = {entry.figures.basis.get("kernels") for entry in rank.entries if entry.phase == phase}
     counted = " and ".join(basis for basis in ("kernels", "operators") if basis in bases) or "launches"
     parts, padded_tokens = [], rank.phases[phase].padded_tokens
-    if term.kernels and term.host_launches is not None:
-        parts.append(f"{count(term.host_launches / steps)} host launches for {count(term.kernels / steps)} {counted}")
-    if graph_steps and term.kernels and term.graph_kernels:
+    if coverage.kernels and coverage.host_launches is not None:
         parts.append(
-            f"in graphs: {graph_steps / steps:.0%} of steps, {term.graph_kernels / term.kernels:.0%} of {counted}"
+            f"{count(coverage.host_launches / steps)} host launches for {count(coverage.kernels / steps)} {counted}"
         )
-    if term.padding_tokens and padded_tokens:
-        parts.append(f"{term.padding_tokens / padded_tokens:.1%} of rows are padding")
+    if graph_steps and coverage.kernels and coverage.graph_kernels:
+        parts.append(
+            f"in graphs: {graph_steps / steps:.0%} of steps, {coverage.graph_kernels / coverage.kernels:.0%} of {counted}"
+        )
+    if coverage.padding_tokens and padded_tokens:
+        parts.append(f"{coverage.padding_tokens / padded_tokens:.1%} of rows are padding")
     if parts:
         yield "; ".join(parts)
-    if term.eager_steps:
-        yield "ran eagerly: " + "; ".join(f"{plural(n, 'step')} ({why})" for why, n in term.eager_steps.items())
-    if graph_steps and term.eager_kernels:
-        yield "outside graphs: " + ", ".join(f"{count(n / steps)} in {at}" for at, n in term.eager_kernels.items())
+    if coverage.eager_steps:
+        yield "ran eagerly: " + "; ".join(f"{plural(n, 'step')} ({why})" for why, n in coverage.eager_steps.items())
+    if graph_steps and coverage.eager_kernels:
+        yield "outside graphs: " + ", ".join(f"{count(n / steps)} in {at}" for at, n in coverage.eager_kernels.items())

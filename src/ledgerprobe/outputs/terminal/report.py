@@ -1,6 +1,6 @@
 """A report for the terminal."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 
 from rich.console import Console
@@ -8,9 +8,9 @@ from rich.console import Console
 from ledgerprobe.analysis.advice.findings import advise_on
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.analysis.report.ranks import RankReport, Report
-from ledgerprobe.analysis.report.rows import RowKey, divisor, sum_of_rows
+from ledgerprobe.analysis.report.rows import RowKey, divisor
 from ledgerprobe.attribution.ledger import PhaseSums
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, summed
 from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.terminal import text
 from ledgerprobe.outputs.terminal.findings import print_advice
@@ -41,7 +41,6 @@ _NOUNS = {
 }
 _ALWAYS = ("kernels", *BYTE_COLUMNS, "dram_bytes")
 _FOLDED_ON = ("kernels", "copies", *BYTE_COLUMNS, "flops")
-_MARKS = {"estimated": "~", "config": "*"}
 _Rows = list[tuple[RowKey, Figures]]
 
 
@@ -83,7 +82,7 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
             "dim",
         )
         say(output, "Folded layers show one layer.  ~ estimated  * from the config  + partial  - unknown", "dim")
-        if shares := list(_estimated_shares(sum_of_rows(rows))):
+        if shares := list(_estimated_shares(summed(rows.values()))):
             say(output, f"Estimated, over all rows: {', '.join(shares)}.", "dim")
     for warning in report.warnings:
         say(output, f"warning: {warning}", "yellow")
@@ -157,7 +156,7 @@ def describe_steps(sums: PhaseSums) -> str:
 
 def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: Console) -> None:
     labels = {"layer": ["layer", "term"], "term": ["term"], "kernel": ["launch", "term"]}[by]
-    whole = _sum(figures for _, figures in rows)
+    whole = summed(figures for _, figures in rows)
     shares = Shares(((at.terms, figures) for at, figures in rows), of_time=whole.get("device_ns") is not None)
     columns = [c for c in _HEADINGS if whole.get(c) or (c in _ALWAYS and whole.get(c) is not None)]
     if whole.get("host_launches") == whole.get("kernels"):
@@ -186,13 +185,6 @@ def _print_rows(report: Report, rows: _Rows, by: str, per: str | None, output: C
     output.print(table)
 
 
-def _sum(parts: Iterable[Figures]) -> Figures:
-    whole = Figures()
-    for figures in parts:
-        whole.add(figures)
-    return whole
-
-
 def _ratio(part: int | None, whole: int | None, style: str) -> str:
     return format(part / whole, style) if part is not None and whole else text.UNKNOWN
 
@@ -207,7 +199,7 @@ def fold_layers(rows: _Rows) -> list[tuple[list[int | None], _Rows]]:
     return [
         (
             [block[0][0].layer for block in alike],
-            [(same[0][0], _sum(figures for _, figures in same)) for same in zip(*alike, strict=True)],
+            [(same[0][0], summed(figures for _, figures in same)) for same in zip(*alike, strict=True)],
         )
         for alike in blocks.values()
     ]
@@ -224,5 +216,5 @@ def cells_of(figures: Figures, columns: list[str], per: int) -> Iterator[str]:
         else:
             unit = "B" if column.endswith("bytes") else "" if column == "flops" else None
             shown = count(value / per) if unit is None else scaled(value / per, unit)
-        mark = _MARKS.get(figures.basis.get(column, ""), "") if value else ""
+        mark = text.MARKS.get(figures.basis.get(column, ""), "") if value else ""
         yield mark + shown + "+" * (column in figures.partial)

@@ -18,7 +18,6 @@ _FIGURE_NAMES = {
     "collective_ns": "GPU time in collectives",
     "wall_ns": "time",
 }
-_MARKS = {"estimated": "~", "config": "*"}
 
 
 def print_skew(report: Report, output: Console) -> None:
@@ -75,4 +74,4 @@ def _shown(skew: Skew, rank: int) -> str:
         shown = text.scaled(value, "B" * figure.endswith("bytes"))
     else:
         shown = text.count(value)
-    return _MARKS.get(skew.basis, "") + shown
+    return text.MARKS.get(skew.basis, "") + shown

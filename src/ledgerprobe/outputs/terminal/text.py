@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 UNKNOWN = "-"
+MARKS = {"estimated": "~", "config": "*"}  # by basis
 _LONGEST_NAME = 96
 _WIDTH_WHEN_PIPED = 200
 _RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")

@@ -8,10 +8,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ledgerprobe.analysis.compare.coverage import is_whole
 from ledgerprobe.analysis.following.recent import RecentRank, RecentRows
 from ledgerprobe.attribution.ledger import PhaseSums
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, summed
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.terminal import text
@@ -111,7 +110,7 @@ def _over(amount: float | None, divisor: float | None) -> float | None:
 
 
 def _whole(rows: RecentRows, phase: Phase) -> Figures:
-    return _added([figures for (at, _), figures in rows.by_terms.items() if at == phase])
+    return summed([figures for (at, _), figures in rows.by_terms.items() if at == phase])
 
 
 def _rates(rows: RecentRows, phase: Phase, is_emulated: bool) -> str:
@@ -120,7 +119,7 @@ def _rates(rows: RecentRows, phase: Phase, is_emulated: bool) -> str:
         "{} a token": (_over(whole.bytes, sums.tokens), "B"),
         "{} of step time": (None if is_emulated else _over(whole.bytes, (sums.wall_ns or 0) / 1e9), "B/s"),
     }
-    mark = "" if is_whole(whole, BYTE_COLUMNS) else "+"
+    mark = "" if whole.is_whole(*BYTE_COLUMNS) else "+"
     facts = [form.format(scaled(rate, unit) + mark) for form, (rate, unit) in rates.items() if rate is not None]
     if (in_graphs := _over(whole.get("graph_kernels"), whole.get("kernels"))) is not None:
         facts.append(f"{in_graphs:.0%} of launches in CUDA graphs")
@@ -140,7 +139,7 @@ def _ledger(rows: RecentRows, phase: Phase, by: str, room: int | None) -> Table:
     if by == "term" or (room and len(lines) > room):
         lines.sort(key=lambda line: -weight(line[2]))
     if room and len(lines) > room:
-        lines[room - 1 :] = [(f"{len(lines) - room + 1} more", 1, _added([line[2] for line in lines[room - 1 :]]))]
+        lines[room - 1 :] = [(f"{len(lines) - room + 1} more", 1, summed([line[2] for line in lines[room - 1 :]]))]
     columns = [column for column in _HEADINGS if whole.get(column) or column in BYTE_COLUMNS]
     table = text.new_table([by], [*(_HEADINGS[column] for column in columns), shares.measure])
     table.padding, table.columns[0].no_wrap, table.columns[0].overflow = (0, 1, 0, 0), True, "ellipsis"
@@ -167,13 +166,6 @@ def _by_layer(rows: RecentRows, phase: Phase) -> Iterator[tuple[str, int, Figure
     numbered = sorted((layer for layer in layers if layer is not None), key=lambda layer: (content(layer), layer))
     for alike in sorted(list(group) for _, group in groupby(numbered, content)):
         label = text.layer_label(alike) + " each" * (len(alike) > 1)
-        yield label, len(alike), _added([layers[layer] for layer in alike])
+        yield label, len(alike), summed([layers[layer] for layer in alike])
     if None in layers:
         yield "outside", 1, layers[None]
-
-
-def _added(parts: Sequence[Figures]) -> Figures:
-    whole = Figures()
-    for figures in parts:
-        whole.add(figures)
-    return whole
