@@ -1,6 +1,6 @@
 """The one walk over a model: a step's work in order, with a launch for each piece. docs/reference.md has the formulas.
 
-The reference ledger, a TensorRT-LLM plan and the figures that a trace lacks all start from here.
+The reference ledger, an engine's plan and the figures that a trace lacks all start from here.
 """
 
 import math

@@ -8,6 +8,7 @@ from rich.console import Console
 from ledgerprobe.analysis.advice.bound import Bound
 from ledgerprobe.analysis.advice.findings import Advice, Finding
 from ledgerprobe.analysis.advice.verdicts import Verdict
+from ledgerprobe.ledger.figures import BYTE_COLUMNS
 from ledgerprobe.outputs.terminal import text
 from ledgerprobe.outputs.terminal.text import count, duration, say, scaled
 
@@ -50,7 +51,7 @@ def saving_words(advice: Advice, finding: Finding) -> str:
     if launches:
         parts.append(f"{count(launches)} launch{'es' * (launches != 1)}" + f" ({shares.launches:.0%})" * (not time))
     if moved:
-        share, known = shares.activation_bytes, "known " * (not has_all_bytes(advice.view.whole))
+        share, known = shares.activation_bytes, "known " * (not advice.view.whole.is_whole(*BYTE_COLUMNS))
         of_all = "" if time or share is None else f" ({share:.2%} of the {known}bytes)"
         parts.append(f"{scaled(moved, 'B')} of activations{of_all}")
     return f"saves at most {', '.join(parts)}" if parts else "its worth needs device times"

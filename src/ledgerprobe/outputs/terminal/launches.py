@@ -52,9 +52,8 @@ def _describe_graphs(
             f"{count(coverage.host_launches / steps)} host launches for {count(coverage.kernels / steps)} {counted}"
         )
     if graph_steps and coverage.kernels and coverage.graph_kernels:
-        parts.append(
-            f"in graphs: {graph_steps / steps:.0%} of steps, {coverage.graph_kernels / coverage.kernels:.0%} of {counted}"
-        )
+        in_graphs = coverage.graph_kernels / coverage.kernels
+        parts.append(f"in graphs: {graph_steps / steps:.0%} of steps, {in_graphs:.0%} of {counted}")
     if coverage.padding_tokens and padded_tokens:
         parts.append(f"{coverage.padding_tokens / padded_tokens:.1%} of rows are padding")
     if parts:

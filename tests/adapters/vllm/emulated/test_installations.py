@@ -145,8 +145,8 @@ def test_pipeline_stages_hold_their_own_layers_and_pass_the_stream_on(wheel):
 
     launches = select(wheel.decode_step("--by", "kernel")["rows"], "collective")
     (sent,), (received,) = select(launches, rank=0, name="c10d::send"), select(launches, rank=1, name="c10d::recv_")
-    # The hidden state and the residual, and a short description of them.
-    assert 2 * STREAM_BYTES < total([sent]) == total([received]) < 3 * STREAM_BYTES
+    # The hidden state and the residual. Their description goes from host to host, which is no launch.
+    assert total([sent]) == total([received]) == 2 * STREAM_BYTES
 
     (flops,) = select(document["skew"], figure="flops")
     assert (flops["across"], flops["ranks"]) == ("stages", [0, 1])
@@ -159,7 +159,8 @@ def test_tensor_shards_hold_half_the_weights_and_reduce_twice_a_layer(git):
     for rank in (0, 1):
         rows = select(document["rows"], rank=rank, layer=2)
         assert total(select(rows, "mlp_proj"), "weight_bytes") == 3 * tiny.HIDDEN * tiny.INTERMEDIATE * ITEM_BYTES / 2
-        assert total(select(rows, "residual"), "flops") == 2 * tiny.HIDDEN
+        (adds,) = select(rows, "residual")
+        assert (adds["terms"], adds["flops"]) == (["norm", "residual"], 2 * (4 + 1) * tiny.HIDDEN)
         reductions = select(rows, "collective")
         assert (total(reductions, "kernels"), total(reductions)) == (2, 2 * 2 * STREAM_BYTES)  # in place
         # The embedding's reduction, and the logits: this rank's half is read and the whole is written.
