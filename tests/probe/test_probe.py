@@ -172,7 +172,6 @@ def test_an_observation_may_begin_or_end_inside_inference_mode(tmp_path, outer, 
             with torch.inference_mode():
                 probe.segment("forward", inner)
                 torch.ones(1)
-            probe.resume()
             torch.ones(1)
             probe.end_step()
             assert torch.ones(1).numpy() == 1

@@ -9,6 +9,8 @@ from ledgerprobe.adapter import Phase, Probe
 from ledgerprobe_vllm.steps.sampling import HeldRequests, variant_of
 from ledgerprobe_vllm.steps.sizes import BLOCK_CHANGES, admission_size, block_changes, sizes_of
 
+_MOST_ROWS_OF_SPLIT_TOP_P = 64  # beyond it, vLLM masks the logits with other kernels
+
 
 class RunnerHooks:
     """Every step passes through all of these, so each does as little as it can."""
@@ -34,8 +36,6 @@ class RunnerHooks:
         hook(worker, "sample_tokens", self._before_sampling, self._end, self._drop)
         hook(worker, "execute_dummy_batch", self._begin_dummy, self._end, self._drop)
         hook(forward_context, "override_forward_context", self._before_forward)
-        if runner.is_pooling_model or config.parallel_config.pipeline_parallel_size > 1:
-            hook(runner, "execute_model", after=self._resume)  # the worker goes on to pool, or to send
         if not runner.is_pooling_model:
             hook(worker.get_model(), "compute_logits", self._before_logits, self._after_logits)
         if is_v1:
@@ -153,9 +153,6 @@ class RunnerHooks:
         if self._scheduled and not self._runner.is_pooling_model:
             self._probe.segment("head", "drafts" if self._scheduled.scheduled_spec_decode_tokens else "")
 
-    def _resume(self, *_args: Any, **_kwargs: Any) -> None:
-        self._probe.resume()
-
     def _after_execution(self, output: Any, *_args: Any, **_kwargs: Any) -> None:
         if output is None:  # `sample_tokens` follows
             self._probe.pause()
@@ -181,7 +178,9 @@ class RunnerHooks:
     def _after_logits(self, *_args: Any, **_kwargs: Any) -> None:
         if not (self._sampling_started and self._scheduled):
             return
-        sampling = self._held.sampler_variant(self._scheduled.num_scheduled_tokens)
+        sampling = self._held.sampler_variant(requests := self._scheduled.num_scheduled_tokens)
+        if self._stages_writes and len(requests) + self._drafts > _MOST_ROWS_OF_SPLIT_TOP_P and "top_p" in sampling:
+            sampling += " many_rows"
         # Prompt logprobs are cut up by request and chunk, which no cheap variant predicts.
         if self._heads > 1 or (self._phase != "decode" and "prompt_logprobs" in sampling):
             self._probe.segment("sampler", None)
@@ -198,7 +197,9 @@ class RunnerHooks:
     def _before_drafts(self, *_args: Any, num_speculative_tokens: int | None = None, **_kwargs: Any) -> None:
         if self._scheduled:
             self._proposals = f"proposals={num_speculative_tokens}"
-            self._probe.segment("draft", (*self._inputs[0], self._proposals))
+            # The drafter clears its spare slots, and a full batch leaves none.
+            is_full = len(self._scheduled.num_scheduled_tokens) == self._runner.max_num_reqs
+            self._probe.segment("draft", (*self._inputs[0], self._proposals, "full" * is_full))
 
     def _after_drafts(self, *_args: Any, **_kwargs: Any) -> None:
         if self._scheduled:

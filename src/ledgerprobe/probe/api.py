@@ -205,11 +205,6 @@ class Probe:
         if runs.observer.thread is not None:
             self._safely(runs.stop_observing)
 
-    def resume(self) -> None:
-        """The segment goes on, although the engine has left the `inference_mode` in which it began."""
-        if self._runs.observer.thread is not None:
-            self._safely(self._runs.observer.start)
-
     def end_step(self) -> None:
         self.pause()
         was_open, self._in_step, runs, row = self._in_step, False, self._runs, None

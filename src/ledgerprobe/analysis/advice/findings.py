@@ -251,7 +251,8 @@ class _Search:
         if plain := self._free(entry for entry in self._view.entries if entry.terms == ("copy",)):
             why = "They change a layout or a dtype, which the mathematics does not need."
             yield self._finding("copies", "Copies and casts between kernels", why, plain, self._removed(plain))
-        staged = self._free(e for e in self._view.entries if e.terms == ("collective",) and e.figures.get("copies"))
+        of_collectives = self._free(entry for entry in self._view.entries if entry.terms == ("collective",))
+        staged = [entry for entry in of_collectives if entry.figures.get("copies") and not launches_of([entry])]
         if staged:
             title, why = (
                 "Collectives copy their operands in and out",

@@ -246,6 +246,8 @@ def _predict(plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Ta
         if grows:
             flops = cost.flops and round(cost.flops * growth)
             cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
+            if "embedding" in traits.terms:  # it reads a row for each token
+                cost = cost._replace(weight_bytes=round(cost.weight_bytes * growth))
         figures = _count(traits.counts, sure_of_program, tally)
         _add_costs(figures, cost, [is_exact and sure_of_program for is_exact in exact], traits, tally, path)
         groups.append((figures, alike))

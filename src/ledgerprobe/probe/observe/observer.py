@@ -7,7 +7,7 @@ from time import perf_counter_ns
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ledgerprobe.probe.observe.call_log import CallLog, Notes, Scope
 from ledgerprobe.probe.observe.direct.watchers import DirectCalls
@@ -15,13 +15,16 @@ from ledgerprobe.probe.observe.operators import Operator, describe
 from ledgerprobe.probe.observe.signatures import Describe, Signature
 from ledgerprobe.probe.observe.tensors import tensors_in
 from ledgerprobe.probe.observe.undefined_tensors import with_placeholders
+from ledgerprobe.probe.patches import Patches
+
+_PYTHON = torch._C.DispatchKey.Python
 
 
 class Observer(TorchDispatchMode):
     """Runs every call as it would have run. An error of our own is kept in `error`, never raised at the caller.
 
-    It must be stopped no deeper in the engine's calls than it was started. `inference_mode` puts back on exit the
-    dispatch keys that it found on entry, and would leave them pointing at a mode that is gone.
+    `inference_mode` puts back on exit the dispatch keys that it found on entry. So the observer must be stopped no
+    deeper in the engine's calls than it was started, and must enter again whenever the engine leaves one that is older.
     """
 
     supports_higher_order_operators = True
@@ -37,6 +40,7 @@ class Observer(TorchDispatchMode):
         self.thread: int | None = None  # None while stopped
         self.depth = 0  # of the watched calls that are under way
         self.direct_calls = DirectCalls(self._watch_direct_call)
+        self._patches = Patches()
         self._inside_launch = False
         self._operators: dict[int, Operator] = {}
 
@@ -46,19 +50,28 @@ class Observer(TorchDispatchMode):
         return True
 
     def start(self) -> None:
-        """Also needed after leaving an `inference_mode` inside which the observer was started."""
         self.direct_calls.patch()
-        if self.thread is not None:
-            self.__exit__(None, None, None)
-        self.__enter__()
-        self.thread = get_ident()
+        if self.thread is None:
+            self._patches.wrap(torch.inference_mode, "__exit__", self._entering_again_after)
+            self.__enter__()
+            self.thread = get_ident()
 
     def stop(self) -> None:
         self.recording, self.scope = None, Scope()
         if self.thread is not None:
             self.thread = None
             self.__exit__(None, None, None)
+        self._patches.undo()
         self.direct_calls.unpatch()
+
+    def _entering_again_after(self, leave: Callable[..., None]) -> Callable[..., None]:
+        def left(*args: Any) -> None:
+            leave(*args)
+            if _get_current_dispatch_mode() is self and not torch._C._dispatch_tls_is_dispatch_key_included(_PYTHON):
+                self.__exit__(None, None, None)
+                self.__enter__()
+
+        return left
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -201,4 +214,4 @@ def _backend_keys(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     for tensor in tensors_in((*args, *kwargs.values())):
         own = torch._C._dispatch_keys(tensor)
         keys = own if keys is None else keys | own
-    return None if keys is None else keys & torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return None if keys is None else keys & torch._C._dispatch_keyset_full_after(_PYTHON)

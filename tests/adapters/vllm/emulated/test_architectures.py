@@ -34,10 +34,9 @@ def per_decode_step(rows, term, column, layer=2):
 def test_every_layer_has_its_terms_and_its_weights(one_request, name, mode):
     document = report(one_request(name, mode))
     rows, rank = document["rows"], document["ranks"][0]
-    expected = {"norm", "residual", "attn_proj", "kv_write", "attention"}
+    expected = {"norm", "residual", "attn_proj", "kv_write", "attention", "activation"}
     expected |= {"rope"} if name != "gpt2" else set()
-    expected |= {"routing", "moe"} if name == "moe" else set()
-    expected |= {"mlp_proj", "activation"} if name != "moe" else set()
+    expected |= {"routing", "moe"} if name == "moe" else {"mlp_proj"}
     for layer in range(1, tiny.LAYERS):
         assert {term for row in select(rows, layer=layer) for term in row["terms"]} - {"copy"} == expected
     assert {"input_prep", "lm_head", "sampler"} <= {term for row in select(rows, layer=None) for term in row["terms"]}
@@ -88,7 +87,8 @@ def test_expert_bytes_are_exact_for_one_token_and_a_range_for_more(rows_of):
     rows = rows_of("moe")
     chosen = tiny.EXPERTS_PER_TOKEN * EXPERT_WEIGHTS
     assert per_decode_step(rows, "moe", "weight_bytes") == chosen * ITEM_BYTES
-    assert per_decode_step(rows, "moe", "flops") == 2 * chosen + 5 * tiny.EXPERTS_PER_TOKEN * tiny.EXPERT_SIZE
+    assert per_decode_step(rows, "moe", "flops") == 2 * chosen
+    assert per_decode_step(rows, "activation", "flops") == 5 * tiny.EXPERTS_PER_TOKEN * tiny.EXPERT_SIZE
     (prefill,) = select(rows, "moe", phase="prefill", layer=2)
     fewest, most = prefill["weight_bytes_range"]
     assert (fewest, most) == (chosen * ITEM_BYTES, tiny.EXPERTS * EXPERT_WEIGHTS * ITEM_BYTES)

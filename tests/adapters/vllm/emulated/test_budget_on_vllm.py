@@ -1,5 +1,7 @@
 """The reference ledger, verdicts and budgets, against vLLM on the emulated GPU."""
 
+from collections import Counter
+
 import pytest
 
 import tiny_models as tiny
@@ -7,6 +9,8 @@ from engine_runs import MODES, SMOL, UNFUSED, budget
 from helpers import report, select, total
 
 pytestmark = pytest.mark.engine
+# Launches that the engine adds at the larger size: it fills a graph's padding, and sorts many tokens in two kernels.
+UNFORESEEN = {("qwen3", "decode"): {"input_prep": 1}, ("moe", "prefill"): {"routing": tiny.LAYERS}}
 
 
 @pytest.fixture(scope="module", params=[("moe", "eager"), ("gemma2", "eager"), ("qwen3", "compiled")], ids="-".join)
@@ -15,7 +19,7 @@ def small_and_wide(request, models, one_request, gpu_forks, tmp_path_factory):
     name, mode = request.param
     engine = {"model": models[name], "workload": "wide", "enable_prefix_caching": False, **MODES[mode]}
     wide = gpu_forks.run(tmp_path_factory.mktemp("wide"), [engine], env={"LEDGERPROBE_OBSERVE": "every-step"})
-    return one_request(name, mode), wide.run
+    return name, one_request(name, mode), wide.run
 
 
 @pytest.fixture(scope="module")
@@ -62,19 +66,18 @@ def test_verdicts_follow_the_launches(llama_layers):
 
 @pytest.mark.parametrize(("phase", "context"), [("decode", 202), ("prefill", 200)])
 def test_a_budget_predicts_a_real_run_at_another_size(small_and_wide, phase, context):
-    small, wide = small_and_wide
-    predicted = budget(small, "--phase", phase, "--batch", 6, "--context", context)
-    real = report(wide, "--phase", phase, "--per", "step")
+    name, small, wide = small_and_wide
+    predicted = budget(small, "--phase", phase, "--batch", 6, "--context", context, "--by", "term")
+    real = report(wide, "--by", "term", "--phase", phase, "--per", "step")
     (steps,) = real["phases"]
     assert (steps["requests"], steps["observed_steps"]) == (6 * steps["steps"], steps["steps"])
-    # A batch of six is padded for its graph, and filling the padding is a launch that one request never showed.
-    unforeseen = total(select(real["rows"], "input_prep"), "kernels") - total(
-        select(predicted["rows"], "input_prep"), "kernels"
-    )
-    assert unforeseen == (steps["padded_tokens"] > steps["tokens"])
-    assert predicted["totals"]["kernels"] + unforeseen == real["totals"]["kernels"]
+    launches = [Counter({"+".join(row["terms"]): row["kernels"] for row in each["rows"]}) for each in (real, predicted)]
+    launches[0].subtract(launches[1])
+    assert {term: more for term, more in launches[0].items() if more} == UNFORESEEN.get((name, phase), {})
     for column in ("weight_bytes", "activation_bytes", "kv_bytes", "flops"):
-        assert predicted["totals"][column] == pytest.approx(real["totals"][column], rel=0.01)
+        # Experts' sorting tables are padded to whole blocks, which follows no line.
+        tolerance = 0.02 if (name, column) == ("moe", "activation_bytes") else 0.01
+        assert predicted["totals"][column] == pytest.approx(real["totals"][column], rel=tolerance)
 
 
 def test_a_run_and_its_config_agree_on_memory(models, one_request):

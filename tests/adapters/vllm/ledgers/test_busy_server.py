@@ -26,7 +26,7 @@ def test_no_step_is_guessed_and_counts_equal_the_devices(busy, case):
     assert total(document["phases"], "steps") == in_all["steps"] > STEPS
     assert document["totals"]["graph_kernels"] == in_all["graph_kernels"]
     for column in ("kernels", "copies"):
-        assert document["totals"][column] == pytest.approx(in_all[column], rel=0.005)
+        assert document["totals"][column] == pytest.approx(in_all[column], rel=0.001)
 
 
 @pytest.mark.engine
