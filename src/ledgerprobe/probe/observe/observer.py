@@ -52,7 +52,8 @@ class Observer(TorchDispatchMode):
     def start(self) -> None:
         self.direct_calls.patch()
         if self.thread is None:
-            self._patches.wrap(torch.inference_mode, "__exit__", self._entering_again_after)
+            # `with` has already looked up the public class's method, which calls this one.
+            self._patches.wrap(torch._C._InferenceMode, "__exit__", self._entering_again_after)
             self.__enter__()
             self.thread = get_ident()
 
