@@ -84,7 +84,7 @@ def test_what_is_written_reads_back(new_path, monkeypatch, flushes, file_bytes):
             written.append(step._replace(start_ns=len(written)))
             writer.add_step(written[-1])
             for own in step.segment_runs():
-                expected.setdefault((step.phase, own.path, None), Tally()).add(step, own.size)
+                expected.setdefault((step.phase, own.path, None), Tally()).merge(Tally.of([step], [own.size]))
         writer.flush()
     writer.close()
 

@@ -38,7 +38,6 @@ def small_files(monkeypatch):
     monkeypatch.setattr(step_files, "STEP_BYTES_PER_FILE", 10_000)
     monkeypatch.setattr(step_files, "_FIRST_SAMPLE_INTERVAL_NS", 1)
     monkeypatch.setattr(step_files, "_SAMPLES_KEPT", 20)
-    monkeypatch.setattr(step_files, "_STEPS_SUMMED_AT_ONCE", 70)
 
 
 def test_totals_stay_exact_and_samples_stay_while_old_steps_go(tmp_path, request):

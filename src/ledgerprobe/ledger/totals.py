@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain, zip_longest
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ledgerprobe.ledger.step import Context, Phase, SegmentRun, Step
+from ledgerprobe.ledger.step import Phase, SegmentRun, Step
 
 
 @dataclass
@@ -23,22 +24,21 @@ class Tally:
     context_pairs: Counter[int] = field(default_factory=Counter)
     by_tokens: Counter[int] = field(default_factory=Counter)  # expert traffic is not linear in tokens
 
-    def add(self, step: Step, size: tuple[int, ...] | None = None, count: int = 1) -> None:
-        """With a count, `step` stands for that many of one size, and holds the sums of their times and contexts."""
-        size = (step.padded_tokens, step.requests) if size is None else size
-        self._add_size([count * part for part in size])
-        self.count += count
-        self.tokens += count * step.tokens
-        self.padded_tokens += count * step.padded_tokens
-        self.requests += count * step.requests
-        self.wall_ns += step.wall_ns
-        self.by_tokens[step.padded_tokens] += count
-        for window, tokens, pairs in step.contexts:
-            self.context_tokens[window] += tokens
-            self.context_pairs[window] += pairs
+    @staticmethod
+    def of(steps: Sequence[Step], sizes: Iterable[tuple[int, ...] | None] = ()) -> "Tally":
+        """`sizes` has a segment run's size in each step, where that is not its padded tokens and requests."""
+        _, walls, _, tokens, padded_tokens, requests, contexts, _ = zip(*steps, strict=True)
+        own = (step[4:6] if size is None else size for step, size in zip_longest(steps, sizes))
+        size = tuple(map(sum, zip(*own, strict=True)))
+        tally = Tally(len(steps), sum(tokens), sum(padded_tokens), sum(requests), sum(walls), size)
+        tally.by_tokens.update(padded_tokens)
+        for window, read, pairs in chain.from_iterable(contexts):
+            tally.context_tokens[window] += read
+            tally.context_pairs[window] += pairs
+        return tally
 
     def merge(self, other: "Tally") -> None:
-        self._add_size(other.size)
+        self.size = tuple(map(add, self.size, other.size)) if self.count else other.size
         self.count += other.count
         self.tokens += other.tokens
         self.padded_tokens += other.padded_tokens
@@ -47,9 +47,6 @@ class Tally:
         self.context_tokens.update(other.context_tokens)
         self.context_pairs.update(other.context_pairs)
         self.by_tokens.update(other.by_tokens)
-
-    def _add_size(self, size: Sequence[int]) -> None:
-        self.size = tuple(map(add, self.size, size)) if self.count else tuple(size)
 
 
 class StoredTally(NamedTuple):
@@ -84,12 +81,22 @@ class Totals:
 
     def add_steps(self, steps: Sequence[Step]) -> None:
         """All or none: `runs_of` may refuse one."""
-        sums = [(count, step, self.runs_of(step)) for count, step in _sum_alike(steps)]
-        for count, step, runs in sums:
-            self.phases[step.phase].add(step, None, count)
-            self.observed_steps[step.phase] += count * step.observed
+        alike: dict[object, list[Step]] = defaultdict(list)
+        for step in steps:
+            alike[step[2:6], step.runs].append(step)
+        by_phase: dict[Phase, list[Step]] = defaultdict(list)
+        by_path: dict[tuple[Phase, int, int | None], tuple[list[Step], list[Any]]] = defaultdict(lambda: ([], []))
+        for group, runs in [(group, self.runs_of(group[0])) for group in alike.values()]:
+            by_phase[phase := group[0].phase] += group
+            self.observed_steps[phase] += len(group) * any(run.observation is not None for run in runs)
             for path, size, observation in runs:
-                self.runs[step.phase, path, observation].add(step, size, count)
+                members, sizes = by_path[phase, path, observation]
+                members += group
+                sizes += [size] * len(group)
+        for phase, members in by_phase.items():
+            self.phases[phase].merge(Tally.of(members))
+        for identity, (members, sizes) in by_path.items():
+            self.runs[identity].merge(Tally.of(members, sizes))
         if steps:
             self.latest_ns = max(self.latest_ns, steps[-1].start_ns + steps[-1].wall_ns)
 
@@ -100,19 +107,6 @@ class Totals:
         tallies = [_stored(phase, None, None, tally) for phase, tally in self.phases.items()]
         tallies += [_stored(*identity, tally) for identity, tally in self.runs.items()]
         return Rollup(tuple(tallies), dict(self.observed_steps), self.latest_ns, tuple(samples))
-
-
-def _sum_alike(steps: Sequence[Step]) -> Iterable[tuple[int, Step]]:
-    """Steps that differ only in time and context become one that holds their sums."""
-    groups: dict[object, list[Step]] = defaultdict(list)
-    for step in steps:
-        groups[step[2], step[3], step[4], step[5], step[7]].append(step)
-    for alike in groups.values():
-        _, walls, _, _, _, _, contexts, _ = zip(*alike, strict=True)
-        by_window = (tuple(zip(*column, strict=True)) for column in zip(*contexts, strict=True))
-        summed = tuple(Context(windows[0], sum(tokens), sum(pairs)) for windows, tokens, pairs in by_window)
-        start, _, phase, tokens, padded, requests, _, runs = alike[0]
-        yield len(alike), Step(start, sum(walls), phase, tokens, padded, requests, summed, runs)
 
 
 def _stored(phase: Phase, key: int | None, observation: int | None, tally: Tally) -> StoredTally:

@@ -16,7 +16,7 @@ from ledgerprobe.ledger.model import CacheLayer, ExpertLayer, Model, Worker
 from ledgerprobe.ledger.overhead import Overhead
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import Startup
-from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, contexts_of, join_step, phase_of
+from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context, phase_of
 from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.cuda import nvtx_ranges
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
@@ -177,11 +177,11 @@ class Probe:
             requests = len(cached)
             if not (self.active and (total := sum(tokens) + requests - len(tokens))):
                 return
-            self._contexts = contexts_of(self._windows, tokens, cached)
+            self._contexts = tuple([measure_context(window, tokens, cached) for window in self._windows])
             self._start_ns, rechecks, timing = perf_counter_ns(), False, None
             if self._start_ns >= self._instruments.due_ns and not self._runs.starting_up:
                 self._is_instrumented, self._observing_before_ns = True, self._limit.spent_ns
-                sizes = (total, requests, *self._contexts)
+                sizes = (total, requests, *self._contexts[0][1:])
                 rechecks, timing = self._instruments.begin_step(phase, sizes, phase == self._phase)
                 self._start_ns = perf_counter_ns()
             self._phase, self._in_step = phase, True
@@ -207,14 +207,14 @@ class Probe:
 
     def end_step(self) -> None:
         self.pause()
-        was_open, self._in_step, runs, row = self._in_step, False, self._runs, None
+        was_open, self._in_step, runs, step = self._in_step, False, self._runs, None
         try:
             if was_open and self._phase and self.active and not runs.starting_up:
                 times = (self._start_ns - self._origin_ns, perf_counter_ns() - self._start_ns)
-                row = ((self._phase, self._windows, runs.noted), times + runs.sizes + self._contexts)
-                self._writer.add_row(row)
+                step = Step(*times, self._phase, *runs.sizes, self._contexts, tuple(runs.noted))
+                self._writer.add_step(step)
             if self._is_instrumented:
-                self._end_instruments(join_step(*row) if row else None)
+                self._end_instruments(step)
         except Exception as error:
             self.turn_off(error)
 

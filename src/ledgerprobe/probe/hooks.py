@@ -47,14 +47,8 @@ class Hooks:
         def around_call(original: Callable[..., Any]) -> Callable[..., Any]:
             @wraps(original)
             def hooked(*args: Any, **kwargs: Any) -> Any:
-                # `_run` is written out twice here, as every step passes through several hooks.
                 if before:
-                    started_ns = perf_counter_ns()
-                    try:
-                        before(*args, **kwargs)
-                    except Exception as error:
-                        self._fail(error)
-                    self.spent_ns += perf_counter_ns() - started_ns
+                    run(before, args, kwargs)
                 try:
                     result = original(*args, **kwargs)
                 except BaseException as error:
@@ -62,12 +56,7 @@ class Hooks:
                         run(on_error, (error,), {})
                     raise
                 if after:
-                    started_ns = perf_counter_ns()
-                    try:
-                        after(result, *args, **kwargs)
-                    except Exception as error:
-                        self._fail(error)
-                    self.spent_ns += perf_counter_ns() - started_ns
+                    run(after, (result, *args), kwargs)
                 return result
 
             return hooked
@@ -100,11 +89,10 @@ class Hooks:
         self._patches.undo()
 
     def _run(self, callback: Callback, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        started_ns = perf_counter_ns()
         try:
             callback(*args, **kwargs)
         except Exception as error:
-            self._fail(error)
-
-    def _fail(self, error: Exception) -> None:
-        with suppress(Exception):
-            self._on_failure(error)
+            with suppress(Exception):
+                self._on_failure(error)
+        self.spent_ns += perf_counter_ns() - started_ns

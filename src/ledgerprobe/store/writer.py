@@ -12,10 +12,10 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from ledgerprobe.ledger.step import Step, split_step
+from ledgerprobe.ledger.step import Step
 from ledgerprobe.ledger.timing import TimedStep
 from ledgerprobe.store.directory import join_run, run_file, stop_marker
-from ledgerprobe.store.step_files import StepFiles, StepRow, lines, write_all
+from ledgerprobe.store.step_files import StepFiles, lines, write_all
 
 FLUSH_SECONDS = 0.75
 _GAUGE_SECONDS = 5.0
@@ -52,7 +52,7 @@ class StreamWriter:
         self.spent_ns = 0
         self.serving_ns = 0  # from the first step to the last of each flush
         self.dropped_steps = 0
-        self._steps: deque[StepRow] = deque(maxlen=_STEPS_QUEUED)
+        self._steps: deque[Step] = deque(maxlen=_STEPS_QUEUED)
         self._file = FileIO(self.path, "x", opener=run_file)
         self._step_files = StepFiles(self.path)
         self._on_error = on_error
@@ -71,12 +71,9 @@ class StreamWriter:
         self._records.append({kind: record})
 
     def add_step(self, step: Step) -> None:
-        self.add_row(split_step(step))
-
-    def add_row(self, row: StepRow) -> None:
         if len(self._steps) == _STEPS_QUEUED:
             self.dropped_steps += 1
-        self._steps.append(row)
+        self._steps.append(step)
 
     def flush(self) -> None:
         if os.getpid() != self._pid:  # a forked child holds a copy of the parent's records
@@ -104,14 +101,13 @@ class StreamWriter:
             self.flush()
             self._close_files()
 
-    def _write(self, records: list[object], steps: list[StepRow], timed: list[TimedStep]) -> None:
+    def _write(self, records: list[object], steps: list[Step], timed: list[TimedStep]) -> None:
         if records:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
         closing = self._closing.is_set()
         if steps:
-            (first_start_ns, *_), (last_start_ns, last_wall_ns, *_) = steps[0][1], steps[-1][1]
-            self.serving_ns += last_start_ns + last_wall_ns - first_start_ns
+            self.serving_ns += steps[-1].start_ns + steps[-1].wall_ns - steps[0].start_ns
         if not (steps or timed or (closing and self.serving_ns)):
             return
         gauges: dict[str, object] = {}

@@ -79,9 +79,7 @@ class LaunchCounter:
     def step_entries(self, step: Step) -> list[Entry]:
         entries: list[Entry] = []
         for path, size, observation in self.log.runs_of(step):
-            tally = Tally()
-            tally.add(step, size)
-            entries += self.entries_of(step.phase, self.log.paths[path], tally, observation)
+            entries += self.entries_of(step.phase, self.log.paths[path], Tally.of([step], [size]), observation)
         return entries
 
     def entries_of(
@@ -210,12 +208,11 @@ class LaunchCounter:
             for timed in self.log.timed_steps:
                 for path, size, number in self.log.runs_of(step := timed.step):
                     if number is not None and number in timed.times:
-                        observation, tally = self.log.observations[number], Tally()
-                        tally.add(step, size)
-                        figures = _for_each_launch(
-                            _predict(self._plan([observation]), True, self.log.paths[path], tally)
+                        observation, tally = self.log.observations[number], Tally.of([step], [size])
+                        groups = _predict(self._plan([observation]), True, self.log.paths[path], tally)
+                        sample = TimedRun(
+                            path, number, step.padded_tokens, _for_each_launch(groups), timed.times[number]
                         )
-                        sample = TimedRun(path, number, step.padded_tokens, figures, timed.times[number])
                         runs[step.phase, observation.program].append(sample)
             self._timed = (state, runs)
         return self._timed[1]

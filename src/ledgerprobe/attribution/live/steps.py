@@ -86,6 +86,6 @@ class LiveSteps(PhaseSteps):
             path = next(matching, SegmentPath(-1, segment, variant, *ones))
         # A plain PyTorch model's forward is also fitted on its cached tokens.
         lengths = (len(o.size) for o in log.observations.values() if log.paths[o.key].segment == segment == "forward")
-        size, tally = (tokens, requests, (context - added) * requests)[: next(lengths, 2)], Tally()
-        tally.add(Step(0, 0, self._phase, tokens, path.padded_tokens or tokens, requests, contexts, ()), size)
-        return path, tally
+        size = (tokens, requests, (context - added) * requests)[: next(lengths, 2)]
+        step = Step(0, 0, self._phase, tokens, path.padded_tokens or tokens, requests, contexts, ())
+        return path, Tally.of([step], [size])

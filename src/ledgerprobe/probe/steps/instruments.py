@@ -25,7 +25,7 @@ class Instruments:
     def begin_step(
         self, phase: Phase, sizes: tuple[int, ...], follows_its_like: bool
     ) -> tuple[bool, KernelTiming | None]:
-        """`sizes` begins with tokens, requests, context and pairs. Returns whether to re-check, and what times it."""
+        """`sizes` are the tokens, requests, context and pairs. Returns whether to re-check, and what times it."""
         now_ns, timing = perf_counter_ns(), self.timing
         if rechecks := now_ns >= self._recheck.due_ns:
             self._recheck.restart(now_ns)
@@ -35,7 +35,7 @@ class Instruments:
         if self.timer:
             self.timer.begin_step()
         if self.ranges:
-            self.ranges.begin_step(phase, *sizes[:4])
+            self.ranges.begin_step(phase, *sizes)
         return rechecks, timing if timing and timing.is_open else None
 
     def end_step(self, step: Step | None, was_observed: bool, is_capturing: bool) -> TimedStep | None:

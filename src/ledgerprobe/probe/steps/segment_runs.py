@@ -12,7 +12,6 @@ import torch
 
 from ledgerprobe.ledger.program import Segment
 from ledgerprobe.ledger.startup import LateCompile
-from ledgerprobe.ledger.step import NotedRun
 from ledgerprobe.probe.compiles import CompileWatch
 from ledgerprobe.probe.cuda.graphs import GraphWatch, Reporter
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
@@ -27,6 +26,7 @@ from ledgerprobe.probe.steps.schedule import PathCoverage
 from ledgerprobe.store.writer import StreamWriter
 
 SegmentSize = tuple[int, ...]
+NotedRun = Any  # a path's number, or the fields of a `SegmentRun` in a plain tuple, which is quicker to make
 # A run's traits and its own size. Then the path that it is expected to take, and what to note of it if it does.
 _OpenRun = tuple[PathTraits, SegmentSize | None, PathCoverage | None, NotedRun]
 
