@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ledgerprobe.ledger.figures import Entry, Figures
+from ledgerprobe.ledger.figures import Entry, Figures, sum_if_known
 from ledgerprobe.ledger.program import Segment
 
 PRODUCTS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm"})
@@ -45,8 +45,7 @@ def time_of(entries: Iterable[Entry]) -> int:
 
 def activations_of(entries: Iterable[Entry]) -> int | None:
     """None unless every launch's are known."""
-    sizes = [entry.figures.get("activation_bytes") for entry in entries]
-    return None if None in sizes else sum(filter(None, sizes))
+    return sum_if_known(entry.figures.get("activation_bytes") for entry in entries)
 
 
 def knows_bytes(entries: Sequence[Entry]) -> bool:

@@ -4,7 +4,7 @@ from ledgerprobe.attribution.ledger import Ledger
 from ledgerprobe.attribution.live.ledger import LiveLedger
 from ledgerprobe.attribution.tensorrt.ledger import PlanLedger
 from ledgerprobe.attribution.traced.ledger import TracedLedger
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import blaming
 from ledgerprobe.store.reader import RankLog
 
 
@@ -12,7 +12,5 @@ def ledger_of(log: RankLog, earlier: Ledger | None = None) -> Ledger:
     """`earlier` is the same log's, from before it grew. A plan that comes with a recording is that recording."""
     if log.worker.source is None:
         return earlier or LiveLedger(log)
-    try:
+    with blaming(f"rank {log.rank}: the run's stored assumptions cannot be used", ValueError):
         return PlanLedger(log, log.plan) if log.plan and not log.traced_steps else TracedLedger(log)
-    except ValueError as error:
-        raise InputError(f"rank {log.rank}: the run's stored assumptions cannot be used: {error}") from error

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ledgerprobe.cli.shared.common import BATCH, CONTEXT, LIFE, formats, print_json
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import InputError, blaming
 
 if TYPE_CHECKING:
     from ledgerprobe.analysis.advice.findings import Advice
@@ -64,12 +64,10 @@ def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
 def _is_run(path: Path) -> bool:
     from ledgerprobe.importers.model_config import is_recording_file
 
-    try:
+    with blaming(path):
         if path.is_dir():
             return not (path / "config.json").exists() or is_recording_file(path / "config.json")
         return is_recording_file(path)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
 
 
 def _of_config(source: str, options: dict[str, Any]) -> "Budget":

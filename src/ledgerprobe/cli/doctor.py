@@ -13,7 +13,7 @@ import click
 
 from ledgerprobe import __version__
 from ledgerprobe.cli.shared.common import PATH, tell
-from ledgerprobe.errors import CheckFailed, InputError
+from ledgerprobe.errors import CheckFailed, InputError, blaming
 
 if TYPE_CHECKING:
     from ledgerprobe.doctor.trials import Check
@@ -42,10 +42,8 @@ def doctor(python: str | None, otlp: str | None, output: Path) -> None:
             text.say(console, f"{check.outcome:<10}{check.name:<20}{check.detail}", _STYLES.get(check.outcome, ""))
             checks.append(check._asdict())
     document = {"schema": 1, "ledgerprobe": __version__, "platform": platform.platform(), "checks": checks}
-    try:
+    with blaming(output):
         output.write_text(json.dumps(document, indent=2) + "\n")
-    except OSError as error:
-        raise InputError(f"{output}: {error.strerror}") from error
     if failed := [check["name"] for check in checks if check["outcome"] == "failed"]:
         raise CheckFailed(f"failed: {', '.join(failed)}; {output} has the details for a bug report")
     tell(f"no check failed; {output} has the details")

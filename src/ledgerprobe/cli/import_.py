@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ledgerprobe.cli.shared.common import BATCH, CONTEXT, PATH, tell
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import blaming
 from ledgerprobe.ledger.step import Phase
 
 
@@ -56,11 +56,7 @@ def import_(
 def _read_rules(path: Path) -> str:
     from ledgerprobe.attribution.rules.kernels import KernelRules
 
-    try:
+    with blaming(path, ValueError):
         text = path.read_text(encoding="utf-8-sig")
         KernelRules(text)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise InputError(f"{path}: {error}") from error
     return text

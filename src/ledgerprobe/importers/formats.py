@@ -108,10 +108,7 @@ def files_in(paths: Iterable[Path]) -> list[Path]:
 
 
 def _entries_of(directory: Path) -> list[Path]:
-    try:
-        return sorted(entry for entry in directory.iterdir() if not entry.name.startswith("."))
-    except OSError as error:
-        raise InputError(f"{directory}: {error.strerror}") from error
+    return sorted(entry for entry in directory.iterdir() if not entry.name.startswith("."))
 
 
 def _why_none(recording: Recording) -> str:

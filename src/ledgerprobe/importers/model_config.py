@@ -8,7 +8,7 @@ from typing import Any
 from ledgerprobe.attribution.models.architecture import Architecture, read_architecture
 from ledgerprobe.attribution.models.quantisation import BESIDE
 from ledgerprobe.attribution.models.settings import is_wrapper
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import InputError, blaming
 
 _LARGEST_BYTES = 16 << 20
 _KEYS_OF_RECORDINGS = ("traceEvents", "ph", "pretrained_config", "builder_config")
@@ -41,10 +41,8 @@ def read_config(name: str) -> dict[str, Any]:
 def read_model(name: str, ranks: int, *dtypes: Any) -> tuple[dict[str, Any], Architecture]:
     """The config, and one rank's model with the weights, the cache and the rest in these dtypes."""
     config = read_config(name)
-    try:
+    with blaming(name, ValueError):
         return config, read_architecture(config, ranks, *dtypes)
-    except ValueError as error:
-        raise InputError(f"{name}: {error}") from error
 
 
 def _read_object(path: Path) -> dict[str, Any]:

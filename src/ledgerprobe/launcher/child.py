@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import InputError, blaming
 
 _STOPS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _FORWARDED = {*_STOPS, signal.SIGUSR1, signal.SIGUSR2}
@@ -32,12 +32,10 @@ class Child:
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         ignored_by_python = (signal.SIGPIPE, signal.SIGXFSZ)
-        try:
+        with blaming(command[0]):
             self._pid = os.posix_spawnp(
                 command[0], list(command), environment, setsigmask=self._callers_mask, setsigdef=ignored_by_python
             )
-        except OSError as error:
-            raise InputError(f"{command[0]}: {error.strerror}") from error
 
     def wait(self) -> int:
         """Pass signals on until the command ends. Returns its exit code, or minus the signal that killed it."""

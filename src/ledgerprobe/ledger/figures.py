@@ -38,7 +38,7 @@ class Figures:
         self.partial |= other.partial
         if "estimated" in self.basis.values() or "estimated" in other.basis.values():
             estimated = {name for each in (self, other) for name, basis in each.basis.items() if basis == "estimated"}
-            self.exact_parts = {name: self._exact_part(name) + other._exact_part(name) for name in estimated}
+            self.exact_parts = {name: self.exact_part(name) + other.exact_part(name) for name in estimated}
         for column, value in other.values.items():
             self.values[column] = self.values.get(column, 0) + value
         for column, basis in other.basis.items():
@@ -59,9 +59,9 @@ class Figures:
     def estimated_shares(self) -> dict[str, float]:
         """For each column that is marked as estimated, the share of its value that is."""
         marked = (column for column in COLUMNS if self.basis.get(column) == "estimated" and self.values.get(column))
-        return {column: 1 - self._exact_part(column) / self.values[column] for column in marked}
+        return {column: 1 - self.exact_part(column) / self.values[column] for column in marked}
 
-    def _exact_part(self, column: str) -> int:
+    def exact_part(self, column: str) -> int:
         return (self.exact_parts if self.basis.get(column) == "estimated" else self.values).get(column, 0)
 
     def times(self, factor: float) -> "Figures":
@@ -95,6 +95,11 @@ class Entry(NamedTuple):
     name: str
     position: int  # among the launches of its layer in its program
     figures: Figures
+
+
+def sum_if_known(values: Iterable[int | None]) -> int | None:
+    parts = list(values)
+    return None if None in parts else sum(filter(None, parts))
 
 
 def summed(parts: Iterable[Figures]) -> Figures:

@@ -20,13 +20,8 @@ class Span:
 
     def covers(self, size: Sequence[int], count: int = 1) -> bool:
         """With a count, `size` is the sum of that many sizes."""
-        if self._equations is None:
-            return False
         vector = (count, *size)
-        for equation in self._equations:  # noqa: SIM110 (the probe asks in most steps, and `any` is slower)
-            if sum(map(mul, equation, vector)):
-                return False
-        return True
+        return self._equations is not None and not any(sum(map(mul, each, vector)) for each in self._equations)
 
     def add(self, size: Sequence[int]) -> bool:
         """Returns whether the span grew."""

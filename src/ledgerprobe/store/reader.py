@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from copy import copy
 from fnmatch import fnmatch
 from os import fstat, listdir
@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import InputError, blaming
 from ledgerprobe.ledger.model import Worker
 from ledgerprobe.ledger.step import Step
 from ledgerprobe.store.directory import STREAM_PATTERN, check_run, steps_files, why_stopped
@@ -43,12 +43,12 @@ class _Stream:
         """None unless it is the first record, and has not been asked for."""
         if self._offsets.get(self.path):
             return None
-        with _reading(self.path), self.path.open("rb") as file:
+        with blaming(self.path), self.path.open("rb") as file:
             first = next(self._new_lines(self.path, file), None)
         return first.worker if first else None
 
     def new_steps(self, log: RankLog, names: list[str]) -> Iterator[Step]:
-        with _reading(self.path), ExitStack() as stack:
+        with blaming(self.path), ExitStack() as stack:
             # Steps refer to records that were written before them, so their files are measured first.
             sources: list[tuple[Path, BinaryIO, int | None]] = []
             for number, path in steps_files(self.path, names):
@@ -90,16 +90,8 @@ class _Stream:
                 yield line
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"{error.filename or path}: {error.strerror}") from error
-
-
 def _names_in(directory: Path) -> list[str]:
-    with _reading(directory):
+    with blaming(directory):
         return sorted(listdir(directory))
 
 

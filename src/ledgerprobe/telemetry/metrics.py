@@ -102,9 +102,8 @@ def _of_bases(sums: Sums) -> Iterator[Reading]:
     """A basis is no label of the counters: when it changed, the whole sum would move to a new series."""
     for phase, figures in sums.by_phase().items():
         if figures.bytes:
-            yield Reading(
-                names.PROBE_COVERAGE, ((names.PHASE, phase),), 1 - sums.estimated_bytes[phase] / figures.bytes
-            )
+            exact_bytes = sum(map(figures.exact_part, BYTE_COLUMNS))
+            yield Reading(names.PROBE_COVERAGE, ((names.PHASE, phase),), exact_bytes / figures.bytes)
         for column in COLUMNS:
             if column in figures.basis or column in figures.partial:
                 basis = ((names.FIGURE_BASIS, figures.basis.get(column)), (names.PARTIAL, column in figures.partial))

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import msgspec
 
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import blaming
 from ledgerprobe.store.directory import MANIFEST, check_run, run_file
 
 FILE = "exported.json"
@@ -88,10 +88,8 @@ class Progress:
 def _name_of(directory: Path, salt: bytes) -> str:
     """Readable, and different each time that the directory is made. Dashboards' links put it in a URL as it is."""
     name = re.sub(r"[^\w.-]", "_", directory.resolve().name)
-    try:
+    with blaming(directory / MANIFEST):
         return f"{name}-{_digest((directory / MANIFEST).read_bytes() + salt)[:6]}"
-    except OSError as error:
-        raise InputError(f"{directory / MANIFEST}: {error.strerror}") from error
 
 
 def _digest(content: bytes) -> str:

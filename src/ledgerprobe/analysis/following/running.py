@@ -1,13 +1,13 @@
 """A rank's ledger by term and by layer, kept up to date while its run grows."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ledgerprobe.analysis.report.ranks import RankReport
 from ledgerprobe.attribution.ledger import PhaseSums
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, summed
+from ledgerprobe.ledger.figures import Figures, summed
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.store.reader import RankLog
 
@@ -18,22 +18,18 @@ _Layers = tuple[int | None, ...]
 @dataclass
 class Sums:
     by_terms: dict[tuple[Phase, tuple[str, ...]], Figures] = field(default_factory=lambda: defaultdict(Figures))
-    estimated_bytes: Counter[Phase] = field(default_factory=Counter)
     # Layers repeat, so figures that hold for each of several layers are kept once.
     _in_each_of: dict[tuple[Phase, _Layers], Figures] = field(default_factory=lambda: defaultdict(Figures))
 
     def add_launches(self, phase: Phase, terms: tuple[str, ...], layers: _Layers, each: Figures) -> None:
         self.by_terms[phase, terms].add(each.times(len(layers)) if len(layers) > 1 else each)
         self._in_each_of[phase, layers].add(each)
-        estimated = (each.values.get(column, 0) for column in BYTE_COLUMNS if each.basis.get(column) == "estimated")
-        self.estimated_bytes[phase] += sum(estimated) * len(layers)
 
     def add(self, other: "Sums") -> None:
         for terms, figures in other.by_terms.items():
             self.by_terms[terms].add(figures)
         for layers, figures in other._in_each_of.items():
             self._in_each_of[layers].add(figures)
-        self.estimated_bytes.update(other.estimated_bytes)
 
     def swap(self, old: "Sums", new: "Sums") -> bool:
         """Put one part in another's place. That fails unless they differ only in their values."""
@@ -42,8 +38,9 @@ class Sums:
         for (whole, figures), (before, _) in zip(self._beside(new), old._beside(new), strict=True):
             for column, value in figures.values.items():
                 whole.values[column] += value - before.values[column]
-        self.estimated_bytes.subtract(old.estimated_bytes)
-        self.estimated_bytes.update(new.estimated_bytes)
+                if whole.basis.get(column) == "estimated":
+                    change = figures.exact_part(column) - before.exact_part(column)
+                    whole.exact_parts[column] = whole.exact_part(column) + change
         return True
 
     def accrue_estimated_time(self, earlier: "Sums", new_share: float, exact: bool) -> None:

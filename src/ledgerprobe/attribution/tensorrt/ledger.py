@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from ledgerprobe.attribution.gpus import impossible_bandwidths
 from ledgerprobe.attribution.ledger import KernelUse, Ledger, Memory, PhaseSteps, PhaseSums, Shape, StepSize, TimedRow
 from ledgerprobe.attribution.tensorrt.planned_engine import PlannedEngine
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import InputError, blaming
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.plan import Plan
 from ledgerprobe.ledger.program import Segment
@@ -26,10 +26,8 @@ class PlanLedger(Ledger):
         self._entries: list[Entry] | None = None
 
     def entries(self) -> list[Entry]:
-        try:
+        with blaming(f"rank {self.log.rank}: the run's stored plan cannot be used", ValueError):
             self._entries = self._entries or self._engine.entries()
-        except ValueError as error:
-            raise InputError(f"rank {self.log.rank}: the run's stored plan cannot be used: {error}") from error
         return self._entries
 
     def phases(self) -> dict[Phase, PhaseSums]:

@@ -1,7 +1,7 @@
 """The ledger of steps that a profiler recorded on a device."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from ledgerprobe.attribution.entries import segment_of
 from ledgerprobe.attribution.gpus import impossible_bandwidths
@@ -9,7 +9,7 @@ from ledgerprobe.attribution.ledger import NEGLIGIBLE_LOSS, KernelUse, Ledger, M
 from ledgerprobe.attribution.predicted.reference_ledger import memory_of
 from ledgerprobe.attribution.traced.recording import PlacedRecording
 from ledgerprobe.attribution.traced.steps import RecordedSteps, resized_step
-from ledgerprobe.ledger.figures import Entry
+from ledgerprobe.ledger.figures import Entry, sum_if_known
 from ledgerprobe.ledger.step import Phase
 from ledgerprobe.ledger.trace import Batch, TracedStep
 from ledgerprobe.store.reader import RankLog
@@ -33,10 +33,11 @@ class TracedLedger(Ledger):
         steps, missing = self._recording.steps_in(phase), self.missing_share(phase)
         count = len(steps) if all(step.form == "step" for step in steps) else None
         sizes = zip(*(self._recording.batch_of(step)[1:5] for step in steps), strict=True)
-        tokens, padded_tokens, requests, context_tokens = map(_sum, sizes)
+        tokens, padded_tokens, requests, context_tokens = map(sum_if_known, sizes)
         timed = [step for step in steps if step.wall_ns is not None and missing <= NEGLIGIBLE_LOSS]
-        wall, stalled = _sum(step.wall_ns for step in timed), _sum(step.stall_ns for step in timed)
-        busy = None if self.log.worker.device == "cpu" else _sum(step.busy_ns for step in timed)
+        times = zip(*[(step.wall_ns, step.stall_ns, step.busy_ns) for step in timed] or [(None,) * 3], strict=True)
+        wall, stalled, busy = map(sum_if_known, times)
+        busy = None if self.log.worker.device == "cpu" else busy
         idle = None if wall is None or busy is None or missing else wall - busy  # a lost kernel looks like a gap
         return PhaseSums(count, count, tokens, padded_tokens, requests, context_tokens, wall, busy, idle, stalled)
 
@@ -81,8 +82,3 @@ class TracedLedger(Ledger):
 
     def missing_share(self, phase: Phase) -> float:
         return self._recording.missing_share(self._recording.steps_in(phase))
-
-
-def _sum(values: Iterable[int | None]) -> int | None:
-    known = list(values)
-    return None if not known or None in known else sum(filter(None, known))

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ledgerprobe.attribution.tensorrt.engine_config import EngineConfig
 from ledgerprobe.attribution.tensorrt.planned_engine import PlannedEngine, read_build
-from ledgerprobe.errors import InputError
+from ledgerprobe.errors import InputError, blaming
 from ledgerprobe.importers.input_file import InputFile
 from ledgerprobe.importers.tensorrt import files as tensorrt_files
 from ledgerprobe.importers.tensorrt import optimisation_profiles
@@ -158,10 +158,8 @@ class Plans:
         if times:
             layers, into.warnings = optimisation_profiles.join_times(layers or list(into.plan.layers), times)
         into.plan = replace(into.plan, layers=tuple(layers), profiled_steps=times.steps if times else None)
-        try:
+        with blaming(path, ValueError):
             PlannedEngine(into.plan, into.assumptions, into.worker.rank, into.worker.rank).entries()
-        except ValueError as error:
-            raise InputError(f"{path}: {error}") from error
 
     def _one_profile(self, into: RankPlan, listing: LayerList, times: Profile | None) -> list[PlanLayer]:
         profiles = optimisation_profiles.split_profiles(listing)

@@ -82,16 +82,11 @@ def print_report(report: Report, rows: dict[RowKey, Figures], by: str, per: str,
             "dim",
         )
         say(output, "Folded layers show one layer.  ~ estimated  * from the config  + partial  - unknown", "dim")
-        if shares := list(_estimated_shares(summed(rows.values()))):
-            say(output, f"Estimated, over all rows: {', '.join(shares)}.", "dim")
+        if shares := {_NOUNS[c]: s for c, s in summed(rows.values()).estimated_shares().items() if s and c in _NOUNS}:
+            parts = (f"{'under ' * (share < 0.001)}{max(share, 0.001):.1%} of {noun}" for noun, share in shares.items())
+            say(output, f"Estimated, over all rows: {', '.join(parts)}.", "dim")
     for warning in report.warnings:
         say(output, f"warning: {warning}", "yellow")
-
-
-def _estimated_shares(whole: Figures) -> Iterator[str]:
-    for column, share in whole.estimated_shares().items():
-        if share and column in _NOUNS:
-            yield f"{f'{share:.1%}' if share >= 0.001 else 'under 0.1%'} of {_NOUNS[column]}"
 
 
 def _print_rank(rank: RankReport, output: Console) -> None:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ledgerprobe.analysis.following.recent import RecentRank, RecentRows
 from ledgerprobe.attribution.ledger import PhaseSums
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, summed
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures, sum_if_known, summed
 from ledgerprobe.ledger.step import PHASES, Phase
 from ledgerprobe.outputs.shares import Shares
 from ledgerprobe.outputs.terminal import text
@@ -101,8 +101,7 @@ def _summary(ranks: Sequence[RecentRank], shown: RecentRank) -> Table:
 
 
 def _sum(phases: dict[Phase, PhaseSums], name: str) -> int | None:
-    values = [getattr(sums, name) for sums in phases.values()]
-    return None if None in values else sum(values)
+    return sum_if_known(getattr(sums, name) for sums in phases.values())
 
 
 def _over(amount: float | None, divisor: float | None) -> float | None:

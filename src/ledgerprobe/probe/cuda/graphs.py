@@ -4,6 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import lru_cache, partial, wraps
 from itertools import chain, compress
 from threading import get_ident
@@ -42,14 +43,12 @@ class CaptureListener(Protocol):
     def on_capture(self, replaces_graph: bool) -> None: ...
 
 
+@dataclass(eq=False)
 class ObservedGraph:
     """Kept on the engine's graph object, and gone with it."""
 
-    __slots__ = ("broke_in", "notes")
-
-    def __init__(self, notes: Notes, broke_in: Scope | None = None) -> None:
-        self.notes = notes
-        self.broke_in = broke_in  # the wrapper operator inside which its capture ended
+    notes: Notes
+    broke_in: Scope | None = None  # the wrapper operator inside which its capture ended
 
 
 _UNSEEN = ObservedGraph(

@@ -25,8 +25,6 @@ _VIEWS = frozenset(
 
 
 class Operator:
-    __slots__ = ("_names", "is_wrapper", "never_launches", "returns_tensor_list", "signature", "tensor_lists")
-
     def __init__(self, overload: Any) -> None:
         name, arguments = overload._schema.name, overload._schema.arguments
         parameters = [(a.name, _access(name, a), False) if "Tensor" in str(a.type) else None for a in arguments]

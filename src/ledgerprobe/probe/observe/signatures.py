@@ -15,8 +15,6 @@ _TRANSFERS = frozenset(f"aten::{name}" for name in ("item", "_local_scalar_dense
 class Signature:
     """Compared by identity, so that thousands of graphs are quick to match. Take one from `signature`."""
 
-    __slots__ = ("always_works", "code", "is_transfer", "kind", "name", "operands", "parameters")
-
     def __init__(self, name: str, kind: Kind, code: str | None, parameters: tuple[Parameter | None, ...]) -> None:
         self.name = name
         self.kind = kind

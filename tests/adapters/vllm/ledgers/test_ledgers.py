@@ -79,6 +79,16 @@ def test_each_layers_weights_and_flops_equal_the_references(directory, case, siz
         assert total(live, "flops") == total(reference, "flops") + adds_zeros
 
 
+@for_cases()
+def test_the_embedding_reads_one_row_for_each_token(directory, case):
+    config = CASES[case].config
+    row_bytes = 2 * config.get("text_config", config)["hidden_size"]
+    document = report(directory / "run", "--rank", 0, "--phase", "decode")
+    (steps,), lookups = document["phases"], select(document["rows"], "embedding")
+    fused_norms = steps["steps"] * len(select(lookups, "norm"))
+    assert total(lookups, "weight_bytes") == (steps["padded_tokens"] + fused_norms) * row_bytes
+
+
 @for_cases("experts")
 def test_one_token_reads_only_its_own_experts(directory):
     experts = select(layer_of(directory, 1), "moe")

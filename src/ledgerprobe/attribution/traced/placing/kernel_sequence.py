@@ -36,10 +36,10 @@ class KernelSequence:
         return len(self.terms)
 
     def first(self, wanted: Set[str], start: int, end: int) -> int | None:
-        return self._search(wanted, range(start, end))
+        return next((at for at in range(start, end) if self.terms[at] & wanted), None)
 
     def last(self, wanted: Set[str], start: int, end: int) -> int | None:
-        return self._search(wanted, range(end - 1, start - 1, -1))
+        return next((at for at in reversed(range(start, end)) if self.terms[at] & wanted), None)
 
     def has(self, wanted: Set[str], start: int, end: int) -> bool:
         return self.first(wanted, start, end) is not None
@@ -56,12 +56,6 @@ class KernelSequence:
         while at > limit and self.shapes[at] in set("pmrsaxc") and self.terms[at - 1] == self.terms[at]:
             at -= 1
         return at
-
-    def _search(self, wanted: Set[str], positions: range) -> int | None:
-        for at in positions:  # several times quicker than a generator, over so few
-            if not self.terms[at].isdisjoint(wanted):
-                return at
-        return None
 
     def _mark_idioms(self) -> None:
         letters = "".join(
