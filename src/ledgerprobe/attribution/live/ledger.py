@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from functools import reduce
+from operator import or_
 
 from ledgerprobe.attribution.ledger import KernelUse, LayerWeights, Ledger, Memory, PhaseSums, RepeatedLaunch, Shape
 from ledgerprobe.attribution.live.counting import LaunchCounter
@@ -42,14 +44,21 @@ class LiveLedger(Ledger):
         """From the warm-up's forward passes, or failing those the served ones."""
         forwards = [o for o in self.log.observations.values() if self.log.paths[o.key].segment == "forward"]
         fixed = [observation for observation in forwards if observation.during_startup] or forwards
-        kernels: Counter[KernelUse] = Counter()
-        for observation in {observation.program: observation for observation in fixed}.values():
-            program = self._counter.placed(observation)
-            kernels |= Counter(
+        passes = [
+            Counter(
                 KernelUse(launch.name, launch.code, tuple(operand.dtype for operand in launch.operands), place.terms)
                 for launch, place in zip(program.launches, program.places, strict=True)
                 if not rules.is_layout_copy(launch.name)  # whether these run depends on the batch
             )
+            for program in map(self._counter.placed, {each.program: each for each in fixed}.values())
+        ]
+        kernels = reduce(or_, passes, Counter[KernelUse]())
+        # A launch may take another form at another size, as attention does when it splits. Those forms are one kernel.
+        for name, terms in {(kernel.name, kernel.terms) for kernel in kernels}:
+            forms = [kernel for kernel in kernels if (kernel.name, kernel.terms) == (name, terms)]
+            if (most := max(sum(own[form] for form in forms) for own in passes)) < sum(kernels[form] for form in forms):
+                codes = sorted(repr((form.code, form.dtypes, kernels.pop(form))) for form in forms)
+                kernels[KernelUse(name, " ".join(codes), (), terms)] = most
         return kernels
 
     def memory(self, context: int) -> Memory | None:

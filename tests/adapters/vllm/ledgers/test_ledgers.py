@@ -89,6 +89,13 @@ def test_the_embedding_reads_one_row_for_each_token(directory, case):
     assert total(lookups, "weight_bytes") == (steps["padded_tokens"] + fused_norms) * row_bytes
 
 
+@pytest.mark.parametrize("compiled", ["dense", "breakable"])
+def test_attention_that_splits_at_some_sizes_is_not_called_unfused(stored, compiled):
+    changes = diff(stored("eager") / "run", stored(compiled) / "run")["changes"]
+    assert changes
+    assert "attention" not in [change["term"] for change in select(changes, kind="fusion")]
+
+
 @for_cases("experts")
 def test_one_token_reads_only_its_own_experts(directory):
     experts = select(layer_of(directory, 1), "moe")
