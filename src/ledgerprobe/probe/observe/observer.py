@@ -7,6 +7,7 @@ from time import perf_counter_ns
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import skip_code
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 
 from ledgerprobe.probe.observe.call_log import CallLog, Notes, Scope
@@ -72,6 +73,7 @@ class Observer(TorchDispatchMode):
                 self.__exit__(None, None, None)
                 self.__enter__()
 
+        skip_code(left.__code__)  # after a graph break, Dynamo would compile it
         return left
 
     def __torch_dispatch__(
