@@ -30,6 +30,7 @@ class RunnerHooks:
         self._sampling_started = False
         self._inputs: tuple[tuple[str, ...], tuple[int, ...] | None] = ((), None)  # their variant and size
         self._proposals = ""  # how many tokens the drafter is asked for
+        self._drafting: tuple[tuple[str, ...], tuple[int, ...] | None] = ((), None)  # its passes' variant and size
 
         config, hook = worker.vllm_config, probe.hooks.add
         hook(worker, "execute_model", self._begin, self._after_execution, self._drop)
@@ -49,6 +50,7 @@ class RunnerHooks:
             hook(getattr(runner, "req_states", None), "apply_staged_writes", self._before_admitted_writes)
         if config.speculative_config and self._has_head:
             hook(getattr(runner, "speculator", None), "propose", self._before_drafts, self._after_drafts)
+            hook(getattr(runner, "speculator", None), "_prepare_decode_inputs", self._before_later_drafts)
         if config.lora_config and self._stages_writes:
             adapters = getattr(getattr(runner, "lora_manager", None), "_adapter_manager", None)
             hook(adapters, "_set_adapter_mapping", self._before_adapter_mapping)
@@ -134,7 +136,8 @@ class RunnerHooks:
             return
         self._forwards += 1
         if self._sampling_started and self._scheduled:
-            self._probe.segment("draft", (*self._inputs[0], self._proposals, self._forwards))
+            variant, size = self._drafting
+            self._probe.segment("draft", (*variant, self._forwards), size)
         else:
             self._begin_forward(context.batch_descriptor, _graph_mode(context.cudagraph_runtime_mode))
 
@@ -160,7 +163,7 @@ class RunnerHooks:
             self._end()
 
     def _before_sampling(self, *_args: Any, **_kwargs: Any) -> None:
-        self._sampling_started = True
+        self._sampling_started, self._drafting = True, (self._inputs[0], None)
         if not self._scheduled:
             return
         if self._heads or not self._has_head:
@@ -199,7 +202,17 @@ class RunnerHooks:
             self._proposals = f"proposals={num_speculative_tokens}"
             # The drafter clears its spare slots, and a full batch leaves none.
             is_full = len(self._scheduled.num_scheduled_tokens) == self._runner.max_num_reqs
-            self._probe.segment("draft", (*self._inputs[0], self._proposals, "full" * is_full))
+            variant = (*(part for part in self._inputs[0] if part != "shrinking"), self._proposals)
+            self._drafting = (variant, None)
+            self._probe.segment("draft", (*variant, "full" * is_full))
+
+    def _before_later_drafts(self, _batch: Any, _rejected: Any, requests: int, _skips: bool, graph: Any) -> None:
+        """After its first pass the drafter has one token a request, whatever the step had, and graphs to match."""
+        if self._scheduled:
+            is_full = requests == self._runner.max_num_reqs
+            variant = ("later", _graph_mode(graph.cg_mode), self._proposals, "full" * is_full)
+            self._drafting = (variant, size := (graph.num_tokens, requests))
+            self._probe.segment("draft", variant, size)
 
     def _after_drafts(self, *_args: Any, **_kwargs: Any) -> None:
         if self._scheduled:

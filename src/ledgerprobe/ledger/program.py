@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
+MODEL_PASSES: tuple[Segment, ...] = ("forward", "draft")  # the segments that engines capture graphs of
 SEGMENT_TITLES: dict[Segment, str] = {
     "input_prep": "input preparation",
     "forward": "the forward pass",

@@ -102,7 +102,7 @@ class LaunchCounter:
         if not (samples and sure_of_program):
             return False
         plan = self._plan(samples, self._siblings_of(path, tally, samples))
-        return all(exact[1] for _, exact in _fitted_costs(plan, tally, True))
+        return all(exact[1] for _, exact in _fitted_costs(plan, path, tally, True))
 
     def observation_at(self, path: SegmentPath, tally: Tally) -> int | None:
         """One of a run of just this size, which is exact where sizes follow no line, as padded experts' do."""
@@ -223,10 +223,13 @@ def _for_each_launch(groups: Sequence[tuple[Figures, Alike]]) -> list[Figures]:
     return [by_index[index] for index in range(len(by_index))]
 
 
-def _fitted_costs(plan: _Samples, tally: Tally, graphs_fix_sizes: bool) -> Iterator[tuple[Cost, list[bool]]]:
+def _fitted_costs(
+    plan: _Samples, path: SegmentPath, tally: Tally, graphs_fix_sizes: bool
+) -> Iterator[tuple[Cost, list[bool]]]:
     """For each group, its summed cost and which byte columns are exact. Siblings are used only if they make all so."""
     fit = CostFit(plan.samples, tally)
-    wider = plan.siblings and CostFit(plan.siblings, replace(tally, size=(*tally.size, tally.padded_tokens)))
+    padded_tokens = (path.padded_tokens or 0) * tally.count
+    wider = plan.siblings and CostFit(plan.siblings, replace(tally, size=(*tally.size, padded_tokens)))
     for traits, _ in plan.groups:
         own = fit.predict(traits.costs, traits.counts.in_graph and graphs_fix_sizes)
         borrowed = wider.predict(traits.sibling_costs, False) if wider and traits.sibling_costs else own
@@ -239,7 +242,7 @@ def _predict(plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Ta
     growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
     grows = path.segment == "forward" and len(seen_tokens) == 1 and growth != 1
     groups = []
-    for (traits, alike), (cost, exact) in zip(plan.groups, _fitted_costs(plan, tally, not grows), strict=True):
+    for (traits, alike), (cost, exact) in zip(plan.groups, _fitted_costs(plan, path, tally, not grows), strict=True):
         if grows:
             flops = cost.flops and round(cost.flops * growth)
             cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)

@@ -14,7 +14,7 @@ from ledgerprobe.attribution.live.placement import named_terms, place_forward, p
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import NamedTensor
-from ledgerprobe.ledger.program import Extent, Launch, Observation, Program, Segment
+from ledgerprobe.ledger.program import MODEL_PASSES, Extent, Launch, Observation, Program, Segment
 
 
 class PlacedProgram:
@@ -69,7 +69,7 @@ class PlacedProgram:
         weight, activation, kv, _ = traffic(operands, observation.tokens, observation.requests)
         if experts := self.experts[index]:
             weight -= experts.held * experts.bytes_each
-        if self.segment in ("forward", "draft") and model.cache_of(launch):
+        if self.segment in MODEL_PASSES and model.cache_of(launch):
             kv = 0  # the operand is the whole cache; `rates` has the part that a step uses
         return Cost(weight, activation, kv, self._flops(index, extents, observation.tokens))
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ledgerprobe.attribution.costs.operands import Cost
 from ledgerprobe.ledger.fit import Span, sample_weights
-from ledgerprobe.ledger.program import Observation, SegmentPath
+from ledgerprobe.ledger.program import MODEL_PASSES, Observation, SegmentPath
 from ledgerprobe.ledger.totals import Tally
 from ledgerprobe.store.reader import RankLog
 
@@ -59,7 +59,7 @@ def siblings_for(
     Piecewise graphs make a path of each padded size, and what runs between them is the same code at all. The padded
     size is added to the size of each.
     """
-    if path.segment != "forward" or not path.replays or _span_of(samples).covers(tally.size, tally.count):
+    if path.segment not in MODEL_PASSES or not path.replays or _span_of(samples).covers(tally.size, tally.count):
         return []
     like = replace(path, id=0, padded_tokens=None)
     like_paths = {other.id for other in log.paths.values() if replace(other, id=0, padded_tokens=None) == like}
@@ -67,7 +67,8 @@ def siblings_for(
     if len({(o.key, between_graphs(o)) for o in of_paths}) > len({o.key for o in of_paths}):
         return []  # some path does not always launch the same, so no other can be trusted to
     others = [o for o in of_paths if o.key != path.id and between_graphs(o) == between_graphs(samples[0])]
-    return _enough_of([replace(o, size=(*o.size, o.tokens)) for o in (*samples, *others)]) if others else []
+    widened = [replace(o, size=(*o.size, log.paths[o.key].padded_tokens or 0)) for o in (*samples, *others)]
+    return _enough_of(widened) if others else []
 
 
 def _enough_of(samples: list[Observation]) -> list[Observation]:

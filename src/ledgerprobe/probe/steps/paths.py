@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import get_args
 
-from ledgerprobe.ledger.program import Segment, SegmentPath
+from ledgerprobe.ledger.program import MODEL_PASSES, Segment, SegmentPath
 from ledgerprobe.probe.steps.schedule import PathCoverage
 
 _SEGMENTS = frozenset(get_args(Segment))
@@ -20,7 +20,7 @@ class Paths:
     def __init__(self, write: Callable[[str, object], None]) -> None:
         # The path that was last taken, by traits and padded tokens. Those are 0 in a segment that has had no graph.
         self.latest: dict[tuple[PathTraits, int], PathCoverage] = {}
-        self.graphed_segments: set[Segment] = {"forward", "draft"}
+        self.graphed_segments: set[Segment] = set(MODEL_PASSES)
         self._write = write
         self._paths: list[SegmentPath] = []
         self._eager: dict[PathTraits, PathCoverage] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ledgerprobe.ledger.program import Segment
+from ledgerprobe.ledger.program import MODEL_PASSES, Segment
 from ledgerprobe.ledger.startup import LateCompile
 from ledgerprobe.probe.compiles import CompileWatch
 from ledgerprobe.probe.cuda.graphs import GraphWatch, Reporter
@@ -73,7 +73,7 @@ class SegmentRuns:
         tokens, padded_tokens, requests = self.sizes
         size, paths = own_size or (padded_tokens, requests), self._paths
         traits = (name, variant, size[0] == 1, requests == 1, len(size))
-        path = paths.latest.get((traits, padded_tokens if name in paths.graphed_segments else 0))
+        path = paths.latest.get((traits, self._graph_size(name, own_size) if name in paths.graphed_segments else 0))
         if path and variant is not None and not self._looks_into_all:
             if path.graphs:
                 size = own_size or (tokens, requests)
@@ -126,7 +126,7 @@ class SegmentRuns:
 
     def _observe_if_new(self, traits: PathTraits, own_size: SegmentSize | None) -> None:
         name, variant, *_ = traits
-        coverage = self._paths.predict(traits, self.sizes[1], self.graphs.captures > 0)
+        coverage = self._paths.predict(traits, self._graph_size(name, own_size), self.graphs.captures > 0)
         is_new = variant is None or not (coverage and coverage.knows(self._size_for(coverage, own_size)))
         observes = (is_new or (self._looks_into_all and not self.starting_up)) and self._may_observe(name, coverage)
         self._is_skipped = is_new and not observes
@@ -144,7 +144,7 @@ class SegmentRuns:
         was_skipped, self._is_skipped = self._is_skipped, False
         if recording:
             self.observer.recording = None
-        coverage = self._paths.actual(traits, self.sizes[1], graphs)
+        coverage = self._paths.actual(traits, self._graph_size(traits[0], own_size), graphs)
         size = self._size_for(coverage, own_size)
         if coverage is None or was_skipped:
             self._limit.skipped += 1
@@ -152,6 +152,10 @@ class SegmentRuns:
         if recording:
             return coverage.id, size, self._store(recording, coverage, size, traits)
         return (coverage.id, size, None) if own_size or graphs else coverage.id
+
+    def _graph_size(self, name: Segment, own_size: SegmentSize | None) -> int:
+        """The padded tokens by which the engine picks a graph. A drafter's later passes have fewer than the step."""
+        return own_size[0] if own_size and name == "draft" else self.sizes[1]
 
     def _size_for(self, coverage: PathCoverage | None, own_size: SegmentSize | None) -> SegmentSize:
         tokens, padded_tokens, requests = self.sizes
@@ -176,7 +180,7 @@ class SegmentRuns:
             if assembly.replays:
                 eager = tuple([(each.name, each.module) for each in assembly.launches if each.graph is None])
                 coverage.settled |= not eager  # graphs alone are the same at every size that they serve
-                if eager and traits[0] == "forward":
+                if eager and traits[0] in MODEL_PASSES:
                     self._paths.share_between_graphs(traits, coverage, hash((assembly.replays, eager)))
             coverage.observed_at(size)
             if self._timing and observation is not None:
