@@ -33,10 +33,11 @@ _Charge = tuple[str, Hashable, int]  # a field of `CacheRates`, what tells it fr
 class CacheCharges:
     """A layer's attention may take several launches, which between them do its work once. The first is charged."""
 
-    def __init__(self, model: ModelIndex, tokens: int) -> None:
+    def __init__(self, model: ModelIndex, tokens: int, several_passes: bool = False) -> None:
         self._model = model
+        self._several_passes = several_passes
         self._tokens = max(tokens, 1)
-        self._charged: set[Hashable] = set()
+        self._charged: set[tuple[str, str, Hashable]] = set()
 
     def rates_of(self, launch: Launch, extents: Sequence[Extent], place: Place) -> CacheRates:
         model, terms = self._model, place.terms
@@ -55,6 +56,9 @@ class CacheCharges:
             charges = list(self._of_state(launch, extents, cache))
         else:
             charges = list(_of_attention(terms, cache, uses_cache, is_attention))
+        was_read = (cache.module, "bytes_per_context_token", None) in self._charged
+        if self._several_passes and "kv_write" in terms and was_read:  # the next pass has reached this layer
+            self._charged = {charge for charge in self._charged if charge[0] != cache.module}
         amounts = dict.fromkeys(CacheRates._fields[1:], 0)
         for field, part, amount in charges:
             if (identity := (cache.module, field, part)) not in self._charged:

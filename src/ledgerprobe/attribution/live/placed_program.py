@@ -42,7 +42,7 @@ class PlacedProgram:
 
     @cached_property
     def rates(self) -> list[CacheRates]:
-        charges = CacheCharges(self._model, self._example.tokens)
+        charges = CacheCharges(self._model, self._example.tokens, several_passes=self.segment == "draft")
         rates = list(map(charges.rates_of, self.launches, self._extents, self._roles))
         if self.segment == "draft":  # its passes have tokens and contexts of their own, so FLOPs would be a guess
             return [own._replace(flops_per_pair=0, flops_per_token=0) for own in rates]

@@ -1,6 +1,7 @@
 """Changing batches, chunked prompts, prefix hits and mixed sampling, on stock vLLM on the emulated GPU."""
 
 import json
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -27,6 +28,15 @@ def test_no_step_is_guessed_and_counts_equal_the_devices(busy, case):
     assert document["totals"]["graph_kernels"] == in_all["graph_kernels"]
     for column in ("kernels", "copies"):
         assert document["totals"][column] == pytest.approx(in_all[column], rel=0.001)
+
+
+@pytest.mark.engine
+def test_a_drafter_has_few_more_paths_than_graphs(busy):
+    (stream,) = (busy("drafts") / "run").glob("rank-*.jsonl")
+    paths = [record["key"] for record in map(json.loads, stream.read_text().splitlines()) if "key" in record]
+    with_graphs = Counter(path["segment"] for path in paths if path["replays"])
+    # Its first pass has the model's graph sizes, padded or not, and its later ones have a graph for each batch size.
+    assert 0 < with_graphs["draft"] <= 3 * with_graphs["forward"]
 
 
 @pytest.mark.engine

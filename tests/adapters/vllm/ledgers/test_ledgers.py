@@ -164,6 +164,8 @@ def test_a_drafter_stays_apart_from_the_layers(directory):
     layer, head = (total(select(rows, **where), "weight_bytes") for where in ({"layer": 1}, {"term": "lm_head"}))
     assert draft["layer"] is None
     assert draft["weight_bytes"] == pytest.approx(passes * (layer + head + 2 * 2 * 4096 * 4096), rel=0.001)
+    # Its one layer is like the model's, and each pass reads that layer's cache.
+    assert draft["kv_bytes"] == pytest.approx(passes * total(select(rows, layer=1), "kv_bytes"), rel=0.05)
 
 
 @for_cases("dense")
