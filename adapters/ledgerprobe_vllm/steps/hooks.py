@@ -49,8 +49,10 @@ class RunnerHooks:
         if self._stages_writes:
             hook(getattr(runner, "req_states", None), "apply_staged_writes", self._before_admitted_writes)
         if config.speculative_config and self._has_head:
-            hook(getattr(runner, "speculator", None), "propose", self._before_drafts, self._after_drafts)
-            hook(getattr(runner, "speculator", None), "_prepare_decode_inputs", self._before_later_drafts)
+            drafter = getattr(runner, "speculator", None)
+            hook(drafter, "propose", self._before_drafts, self._after_drafts)
+            if hasattr(drafter, "_prepare_decode_inputs"):  # only those that draft token by token
+                hook(drafter, "_prepare_decode_inputs", self._before_later_drafts)
         if config.lora_config and self._stages_writes:
             adapters = getattr(getattr(runner, "lora_manager", None), "_adapter_manager", None)
             hook(adapters, "_set_adapter_mapping", self._before_adapter_mapping)
@@ -206,7 +208,9 @@ class RunnerHooks:
             self._drafting = (variant, None)
             self._probe.segment("draft", (*variant, "full" * is_full))
 
-    def _before_later_drafts(self, _batch: Any, _rejected: Any, requests: int, _skips: bool, graph: Any) -> None:
+    def _before_later_drafts(
+        self, _batch: Any, _rejected: Any, requests: int, _skips: bool, graph: Any, *_args: Any, **_kwargs: Any
+    ) -> None:
         """After its first pass the drafter has one token a request, whatever the step had, and graphs to match."""
         if self._scheduled:
             is_full = requests == self._runner.max_num_reqs
