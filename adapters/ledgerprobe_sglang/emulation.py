@@ -14,7 +14,19 @@ def prepare_scheduler(scheduler: Any) -> None:
     prepare_emulated_process()
     # Breakable graphs make this one call into a statically linked runtime, which cannot start here.
     runtime.cudaStreamGetCaptureInfo = _capture_status
-    Hooks().add(scheduler, "run_event_loop", partial(_make_up_tokens, scheduler))
+    hooks = Hooks()
+    hooks.add(scheduler, "run_event_loop", partial(_make_up_tokens, scheduler))
+
+    from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
+
+    # This compares the cache's scales with 0, for which the device would need a kernel.
+    to_host, back = partial(_move_scales, "cpu"), lambda _, *args: _move_scales("cuda", *args)
+    hooks.add(BaseKVCacheMethod, "process_weights_after_loading", to_host, back)
+
+
+def _move_scales(device: str, _method: Any, layer: Any) -> None:
+    for scale in (layer.k_scale, layer.v_scale):
+        scale.data = scale.data.to(device)
 
 
 def _capture_status(stream: int) -> tuple[Any, ...]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern
+from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern, WorkloadScript
 from ledgerprobe_sglang import ENGINE_MODULE, SCHEDULER_MODULE, libraries
 
 _SCHEDULER = f"{SCHEDULER_MODULE}:Scheduler"
@@ -60,6 +60,10 @@ PROFILE = EngineProfile(
         "SGLANG_DG_CACHE_DIR": None,  # which leaves these two caches inside SGLANG_CACHE_DIR
         "SGLANG_CUTE_AOT_CACHE_DIR": None,
     },
+    workload_script=WorkloadScript(
+        "ledgerprobe_sglang.workload",
+        echoed_errors=r"^EOFError|scheduler died|Initialization failed|Connection (closed|reset)",
+    ),
     step_marks=[
         StepMarkPattern(r"step\[DECODE bs={n}", lambda requests: Batch.of_requests(0, 0, requests)),
         StepMarkPattern(

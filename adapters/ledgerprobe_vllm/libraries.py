@@ -6,6 +6,7 @@ _ALWAYS_ONE_SHOT_BYTES = 128 << 10
 _FLASHINFER = "vllm.v1.attention.backends.flashinfer"
 _DEEP_GEMM = "vllm.utils.deep_gemm"
 _EXPERTS = "vllm.model_executor.layers.fused_moe.experts"
+_PRODUCTS = "vllm.model_executor.kernels.linear.scaled_mm"
 _NCCL = "vllm.distributed.device_communicators.pynccl:PyNcclCommunicator"
 _COLLECTIVES = (
     "all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv", "all_to_all_single", "send", "recv",
@@ -17,6 +18,7 @@ CALLS = {
     f"{_EXPERTS}.flashinfer_cutedsl_sm90_moe:flashinfer_cute_dsl_fused_moe_bf16": "flashinfer::cute_fused_moe",
     f"{_EXPERTS}.flashinfer_cutlass_moe:flashinfer_cutlass_fused_moe": "flashinfer::cutlass_fused_moe",
     "vllm.vllm_flash_attn.cute.interface:_flash_attn_fwd": "cute::flash_attention",
+    f"{_PRODUCTS}.flashinfer:flashinfer_fp8_blockscale_gemm": "flashinfer::fp8_blockscale_gemm",
     f"{_DEEP_GEMM}:_fp8_gemm_nt_impl": "deep_gemm::fp8_gemm_nt",
     f"{_DEEP_GEMM}:_grouped_impl": "deep_gemm::grouped_moe_gemm",
     f"{_DEEP_GEMM}:_grouped_masked_impl": "deep_gemm::masked_moe_gemm",

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern
+from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern, WorkloadScript
 from ledgerprobe_vllm import libraries
 
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
@@ -73,6 +73,11 @@ PROFILE = EngineProfile(
         "VLLM_NCCL_SO_PATH": "{library}",
         "VLLM_FLASHINFER_AUTOTUNE_CACHE_DIR": None,  # which leaves that cache inside VLLM_CACHE_ROOT
     },
+    workload_script=WorkloadScript(
+        "ledgerprobe_vllm.workload",
+        echoed_errors=r"initialization failed|Worker(Proc)? (failed|died)|^RuntimeError: cancelled|Connection (closed|reset)",
+        is_default=True,
+    ),
     step_marks=[
         StepMarkPattern(r"execute_context_{n}\({n}_{n}\)_generation_{n}\({n}\)", _with_squares),
         StepMarkPattern(r"execute_context_{n}\({n}\)_generation_{n}\({n}\)", Batch.of_requests),

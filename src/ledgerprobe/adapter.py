@@ -6,7 +6,16 @@ Importing it loads no torch until `Probe` is asked for, so an engine's profile c
 from typing import TYPE_CHECKING, Any
 
 import ledgerprobe
-from ledgerprobe.engines import DeviceWork, EngineProfile, OperatorCall, Remedy, ServerProfile, StepMarkPattern
+from ledgerprobe.emulator.workload import EmulatedWorkload
+from ledgerprobe.engines import (
+    DeviceWork,
+    EngineProfile,
+    OperatorCall,
+    Remedy,
+    ServerProfile,
+    StepMarkPattern,
+    WorkloadScript,
+)
 from ledgerprobe.ledger.model import CacheLayer, ExpertLayer
 from ledgerprobe.ledger.plan import kept_arguments as tensorrt_arguments
 from ledgerprobe.ledger.startup import CacheEvidence, Startup, nearest_cache_entry
@@ -31,7 +40,7 @@ __all__ = [  # noqa: RUF022
     # Recording start-up
     "Startup", "flatten", "scrub", "CacheEvidence", "nearest_cache_entry", "inductor_kernel_digests",
     # The emulated GPU
-    "is_emulated", "prepare_emulated_process",
+    "is_emulated", "prepare_emulated_process", "WorkloadScript", "EmulatedWorkload",
     # TensorRT
     "record_tensorrt_plan", "tensorrt_arguments",
 ]  # fmt: skip

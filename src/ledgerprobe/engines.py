@@ -31,6 +31,15 @@ class ServerProfile:
 
 
 @dataclass(frozen=True)
+class WorkloadScript:
+    """What `emulate` runs with the engine's Python. It starts the engine and serves the `EmulatedWorkload`."""
+
+    module: str
+    echoed_errors: str = "(?!)"  # a regular expression for errors that only say that another process has failed
+    is_default: bool = False  # where several engines are installed
+
+
+@dataclass(frozen=True)
 class StepMarkPattern:
     """The name of a profiler range that the engine puts around a step."""
 
@@ -84,10 +93,11 @@ class EngineProfile:
     distribution: str | None = None
     hook_points: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each with the places where it may be
 
-    # `warm-cold`, `attach` and `--emulate`
+    # `warm-cold`, `attach` and emulation
     server: ServerProfile | None = None
     compile_caches: Mapping[str, str] = field(default_factory=dict)  # by variable: a name for its folder
     emulator_variables: Mapping[str, str | None] = field(default_factory=dict)  # None unsets one
+    workload_script: WorkloadScript | None = field(default=None, kw_only=True)
 
     # Reading runs and traces
     step_marks: Sequence[StepMarkPattern] = ()  # the most telling first

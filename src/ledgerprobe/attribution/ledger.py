@@ -195,6 +195,10 @@ class Ledger(Protocol):
         """Where layers had to be found among the launches, for want of the model's own names."""
         return None
 
+    def layers_started(self) -> int | None:
+        """Where the engine had only so many, and the ledger is scaled from them."""
+        return None
+
     def weights_seen(self) -> list[LayerWeights]:
         return []
 

@@ -7,21 +7,22 @@ import click
 
 from ledgerprobe import __version__
 from ledgerprobe.cli.attach import attach
-from ledgerprobe.cli.budget import budget
+from ledgerprobe.cli.capacity.budget import budget
+from ledgerprobe.cli.capacity.size import size
 from ledgerprobe.cli.diff import diff
 from ledgerprobe.cli.doctor import doctor
+from ledgerprobe.cli.emulate import emulate
 from ledgerprobe.cli.export import export
 from ledgerprobe.cli.import_ import import_
 from ledgerprobe.cli.report import report
 from ledgerprobe.cli.run import run
 from ledgerprobe.cli.shared.common import tell
 from ledgerprobe.cli.shared.streams import guard_standard_streams
-from ledgerprobe.cli.size import size
 from ledgerprobe.cli.top import top
 from ledgerprobe.cli.warm_cold import warm_cold
 from ledgerprobe.errors import CommandError, InputError
 
-_VERBS = [attach, budget, diff, doctor, export, import_, report, run, size, top, warm_cold]
+_VERBS = [attach, budget, diff, doctor, emulate, export, import_, report, run, size, top, warm_cold]
 
 
 @click.group(commands=_VERBS, context_settings={"help_option_names": ["-h", "--help"]})

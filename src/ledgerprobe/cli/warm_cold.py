@@ -1,7 +1,6 @@
 """`ledgerprobe warm-cold`"""
 
 import shutil
-import signal
 from pathlib import Path
 
 import click
@@ -32,6 +31,7 @@ def warm_cold(
     from ledgerprobe.emulator.environment import prepare_emulation
     from ledgerprobe.launcher.cache_trial import check_uses_our_caches, run_trial
     from ledgerprobe.launcher.child import check_command
+    from ledgerprobe.launcher.logged_command import stop_on_signals_as_on_ctrl_c
     from ledgerprobe.launcher.server import server_of
     from ledgerprobe.outputs.json import diff as diff_json
     from ledgerprobe.outputs.terminal import text
@@ -45,8 +45,7 @@ def warm_cold(
     emulation = None if emulate is None else prepare_emulation(emulate, command, tell)
     directory = output or new_directory("warm-cold-")
     create_empty_directory(directory)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that the engine is stopped on the way out
-        signal.signal(number, signal.default_int_handler)
+    stop_on_signals_as_on_ctrl_c()
 
     starts: list[Start] = []
     for repeat in range(1, repeats + 1):

@@ -50,7 +50,11 @@ class Emulation(NamedTuple):
 
 def prepare_emulation(option: str, command: Sequence[str], tell: Callable[[str], None]) -> Emulation:
     """From the value of `--emulate`."""
-    gpus, toolkit = parse_gpus(option), find_toolkit(command)
+    return emulation_of(parse_gpus(option), command, tell)
+
+
+def emulation_of(gpus: EmulatedGpus, command: Sequence[str], tell: Callable[[str], None]) -> Emulation:
+    toolkit = find_toolkit(command)
     user_caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     home = Path(os.environ.get(HOME) or user_caches / "ledgerprobe" / "emulator").absolute()
     try:

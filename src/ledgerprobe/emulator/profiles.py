@@ -41,11 +41,11 @@ class EmulatedGpus(NamedTuple):
         return " ".join(map(str, (self.devices, *PROFILES[self.name])))
 
 
-def parse_gpus(text: str) -> EmulatedGpus:
+def parse_gpus(text: str, option: str = "--emulate") -> EmulatedGpus:
     """From `GPU[:COUNT]`."""
     name, has_count, count = (part.strip() for part in text.upper().partition(":"))
     if name not in PROFILES:
-        raise InputError(f"--emulate {text}: the GPUs that can be emulated are {', '.join(PROFILES)}")
+        raise InputError(f"{option} {text}: the GPUs that can be emulated are {', '.join(PROFILES)}")
     if has_count and not (count.isdecimal() and 1 <= int(count) <= _MOST_DEVICES):
-        raise InputError(f"--emulate {text}: the count after the colon is a whole number from 1 to {_MOST_DEVICES}")
+        raise InputError(f"{option} {text}: the count after the colon is a whole number from 1 to {_MOST_DEVICES}")
     return EmulatedGpus(name, int(count or 1))

@@ -1,23 +1,18 @@
 """One start of a command with compile caches of our own."""
 
-import os
 import re
-import signal
-import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ledgerprobe.emulator.caches import compile_cache_variables, compile_caches
 from ledgerprobe.emulator.environment import Emulation
 from ledgerprobe.errors import CheckFailed, InputError
 from ledgerprobe.launcher.environment import probed_environment
+from ledgerprobe.launcher.logged_command import logged_command
 from ledgerprobe.launcher.server import Server
-from ledgerprobe.store.directory import create_run, owner_only
+from ledgerprobe.store.directory import create_run
 from ledgerprobe.store.writer import FLUSH_SECONDS
-
-_STOP_SECONDS = 60
 
 
 def check_uses_our_caches(command: Sequence[str]) -> None:
@@ -39,11 +34,7 @@ def run_trial(
     else:
         environment |= compile_cache_variables(caches.resolve())
     log, deadline = run.with_suffix(".log"), time.monotonic() + timeout
-    with open(log, "xb", opener=owner_only) as output:
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
-        )
-    try:
+    with logged_command(command, environment, log) as process:
         while process.poll() is None and not (server and server.is_ready()):
             if time.monotonic() > deadline:
                 hint = "" if server else "; if it is a server, give --url"
@@ -57,15 +48,3 @@ def run_trial(
             except (OSError, ValueError, LookupError) as error:
                 raise CheckFailed(f"{log}: the server refused the workload: {error}") from error
             time.sleep(2 * FLUSH_SECONDS)  # a server that is stopped may kill its workers before they write
-    finally:
-        _stop(process)
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_STOP_SECONDS)
-    # Workers that outlive their parent would hold the device during the next start.
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

@@ -23,6 +23,7 @@ class Worker:
     observe: str
     source: str | None = None  # the recording that it was imported from
     emulated: bool = False  # its device ran no kernel and took no time
+    stand_ins: tuple[int, ...] = ()  # if only the first layers were started: which stands for each of the model's
 
     @property
     def device_label(self) -> str:

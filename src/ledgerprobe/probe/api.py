@@ -21,6 +21,7 @@ from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.cuda import nvtx_ranges
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
 from ledgerprobe.probe.cuda.step_timer import StepTimer
+from ledgerprobe.probe.emulation import as_emulate_started_it
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import cause_of, say
 from ledgerprobe.probe.observe.tensors import TensorMap
@@ -85,6 +86,7 @@ class Probe:
             observe=observe,
             emulated=self._is_emulated,
         )
+        worker = as_emulate_started_it(worker)
         self._writer = writer = StreamWriter(arguments.path("run", run), worker.rank, self.turn_off, self._gauges)
         writer.add("worker", worker)
         times_kernels = kernel_timing and not self._is_emulated

@@ -2,7 +2,9 @@
 
 import json
 import os
+from dataclasses import replace
 
+from ledgerprobe.ledger.model import Worker
 from ledgerprobe.probe import settings
 
 
@@ -15,3 +17,8 @@ def prepare_emulated_process() -> None:
     # cuDNN links CUDA's runtime statically, and so cannot start. Encoders then take PyTorch's own kernels.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def as_emulate_started_it(worker: Worker) -> Worker:
+    """The engine was given a config in a folder of ours, and so knows neither the model's name nor its depth."""
+    return replace(worker, **json.loads(os.environ.get(settings.EMULATED_MODEL, "{}")))

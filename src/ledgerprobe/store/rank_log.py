@@ -92,6 +92,8 @@ class RankLog(Totals):
         """Raises ValueError or KeyError for a record that contradicts the earlier ones."""
         self.model = line.model or self.model
         self.startup = screened_startup(line.startup) if line.startup else self.startup
+        if self.startup and self.worker.stand_ins:  # a few layers leave far more room than the whole model would
+            self.startup = replace(self.startup, kv_cache_tokens=None)
         self.overhead = line.overhead or self.overhead
         self.step_times = line.step_times or self.step_times
         self.closed |= line.closed

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from ledgerprobe.attribution.costs.cache_rates import CacheRates
 from ledgerprobe.attribution.costs.experts import Experts
 from ledgerprobe.attribution.costs.operands import Cost
+from ledgerprobe.attribution.entries import positions_in_layers
+from ledgerprobe.attribution.live.depth import Depth
 from ledgerprobe.attribution.live.launch_counts import Counts, counts_of, launch_name
 from ledgerprobe.attribution.live.launch_times import TimedRun, with_estimated_time, with_measured_time
 from ledgerprobe.attribution.live.placed_program import PlacedProgram
@@ -54,11 +56,17 @@ class LaunchCounter:
         self.log = log
         self._model = log.model
         self.model = ModelIndex(log.model)
+        self._depth = Depth(log.worker.stand_ins, self.model)
         self._placed: dict[tuple[int, str], PlacedProgram] = {}
         self._plans: dict[tuple[int, ...], _Samples] = {}
         self._sequences: dict[object, int] = {}
         self._sequence_by_program: dict[tuple[int, bool], int] = {}
         self._timed: tuple[object, dict[tuple[Phase, int], list[TimedRun]]] = ([], {})
+
+    @property
+    def depth(self) -> Depth:
+        self._follow_model()
+        return self._depth
 
     def entries(self) -> list[Entry]:
         """Segment runs of one phase that ran the same program share their entries."""
@@ -141,6 +149,7 @@ class LaunchCounter:
     def _follow_model(self) -> None:
         if self._model is not self.log.model:
             self._model, self.model, self._placed, self._plans = self.log.model, ModelIndex(self.log.model), {}, {}
+            self._depth = Depth(self.log.worker.stand_ins, self.model)
 
     def _work_out(
         self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None
@@ -181,24 +190,31 @@ class LaunchCounter:
         if identity not in self._plans:
             if len(self._plans) >= _PLANS_KEPT:
                 self._plans.clear()
-            first, program = samples[0], self.placed(samples[0])
-            counts = counts_of(first, self.log)
-            labels, members = [], defaultdict(list)
-            between_graphs = zip(*map(self._costs_between_graphs, siblings), strict=True)
-            for index, costs in enumerate(zip(*(self.placed(o).costs(o) for o in samples), strict=True)):
-                launch, (layer, terms) = program.launches[index], program.places[index]
-                labels.append(
-                    (layer, terms, launch_name(launch, first.nodes_of(index), None), program.positions[index])
-                )
-                of_siblings = next(between_graphs, ()) if launch.graph is None else ()
-                traits = (program.rates[index], program.experts[index], counts[index], launch.kind, terms)
-                members[(costs, of_siblings, *traits)].append(index)
-            groups = [
-                (_Traits(*traits), Alike(traits[-1], tuple(labels[index][0] for index in indices), tuple(indices)))
-                for traits, indices in members.items()
-            ]
-            self._plans[identity] = _Samples(samples, siblings, tuple(labels), groups)
+            self._plans[identity] = _Samples(samples, siblings, *self._group_alike(samples, siblings))
         return self._plans[identity]
+
+    def _group_alike(
+        self, samples: list[Observation], siblings: Sequence[Observation]
+    ) -> tuple[tuple[_Label, ...], list[tuple[_Traits, Alike]]]:
+        first, program = samples[0], self.placed(samples[0])
+        counts, names, alike, members = counts_of(first, self.log), [], [], dict[_Traits, list[int]]()
+        between_graphs = zip(*map(self._costs_between_graphs, siblings), strict=True)
+        for index, costs in enumerate(zip(*(self.placed(o).costs(o) for o in samples), strict=True)):
+            launch, terms = program.launches[index], program.places[index].terms
+            names.append(launch_name(launch, first.nodes_of(index), None))
+            of_siblings = next(between_graphs, ()) if launch.graph is None else ()
+            traits = (program.rates[index], program.experts[index], counts[index], launch.kind, terms)
+            alike.append(members.setdefault(_Traits(costs, of_siblings, *traits), []))
+
+        labels: list[_Label] = []
+        whole = self._depth.spread([place.layer for place in program.places])
+        for (index, layer), position in zip(whole, positions_in_layers(layer for _, layer in whole), strict=True):
+            alike[index].append(len(labels))
+            labels.append((layer, program.places[index].terms, names[index], position))
+        return tuple(labels), [
+            (traits, Alike(traits.terms, tuple(labels[index][0] for index in indices), tuple(indices)))
+            for traits, indices in members.items()
+        ]
 
     def _costs_between_graphs(self, observation: Observation) -> list[Cost]:
         program = self.placed(observation)

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 from operator import or_
 
+from ledgerprobe.attribution.gpus import GIB, find_gpu
 from ledgerprobe.attribution.ledger import (
     HeldStep,
     KernelUse,
@@ -22,6 +23,7 @@ from ledgerprobe.attribution.live.tensors.number_formats import number_formats
 from ledgerprobe.attribution.live.tensors.weights_seen import weights_seen
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.ledger.figures import Entry, Figures, summed, total
+from ledgerprobe.ledger.program import Observation
 from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step
 from ledgerprobe.ledger.totals import Tally
 from ledgerprobe.ledger.trace import Batch
@@ -57,14 +59,7 @@ class LiveLedger(Ledger):
         """From the warm-up's forward passes, or failing those the served ones."""
         forwards = [o for o in self.log.observations.values() if self.log.paths[o.key].segment == "forward"]
         fixed = [observation for observation in forwards if observation.during_startup] or forwards
-        passes = [
-            Counter(
-                KernelUse(launch.name, launch.code, tuple(operand.dtype for operand in launch.operands), place.terms)
-                for launch, place in zip(program.launches, program.places, strict=True)
-                if not rules.is_layout_copy(launch.name)  # whether these run depends on the batch
-            )
-            for program in map(self._counter.placed, {each.program: each for each in fixed}.values())
-        ]
+        passes = [Counter(self._kernel_uses(each)) for each in {each.program: each for each in fixed}.values()]
         kernels = reduce(or_, passes, Counter[KernelUse]())
         # A launch may take another form at another size, as attention does when it splits. Those forms are one kernel.
         for name, terms in {(kernel.name, kernel.terms) for kernel in kernels}:
@@ -74,17 +69,32 @@ class LiveLedger(Ledger):
                 kernels[KernelUse(name, " ".join(codes), (), terms)] = most
         return kernels
 
+    def _kernel_uses(self, observation: Observation) -> Iterator[KernelUse]:
+        program = self._counter.placed(observation)
+        for index, _ in self._counter.depth.spread([place.layer for place in program.places]):
+            launch, terms = program.launches[index], program.places[index].terms
+            if not rules.is_layout_copy(launch.name):  # whether these run depends on the batch
+                yield KernelUse(launch.name, launch.code, tuple(operand.dtype for operand in launch.operands), terms)
+
     def memory(self, context: int) -> Memory | None:
-        model = self.log.model
+        model, repeats, index = self.log.model, self._counter.depth.repeats, self._counter.model
         weights = sum(
-            tensor.bytes
+            tensor.bytes * repeats(index.only_layer_of(tensor))
             for tensor in model.tensors
             if tensor.kind == "parameter" or (tensor.kind == "buffer" and rules.tensor_terms(tensor) - {"rope"})
         )
-        caches = (c.bytes_per_request + c.bytes_per_token * min(context, c.window or context) for c in model.caches)
+        caches = (
+            (cache.bytes_per_request + cache.bytes_per_token * min(context, cache.window or context))
+            * repeats(index.layer_of_cache(cache))
+            for cache in model.caches
+        )
         return Memory(weights, sum(caches) if model.caches else None) if weights else None
 
     def warnings(self, entries: Sequence[Entry]) -> Iterator[str]:
+        yield from self._counter.depth.warnings()
+        gpu, memory = find_gpu(self.log.worker.device), self._counter.depth.stand_ins and self.memory(1)
+        if gpu and memory and memory.weight_bytes > gpu.memory_bytes:
+            yield f"the whole model's weights take {memory.weight_bytes / GIB:,.0f} GiB here, which one {gpu.name} cannot hold"
         other = total(entry for entry in entries if entry.terms == ("other",)).bytes
         if other and (share := other / (total(entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
             yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"
@@ -133,6 +143,9 @@ class LiveLedger(Ledger):
     def number_formats(self) -> NumberFormats:
         forwards = {o.program: o for o in self.log.observations.values() if self.log.paths[o.key].segment == "forward"}
         return number_formats(map(self._counter.placed, forwards.values()), self.log.model)
+
+    def layers_started(self) -> int | None:
+        return self._counter.depth.started or None
 
     def weights_seen(self) -> list[LayerWeights]:
         return weights_seen(self._counter)

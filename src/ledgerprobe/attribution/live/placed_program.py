@@ -8,7 +8,7 @@ from ledgerprobe.attribution.costs import flops
 from ledgerprobe.attribution.costs.cache_rates import CacheCharges, CacheRates
 from ledgerprobe.attribution.costs.experts import Experts, experts_of, is_packed
 from ledgerprobe.attribution.costs.operands import Cost, OperandRole, SizedOperand, product_flops, traffic
-from ledgerprobe.attribution.entries import Place, positions_in_layers
+from ledgerprobe.attribution.entries import Place
 from ledgerprobe.attribution.live.flow import Flow
 from ledgerprobe.attribution.live.placement import named_terms, place_forward, place_outside_forward
 from ledgerprobe.attribution.rules import operators as rules
@@ -31,7 +31,6 @@ class PlacedProgram:
             self.places = place_forward(self.launches, self._extents, self.flow, model)
         else:
             self.places = [place_outside_forward(launch, segment) for launch in self.launches]
-        self.positions = positions_in_layers(place.layer for place in self.places)
 
     def costs(self, observation: Observation) -> list[Cost]:
         sizes = (observation.extents, observation.operands, observation.tokens, observation.requests)

@@ -67,7 +67,7 @@ def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int
     in_scope = frozenset().union(*map(rules.operator_terms, launch.scope))
     if "lora" in in_scope:
         return frozenset({"lora"})
-    if launch.kind == "operator" and rules.is_quantising_product(launch.name):
+    if launch.kind in ("operator", "library") and rules.is_quantising_product(launch.name):
         return (roles or named) | {"quant"}
     if "gemm" in named:
         return frozenset({"lm_head"}) if "embedding" in roles else roles or (in_scope & _ATTENTION) or named

@@ -8,7 +8,7 @@ from ledgerprobe.attribution.models.families import FAMILIES
 
 ConfigJson = dict[str, Any]
 
-_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _OTHER_NAMES = {
     "n_embd": "hidden_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads",
     "n_positions": "max_position_embeddings", "n_inner": "intermediate_size", "torch_dtype": "dtype",
@@ -33,12 +33,12 @@ def _tidied(value: Any) -> Any:
 
 
 def is_wrapper(config: ConfigJson) -> bool:
-    return any(map(config.get, _TEXT_SECTIONS))
+    return any(map(config.get, TEXT_SECTIONS))
 
 
 def _levels(config: ConfigJson) -> list[ConfigJson]:
     """From the outermost wrapper to the language model and its own sections."""
-    inner = next((config[name] for name in _TEXT_SECTIONS if config.get(name)), None)
+    inner = next((config[name] for name in TEXT_SECTIONS if config.get(name)), None)
     return [config, config.get("sparse_attention_config") or {}, *(_levels(inner) if inner else ())]
 
 
@@ -46,7 +46,7 @@ def text_settings(config: ConfigJson) -> ConfigJson:
     """The language model's own, and its wrappers' where it has none. A null stays, since it is not a default."""
     settings: ConfigJson = {}
     for own in _levels(_tidied(config)):
-        for name in sorted(own.keys() - _TEXT_SECTIONS, key=lambda name: name not in _OTHER_NAMES):
+        for name in sorted(own.keys() - TEXT_SECTIONS, key=lambda name: name not in _OTHER_NAMES):
             if own[name] is not None or _OTHER_NAMES.get(name, name) not in settings:
                 settings[_OTHER_NAMES.get(name, name)] = own[name]
     return settings

@@ -42,6 +42,14 @@ class ModelIndex:
         matches = map(_NUMBERED.match, tensor.names)
         return {int(match["number"]) if match and match["stack"] == self._stack else None for match in matches}
 
+    def only_layer_of(self, tensor: NamedTensor) -> int | None:
+        """None too for a tensor that several layers share."""
+        return next(iter(layers)) if len(layers := self.layers_of(tensor)) == 1 else None
+
+    def layer_of_cache(self, cache: CacheLayer) -> int | None:
+        """None for a drafter's, whose layers are another stack."""
+        return self.layer_of_module(cache.module) if not cache.module.startswith("draft") else None
+
     @staticmethod
     def layer_of_module(module: str | None) -> int | None:
         match = _NUMBERED.match(module or "")
@@ -67,6 +75,6 @@ class ModelIndex:
 
     def layer_parameters(self) -> Iterable[tuple[int, NamedTensor]]:
         for tensor in self._tensors.values():
-            layers = set() if rules.is_attention_scale(tensor) else self.layers_of(tensor)
-            if tensor.kind == "parameter" and len(layers) == 1 and (layer := layers.pop()) is not None:
+            layer = None if rules.is_attention_scale(tensor) else self.only_layer_of(tensor)
+            if tensor.kind == "parameter" and layer is not None:
                 yield layer, tensor

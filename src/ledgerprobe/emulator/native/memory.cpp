@@ -204,6 +204,13 @@ CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) {
 CUresult cuMemFree(CUdeviceptr address) { return release(pointer(address)); }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return CUresult(cudaMemGetInfo(free, total)); }
 
+CUresult cuMemGetAddressRange(CUdeviceptr* base, size_t* bytes, CUdeviceptr address) {
+  auto [start, range] = range_at(pointer(address));
+  if (!start) return CUDA_ERROR_NOT_FOUND;
+  answer(base, reinterpret_cast<CUdeviceptr>(start));
+  return answer(bytes, range.bytes);
+}
+
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr address) {
   auto [start, range] = range_at(pointer(address));
   if (!start) return CUDA_ERROR_INVALID_VALUE;

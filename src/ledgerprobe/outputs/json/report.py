@@ -84,6 +84,7 @@ def rank_document(rank: RankReport) -> Json:
         "life": log.life,
         "source": log.worker.source,
         "layers": rank.ledger.layers_found() or len(rank.weights) or None,
+        "layers_started": rank.ledger.layers_started(),
         "attributed": rank.attributed
         and {**rank.attributed._asdict(), "largest_unknown": [k._asdict() for k in rank.attributed.largest_unknown]},
         "compile_cache": _cache_document(rank),

@@ -1,6 +1,7 @@
 """How much of each layer's parameters the probe saw being read, so that hidden weights show."""
 
 from collections import Counter
+from dataclasses import replace
 
 from ledgerprobe.attribution.ledger import LayerWeights
 from ledgerprobe.attribution.live.counting import LaunchCounter
@@ -23,4 +24,6 @@ def weights_seen(counter: LaunchCounter) -> list[LayerWeights]:
         weights.seen_bytes += min(seen[name], tensor.bytes)
         if seen[name] < tensor.bytes:
             weights.unseen.append(name)
-    return [layers[layer] for layer in sorted(layers) if layers[layer].parameter_bytes]
+    started = [layers[layer] for layer in sorted(layers) if layers[layer].parameter_bytes]
+    whole = counter.depth.spread([weights.layer for weights in started])
+    return [replace(started[index], layer=layer) for index, layer in whole if layer is not None]

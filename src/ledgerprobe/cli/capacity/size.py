@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ledgerprobe.cli.shared import capacity
-from ledgerprobe.cli.shared.capacity import RANKS, Amount, Options
+from ledgerprobe.cli.capacity import shared_options
+from ledgerprobe.cli.capacity.shared_options import RANKS, Amount, Options
 from ledgerprobe.cli.shared.common import CONTEXT, formats, print_json, tell
 from ledgerprobe.cli.shared.streams import utf8_output
 from ledgerprobe.errors import InputError, blaming
@@ -40,7 +40,7 @@ _POSITIVE = Amount(1e-6, 1e9)
 @click.option("--tp", type=RANKS, multiple=True, metavar="N", help="For a config: try only these sizes.")
 @click.option("--ep", type=RANKS, multiple=True, metavar="N", help="For a config: try only these sizes.")
 @click.option("--pp", type=RANKS, multiple=True, metavar="N", help="For a config: try only these sizes.")
-@capacity.capacity_options
+@shared_options.capacity_options
 @click.option(
     "--top", type=click.IntRange(1), default=8, metavar="N", help="Layouts in a table or a plot.  [default: 8]"
 )
@@ -54,7 +54,7 @@ def size(source: str, top: int, format_: str, **options: Any) -> None:
     from ledgerprobe.outputs.terminal import text
 
     modes: list[Mode] = [options["mode"]] if options["mode"] else ["together", "apart"]
-    sizing = (_of_run if capacity.is_run(Path(source)) else _of_config)(source, modes, options)
+    sizing = (_of_run if shared_options.is_run(Path(source)) else _of_config)(source, modes, options)
     if format_ == "json":
         from ledgerprobe.outputs.json.size import size_document
 
@@ -78,13 +78,13 @@ def _of_config(source: str, modes: "list[Mode]", options: Options) -> "Sizing":
     from ledgerprobe.analysis.capacity.sizing import Sizing
     from ledgerprobe.importers.model_config import model_name
 
-    shard_of, speculation = capacity.shards_of_config(source, options), capacity.speculation_of(options)
+    shard_of, speculation = shared_options.shards_of_config(source, options), shared_options.speculation_of(options)
     with blaming(source, ValueError):
         families = replicas_to_try(shard_of, speculation, *(sorted(set(options[name])) for name in ("tp", "ep", "pp")))
     workload, machines = _workload({}, options, "a config has no traffic"), _machines(options, None)
     sizing = Sizing(model_name(source), "from its config", workload, speculation, _prices(options, machines))
     sizing.search(families, machines, modes)
-    sizing.warnings += (*families[0][0].warnings, *capacity.dtype_warnings(families[0][0].model, options))
+    sizing.warnings += (*families[0][0].warnings, *shared_options.dtype_warnings(families[0][0].model, options))
     return sizing
 
 
@@ -93,7 +93,7 @@ def _of_run(source: str, modes: "list[Mode]", options: Options) -> "Sizing":
     from ledgerprobe.analysis.capacity.workload import traffic_of
     from ledgerprobe.attribution.ledger import Shape
 
-    replica, warnings, in_life = capacity.replica_of_run(Path(source), options)
+    replica, warnings, in_life = shared_options.replica_of_run(Path(source), options)
     worker, machines = replica.rank.log.worker, _machines(options, replica.own_gpu)
     workload = _workload(traffic_of(replica), options, f"{source}: does not say its traffic")
     advice = "; import it with --model" * (not replica.rank.ledger.probed)
@@ -138,7 +138,7 @@ def _machines(options: Options, own: "Gpu | None") -> "list[Machine]":
     names = options["gpu"] or ([None] if own or any(described) else _USUAL_GPUS)
     if any(described) and len(names) > 1:
         raise InputError("--bandwidth, --memory and --teraflops describe one GPU, so give one --gpu")
-    machines = list(dict.fromkeys(capacity.machine_of(name, options, own) for name in names))
+    machines = list(dict.fromkeys(shared_options.machine_of(name, options, own) for name in names))
     if not all(gpu and (gpu.name in GPU_NAMES or all(described)) for gpu, *_ in machines):
         raise InputError("a GPU that is not known needs --bandwidth, --memory and --teraflops")
     return machines

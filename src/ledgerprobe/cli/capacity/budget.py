@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ledgerprobe.cli.shared import capacity
-from ledgerprobe.cli.shared.capacity import RANKS, Options
+from ledgerprobe.cli.capacity import shared_options
+from ledgerprobe.cli.capacity.shared_options import RANKS, Options
 from ledgerprobe.cli.shared.common import BATCH, CONTEXT, formats, print_json, tell
 from ledgerprobe.cli.shared.streams import utf8_output
 from ledgerprobe.errors import InputError, blaming
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 @click.option("--ep", type=RANKS, metavar="N", help="For a config: the ranks among which experts are dealt out.")
 @click.option("--dp", type=RANKS, metavar="N", help="For a config: the copies of attention, each with a batch.")
 @click.option("--pp", type=RANKS, metavar="N", help="For a config: the stages of a pipeline.")
-@capacity.capacity_options
+@shared_options.capacity_options
 @click.option("--by", type=click.Choice(["layer", "term"]), help="[default: term in a table, else layer]")
 @formats("json", "csv")
 def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
@@ -41,7 +41,7 @@ def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
     from ledgerprobe.outputs.terminal import text
 
     path = Path(source)
-    result, advice = _of_run(path, options) if capacity.is_run(path) else (_of_config(source, options), None)
+    result, advice = _of_run(path, options) if shared_options.is_run(path) else (_of_config(source, options), None)
     if format_ == "json":
         print_json(budget_json.budget_document(result, by or "layer", advice))
     elif format_ == "csv":
@@ -59,7 +59,10 @@ def _of_config(source: str, options: Options) -> "Budget":
     from ledgerprobe.attribution.models.parallelism import Parallelism, spread
     from ledgerprobe.importers.model_config import model_name
 
-    machine, shard_of = capacity.machine_of(options["gpu"], options), capacity.shards_of_config(source, options)
+    machine, shard_of = (
+        shared_options.machine_of(options["gpu"], options),
+        shared_options.shards_of_config(source, options),
+    )
     with blaming(source, ValueError):
         parallelism = Parallelism.of(*(options[name] or 1 for name in ("tp", "ep", "pp")))
         model = spread(shard_of, parallelism)
@@ -68,10 +71,10 @@ def _of_config(source: str, options: Options) -> "Budget":
         raise InputError(f"{spanned}, so --dp must be a multiple of {parallelism.groups}")
     if not (options["batch"] and options["context"]):
         raise InputError("a budget from a config needs --batch and --context")
-    replica = ConfigReplica(model, parallelism, capacity.speculation_of(options), options["fusion"] or "typical")
+    replica = ConfigReplica(model, parallelism, shared_options.speculation_of(options), options["fusion"] or "typical")
     shape = Shape(options["phase"], options["batch"], options["context"])
     result = budget_of_config(replica, model_name(source), shape, machine, dp)
-    result.warnings += capacity.dtype_warnings(model, options)
+    result.warnings += shared_options.dtype_warnings(model, options)
     return result
 
 
@@ -81,7 +84,7 @@ def _of_run(path: Path, options: Options) -> tuple["Budget", "Advice"]:
     from ledgerprobe.analysis.capacity.budget import budget_of_run
     from ledgerprobe.attribution.ledger import Shape
 
-    replica, warnings, in_life = capacity.replica_of_run(path, options)
+    replica, warnings, in_life = shared_options.replica_of_run(path, options)
     rank, phase = replica.rank, options["phase"]
     if not replica.has(phase):
         raise InputError(f"{path}: has no {phase} step{in_life}; its phases are: {', '.join(rank.phases) or 'none'}")
@@ -93,7 +96,7 @@ def _of_run(path: Path, options: Options) -> tuple["Budget", "Advice"]:
         raise InputError(
             f"{path}: does not say its steps' size, so give {'--context' if batch else '--batch and --context'}"
         )
-    machine = capacity.machine_of(options["gpu"], options, view.gpu)
+    machine = shared_options.machine_of(options["gpu"], options, view.gpu)
     # The user's figures describe the run's own device unless they name another.
     is_own = options["gpu"] is None or view.rank.log.worker.device == "unknown"
     result = budget_of_run(replica, view, Shape(phase, batch, context), machine, machine.gpu if is_own else view.gpu)

@@ -1,0 +1,21 @@
+"""Asks ledgerprobe's commands, as a user's script would."""
+
+import json
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from atlas.starts import LEDGERPROBE, ROOT
+
+
+def run_ledgerprobe(*arguments: object) -> str:
+    command = [LEDGERPROBE, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def answer(verb: str, *arguments: object) -> Any:
+    return json.loads(run_ledgerprobe(verb, *arguments, "--format", "json"))
+
+
+def budget(source: Path | str, phase: str, batch: int, context: int, *options: object) -> Any:
+    return answer("budget", source, "--phase", phase, "--batch", batch, "--context", context, "--by", "term", *options)

@@ -1,0 +1,1 @@
+"""`budget` and `size`, and the options that they share."""

@@ -1,0 +1,1 @@
+"""Starts an engine on the emulated GPU from a config alone, for `emulate`."""
