@@ -22,6 +22,8 @@ _ARGUMENTS = {
     # FlashInfer's experts, which are vLLM's choice on an H100, need a download.
     ("qwen3-30b-a3b", "vllm", "H100"): "--moe-backend triton",
     ("deepseek-v3", "vllm", "H100"): "--moe-backend triton",
+    # With the default of 1,024 vLLM does not start, as the whole model leaves too little room for their states.
+    ("qwen3.5-27b", "vllm", "H100"): "--max-num-seqs 256",
     # DeepGEMM builds kernels for each graph's size, so these have graphs only of the sizes that the atlas shows.
     ("qwen3-8b-fp8", "sglang", "H100"): _FEW_GRAPHS,
     ("deepseek-v3", "sglang", "H100"): _FEW_GRAPHS,
@@ -41,11 +43,12 @@ ENTRIES = (
     entry("llama-3-8b", "sglang", "A100"),
 )
 
-# A dense, an alternating and a hybrid model, each also started with all of its layers.
+# Dense, alternating and hybrid models, each also started with all of its layers.
 AT_FULL_DEPTH = {
     scaled: replace(scaled, options="")
     for scaled in (
-        *(entry(model, "vllm") for model in ("llama-3-8b", "gpt-oss-20b", "qwen3.5-27b")),
-        entry("llama-3-8b", "sglang"),
+        *(entry(model, engine) for model in ("llama-3-8b", "gpt-oss-20b") for engine in ("vllm", "sglang")),
+        # The whole model has room for no more requests, and both must run the same steps.
+        Start("qwen3.5-27b", "vllm", arguments="--max-num-seqs 100 --no-enable-prefix-caching"),
     )
 }

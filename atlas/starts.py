@@ -75,4 +75,5 @@ class Start:
         done = subprocess.run([*_OFFLINE, "env", *words], cwd=ROOT, env=environment, capture_output=True, text=True)
         if done.returncode:
             raise StartFailed(f"{self.command}\n  {done.stderr.splitlines()[-1]}")
+        shutil.rmtree(run, ignore_errors=True)
         unfinished.rename(run)

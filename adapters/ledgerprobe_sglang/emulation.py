@@ -1,12 +1,13 @@
 """Gives SGLang what it needs in place of results on the emulated GPU, where no kernel runs."""
 
 import ctypes
+import traceback
 from functools import partial
 from typing import Any
 
 from cuda.bindings import driver, runtime
 
-from ledgerprobe.adapter import Hooks, prepare_emulated_process
+from ledgerprobe.adapter import Hooks, prepare_emulated_process, say
 
 
 def prepare_scheduler(scheduler: Any) -> None:
@@ -17,11 +18,35 @@ def prepare_scheduler(scheduler: Any) -> None:
     hooks = Hooks()
     hooks.add(scheduler, "run_event_loop", partial(_make_up_tokens, scheduler))
 
+    for method in ("init_all_cuda_graphs", "run_batch"):
+        hooks.add(scheduler, method, on_error=_name_remedy)
+    hooks.add(scheduler, "init_model_worker", _gather_objects_on_host)
+
     from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
 
     # This compares the cache's scales with 0, for which the device would need a kernel.
     to_host, back = partial(_move_scales, "cpu"), lambda _, *args: _move_scales("cuda", *args)
     hooks.add(BaseKVCacheMethod, "process_weights_after_loading", to_host, back)
+
+
+def _gather_objects_on_host(*_args: Any, **_kwargs: Any) -> None:
+    """FlashInfer's all-reduce sends its handles through NCCL, which moves nothing here. SGLang would do without it."""
+    from sglang.srt.layers.flashinfer_comm_fusion import _TorchDistBackend
+    from torch import distributed
+
+    def allgather(backend: Any, data: object) -> list[object]:
+        gathered: list[object] = [None] * backend.Get_size()
+        distributed.all_gather_object(gathered, data, group=backend._cpu_group)
+        return gathered
+
+    if _TorchDistBackend:
+        _TorchDistBackend.allgather = allgather
+
+
+def _name_remedy(error: BaseException) -> None:
+    """FlashInfer plans its attention from sums that a kernel has made."""
+    if "flashinfer_backend" in "".join(traceback.format_exception(error)):
+        say("FlashInfer's attention cannot run on the emulated GPU; to do without, use --attention-backend triton")
 
 
 def _move_scales(device: str, _method: Any, layer: Any) -> None:

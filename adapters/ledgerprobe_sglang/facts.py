@@ -92,6 +92,7 @@ def expert_layers(model: torch.nn.Module) -> Iterator[ExpertLayer]:
                 hidden=module.hidden_size_unpadded,
                 width=config.intermediate_size_per_partition,
                 gated=config.is_gated,
+                shared=getattr(module, "num_fused_shared_experts", 0),
             )
 
 

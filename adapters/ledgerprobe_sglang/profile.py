@@ -9,6 +9,8 @@ _SCHEDULER = f"{SCHEDULER_MODULE}:Scheduler"
 _EXECUTOR = "sglang.srt.model_executor"
 _BATCH = "sglang.srt.managers.schedule_batch:ScheduleBatch"
 _NO_GRAPHS = {"cudagraph_mode": "NONE"}
+_DROP_NO_GRAPHS = "drop --cuda-graph-backend-decode disabled, or --disable-cuda-graph"
+_DECODE = {"phase": "decode"}
 _ON_CUDA = {"platform": "cuda"}
 
 
@@ -81,15 +83,15 @@ PROFILE = EngineProfile(
     operator_namespaces=["sglang", "sgl_kernel"],
     rules=Path(__file__).with_name("rules.toml"),
     operator_kernels=libraries.OPERATOR_KERNELS,
+    # docs/advice-tried.md has what each of these did.
     remedies={
         "no_graphs": [
-            Remedy("drop --cuda-graph-backend-decode disabled, or --disable-cuda-graph", only_if=_NO_GRAPHS),
-            Remedy("raise --cuda-graph-max-bs-decode or --cuda-graph-max-bs-prefill to hold the step"),
+            Remedy(_DROP_NO_GRAPHS, only_if=_NO_GRAPHS),
+            Remedy(_DROP_NO_GRAPHS, only_if={**_DECODE, "cudagraph_capture_sizes": "[]"}),
+            Remedy("raise --cuda-graph-max-bs-decode to hold the step", only_if=_DECODE),
+            Remedy("raise --cuda-graph-max-bs-prefill to hold the step", {"prefill_cudagraph_capture_sizes": "[]"}),
         ],
         "host": [Remedy("drop --disable-overlap-schedule, if it is set", {"overlap_scheduler": "True"})],
-        "qk_norm": [
-            Remedy("--enable-fused-qk-norm-rope, where the model supports it", _is_on("qk_norm_rope"), _ON_CUDA)
-        ],
         "sorting_sampler": [Remedy("--sampling-backend flashinfer", {"sampling_backend": "flashinfer"}, _ON_CUDA)],
         "separate_all_reduce": [
             Remedy("--flashinfer-allreduce-fusion-backend auto", _is_on("allreduce_norm"), _ON_CUDA)

@@ -19,15 +19,11 @@ def prepare_worker(worker: Any) -> None:
     hooks.add(worker, "sample_tokens", tokens.note_batch, tokens.fill)
     for method in ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model"):
         hooks.add(worker, method, on_error=_name_remedy)
+    Hooks().add(worker, "load_model", _size_repeats_on_host, _size_repeats_on_device)
     if worker.vllm_config.lora_config:
         from vllm.lora.ops.triton_ops import lora_kernel_metadata
 
         lora_kernel_metadata.torch = _TorchWithAdapterCounts()
-    if worker.parallel_config.world_size > 1:
-        from cuda.bindings import runtime
-
-        # FlashInfer's all-reduce makes this one call into a statically linked runtime, which cannot start here.
-        runtime.cudaSetDevice = lambda device: (torch.cuda.set_device(device) or runtime.cudaError_t.cudaSuccess,)
 
 
 def _name_remedy(error: BaseException) -> None:
@@ -37,6 +33,22 @@ def _name_remedy(error: BaseException) -> None:
         error.add_note(f"ledgerprobe: {remedy}")
     else:
         say(remedy)
+
+
+def _size_repeats_on_host(*_args: Any, **_kwargs: Any) -> None:
+    """Marlin repeats a checkpoint's scales by counts that it has uploaded, and the device would sum them."""
+    repeat = torch.Tensor.repeat_interleave
+
+    def sized(tensor: Any, repeats: Any, *args: Any, **options: Any) -> Any:
+        if torch.is_tensor(repeats) and repeats.is_cuda and repeats.numel() > 1:
+            options.setdefault("output_size", int(_on_host(repeats).sum()))
+        return repeat(tensor, repeats, *args, **options)
+
+    torch.Tensor.repeat_interleave = sized
+
+
+def _size_repeats_on_device(*_args: Any, **_kwargs: Any) -> None:
+    del torch.Tensor.repeat_interleave  # which leaves the inherited one
 
 
 class _TorchWithAdapterCounts:

@@ -9,7 +9,7 @@ import torch
 from ledgerprobe.adapter import CacheLayer, ExpertLayer, flatten
 
 _SETTINGS = {
-    "model_config": ("dtype", "quantization", "max_model_len", "enforce_eager"),
+    "model_config": ("architectures", "dtype", "quantization", "max_model_len", "enforce_eager"),
     "cache_config": ("cache_dtype", "block_size", "enable_prefix_caching"),
     "scheduler_config": ("max_num_seqs", "max_num_batched_tokens", "async_scheduling"),
     "parallel_config": ("tensor_parallel_size", "pipeline_parallel_size"),
@@ -115,6 +115,7 @@ def engine_settings(config: Any) -> dict[str, str]:
     compilation = config.compilation_config
     values = {name: getattr(getattr(config, part), name, None) for part, names in _SETTINGS.items() for name in names}
     values["data_parallel_size"] = _replicas(config.parallel_config)
+    values["transformers_backend"] = config.model_config.using_transformers_backend()
     values["compile_mode"] = compilation.mode
     for name, value in vars(compilation.pass_config).items():
         if isinstance(value, bool):

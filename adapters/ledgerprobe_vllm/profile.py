@@ -1,9 +1,12 @@
 """What ledgerprobe knows of vLLM outside the engine's process."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern, WorkloadScript
 from ledgerprobe_vllm import libraries
+
+Conditions = Mapping[str, str]
 
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _RUNNERS = ("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "vllm.v1.worker.gpu_model_runner:GPUModelRunner")
@@ -19,13 +22,21 @@ _TRACED = {"engine_version": "unknown"}
 _WITH_AITER = ", with VLLM_ROCM_USE_AITER=1"
 
 
-def _fusion(name: str, hardware: dict[str, str], remark: str = "") -> list[Remedy]:
+def _fusion(
+    name: str, hardware: Conditions, remark: str = "", unless: Conditions = {}, if_live: Conditions = {}
+) -> list[Remedy]:
     """A live run lists every pass that its version has. A trace says neither."""
     setting = f"-cc.pass_config.{name}=true{remark}"
     return [
-        Remedy(setting, only_if={**hardware, f"fusion.{name}": "False"}),
-        Remedy(f"{setting}, if your version has it", only_if={**hardware, **_TRACED}),
+        Remedy(setting, unless, {**hardware, **if_live, f"fusion.{name}": "False"}),
+        Remedy(f"{setting}, if your version has it", unless, {**hardware, **_TRACED}),
     ]
+
+
+def _quant_fusions(hardware: Conditions, if_live: Conditions = {}) -> list[Remedy]:
+    """No pass reaches a quantisation that lies inside a product's operator."""
+    passes = ("fuse_norm_quant", "fuse_act_quant")
+    return [each for name in passes for each in _fusion(name, hardware, "", {"products_quantise": "True"}, if_live)]
 
 
 def _profile_request(prefix: str, most_steps: int) -> dict[str, object]:
@@ -75,7 +86,7 @@ PROFILE = EngineProfile(
     },
     workload_script=WorkloadScript(
         "ledgerprobe_vllm.workload",
-        echoed_errors=r"initialization failed|Worker(Proc)? (failed|died)|^RuntimeError: cancelled|Connection (closed|reset)",
+        echoed_errors=r"initialization failed|WorkerProc|^RuntimeError: cancelled|Connection (closed|reset)",
         is_default=True,
     ),
     step_marks=[
@@ -87,6 +98,7 @@ PROFILE = EngineProfile(
     operator_namespaces=["vllm"],
     rules=Path(__file__).with_name("rules.toml"),
     operator_kernels=libraries.OPERATOR_KERNELS,
+    # docs/advice-tried.md has what each of these did, and why some have conditions.
     remedies={
         "no_graphs": [
             Remedy("drop --enforce-eager; --max-cudagraph-capture-size must hold the step", _NOT_EAGER | _ON_A_CPU),
@@ -99,12 +111,15 @@ PROFILE = EngineProfile(
             Remedy("--async-scheduling", only_if={"async_scheduling": "False"}),
             Remedy("--async-scheduling, if it is not on already", only_if=_TRACED),
         ],
-        "norm": [_COMPILE, Remedy("-cc.custom_ops+=+rms_norm")],
+        "norm": [_COMPILE],
         "residual": [_COMPILE],
         "uncommon_function": [_COMPILE],
         "activation": [_COMPILE, Remedy("-cc.custom_ops+=+silu_and_mul")],
-        "rope": [_COMPILE, Remedy("-cc.custom_ops+=+rotary_embedding")],
-        "qk_norm": [_COMPILE, *_fusion("enable_qk_norm_rope_fusion", _ON_A_GPU)],
+        "rope": [_COMPILE, Remedy("-cc.custom_ops+=+rotary_embedding", {"transformers_backend": "True"})],
+        "qk_norm": [
+            _COMPILE,
+            *_fusion("enable_qk_norm_rope_fusion", _ON_A_GPU, unless={"architectures": "Qwen3ForCausalLM"}),
+        ],
         "kv_write": _fusion("fuse_rope_kvcache", _ON_ROCM, _WITH_AITER),
         "sorting_sampler": [
             Remedy("VLLM_USE_FLASHINFER_SAMPLER=1, for requests without a seed", only_if=_ON_CUDA | _TRACED),
@@ -113,7 +128,11 @@ PROFILE = EngineProfile(
                 only_if=_ON_CUDA,
             ),
         ],
-        "separate_quant": [_COMPILE, *_fusion("fuse_norm_quant", _ON_A_GPU), *_fusion("fuse_act_quant", _ON_A_GPU)],
+        "separate_quant": [
+            _COMPILE,
+            *_quant_fusions(_ON_CUDA, {"custom_ops": "+quant_fp8|all"}),
+            *_quant_fusions(_ON_ROCM),
+        ],
         "separate_all_reduce": [
             *_fusion("fuse_allreduce_rms", _ON_HOPPER_OR_BLACKWELL, ", without --enforce-eager"),
             *_fusion("fuse_allreduce_rms", _ON_ROCM, _WITH_AITER),

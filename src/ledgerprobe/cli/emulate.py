@@ -53,6 +53,7 @@ def emulate(
     from ledgerprobe.emulator.profiles import parse_gpus
     from ledgerprobe.importers.model_config import model_name, read_config
     from ledgerprobe.launcher.logged_command import stop_on_signals_as_on_ctrl_c
+    from ledgerprobe.launcher.weightless.failure import refused_calls
     from ledgerprobe.launcher.weightless.installed_engine import find_engine
     from ledgerprobe.launcher.weightless.start import ENGINE_LOG, WeightlessStart
     from ledgerprobe.store.directory import create_run
@@ -75,7 +76,11 @@ def emulate(
     with _progress() as show:
         run = start.record(directory, emulation, show)
     if started.stand_ins and not all(ledger_of(rank).layers_started() for rank in run.ranks):
-        raise InputError(f"{directory}: is not scaled, as each rank must hold all the started layers; leave out --layers")
+        raise InputError(
+            f"{directory}: is not scaled, as each rank must hold all the started layers; leave out --layers"
+        )
+    if refused := ", ".join(refused_calls((directory / ENGINE_LOG).read_text(errors="replace"))):
+        tell(f"warning: the emulated GPU lacks {refused}; the engine went on, but may do otherwise on a real one")
     steps = max(rank.step_count for rank in run.ranks)
     tell(f"recorded {steps:,} steps; to see them: ledgerprobe report {shlex.quote(str(directory))}")
 

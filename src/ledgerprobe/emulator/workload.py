@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 
 _VARIABLE = "LEDGERPROBE_WORKLOAD"
-ANSWER_TOKENS = 12  # enough steps for the probe to observe each path, and then to check itself
+ANSWER_TOKENS = 12
 # These lie on both sides of the engines' largest graphs, and some fit a graph exactly while others are padded.
 _LONE_PROMPTS = (1024, 16, 100, 128, 500, 512, 1500, 2048, 4096)
 _BATCHES = (2, 3, 4, 8, 16, 24, 32, 48, 64, 100, 128, 192, 256)

@@ -66,6 +66,7 @@ class ExpertLayer:
     hidden: int  # these two leave out any padding of the stored weights
     width: int  # of one expert, on this rank
     gated: bool = True
+    shared: int = 0  # experts that every token takes, where the counts above include them
 
 
 @dataclass(frozen=True)

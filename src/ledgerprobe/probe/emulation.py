@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from ledgerprobe.ledger.model import Worker
@@ -17,6 +18,11 @@ def prepare_emulated_process() -> None:
     # cuDNN links CUDA's runtime statically, and so cannot start. Encoders then take PyTorch's own kernels.
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
+    with suppress(ImportError):
+        from cuda.bindings import runtime
+
+        # FlashInfer's all-reduce makes this one call into another such runtime.
+        runtime.cudaSetDevice = lambda device: (torch.cuda.set_device(device) or runtime.cudaError_t.cudaSuccess,)
 
 
 def as_emulate_started_it(worker: Worker) -> Worker:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from ledgerprobe.analysis.advice.phase_view import PhaseView
+from ledgerprobe.attribution.entries import PRODUCTS
 from ledgerprobe.engines import Remedy, installed_profiles
 from ledgerprobe.ledger import plan
 
@@ -30,6 +31,8 @@ def run_facts(view: PhaseView) -> dict[str, str]:
         "platform": _platform(view),
         "gpu": view.gpu.name.split()[0] if view.gpu else "unknown",
         "replays_graphs": str(replayed),
+        "phase": view.phase,
+        "products_quantise": str(any("quant" in e.terms and PRODUCTS.intersection(e.terms) for e in view.rank.entries)),
     }
 
 
@@ -48,7 +51,9 @@ def remedy(engine: str, cause: str, facts: Mapping[str, str]) -> str | None:
 
     def holds(condition: tuple[str, str]) -> bool:
         name, values = condition
-        return facts.get(name) in (values, *values.split("|"))
+        fact = facts.get(name, "")
+        items = fact[1:-1].split(", ") if fact.startswith("[") else ()
+        return name in facts and not {fact, *items}.isdisjoint((values, *values.split("|")))
 
     by_engine = {"pytorch": _FOR_PLAIN_PYTORCH, **{each.name: each.remedies for each in installed_profiles()}}
     is_built = facts.get("backend") == "tensorrt"  # whatever its recording was taken for

@@ -24,12 +24,14 @@ class Experts(NamedTuple):
     per_token: int | None  # None if unknown, and then every one is charged
     bytes_each: int
     flops_each: int | None  # for one token in one expert
+    shared: int = 0  # of them, those that every token takes
 
     def bytes_read(self, tokens: int) -> tuple[int, int, int]:
         """The least, the expected under uniform routing, and the most."""
         if self.per_token is None:
             return self.bytes_each, self.held * self.bytes_each, self.held * self.bytes_each
-        fewest, likely, most = experts_touched(self.total, self.per_token, tokens)
+        routed = experts_touched(self.total - self.shared, self.per_token - self.shared, tokens)
+        fewest, likely, most = routed[0] + self.shared, routed[1] + self.shared, routed[2] + self.shared
         fewest, likely, most = fewest - (self.total - self.held), likely * self.held / self.total, min(most, self.held)
         return max(fewest, 0) * self.bytes_each, round(likely * self.bytes_each), most * self.bytes_each
 
@@ -65,7 +67,8 @@ def _of_layer(layer: ExpertLayer, stacks: list[_Stack], activates: bool) -> Expe
     if activates or (has_up and has_down):
         flops += PER_ELEMENT["activation"] * layer.width
     known = flops if has_up or has_down or not matrices else None
-    return Experts(layer.experts, layer.held_experts, layer.per_token, _bytes_of(stacks) // layer.held_experts, known)
+    bytes_each = _bytes_of(stacks) // layer.held_experts
+    return Experts(layer.experts, layer.held_experts, layer.per_token, bytes_each, known, layer.shared)
 
 
 def _adapters(stacks: list[_Stack], shape: tuple[int, ...]) -> Experts:

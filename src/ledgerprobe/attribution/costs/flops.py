@@ -5,20 +5,24 @@ from collections.abc import Sequence
 from ledgerprobe.attribution.rules import operators as rules
 from ledgerprobe.attribution.rules.model_index import ModelIndex
 from ledgerprobe.ledger.model import NamedTensor
-from ledgerprobe.ledger.program import Extent, Launch
+from ledgerprobe.ledger.program import Access, Extent, Launch
 
 PER_ELEMENT = {"norm": 4, "residual": 1, "rope": 3, "activation": 5}
 
 
-def largest_activation(launch: Launch, extents: Sequence[Extent], model: ModelIndex, written: bool) -> int:
-    return max(
-        (
-            extent.elements
-            for operand, extent in zip(launch.operands, extents, strict=True)
-            if not model.tensor(operand) and operand.access != ("read" if written else "write")
-        ),
-        default=0,
-    )
+def _activations(launch: Launch, extents: Sequence[Extent], model: ModelIndex, but: Access) -> list[int]:
+    """Their elements, the largest first."""
+    operands = zip(launch.operands, extents, strict=True)
+    return sorted((e.elements for o, e in operands if not model.tensor(o) and o.access != but), reverse=True)
+
+
+def largest_output(launch: Launch, extents: Sequence[Extent], model: ModelIndex) -> int:
+    return max(_activations(launch, extents, model, but="read"), default=0)
+
+
+def added_elements(launch: Launch, extents: Sequence[Extent], model: ModelIndex) -> int:
+    """By the smaller of its two largest inputs, as the experts' output may be padded."""
+    return min(_activations(launch, extents, model, but="write")[:2], default=0)
 
 
 def normalised_width(weight: NamedTensor, length: int, layer: int | None, model: ModelIndex) -> int:

@@ -120,19 +120,27 @@ class PlacedProgram:
             if self._norm_launches.get(weight) == index:
                 length = self._lengths[weight.names[0]]
                 if model.holds_state(weight):  # the gated norm after a recurrence, which is applied to every head
-                    elements["norm"] += flops.largest_activation(launch, extents, model, written=True)
+                    elements["norm"] += flops.largest_output(launch, extents, model)
                 else:
                     elements["norm"] += tokens * flops.normalised_width(weight, length, layer, model)
         if index in self._residual_adds:
-            elements["residual"] = flops.largest_activation(launch, extents, model, written=False)
+            elements["residual"] = flops.added_elements(launch, extents, model)
         if self._last_of.get((layer, "rope")) == index and (attention := model.attention_of(layer)):
             # Latent attention's one key is its value and a rotated part.
             beyond_value = (attention.key_size - attention.value_size) * (attention.kv_heads == 1)
             rotated = self._rotated_sizes.get(layer, self._rotated_sizes.get(None, beyond_value or attention.key_size))
             elements["rope"] = tokens * (attention.heads + attention.kv_heads) * min(rotated, attention.key_size)
         if "activation" in terms and all("activation" not in self.places[c].terms for c in self.flow.consumers[index]):
-            elements["activation"] = flops.largest_activation(launch, extents, model, written=True)
+            elements["activation"] = self._activated_elements(index, extents, tokens)
         return sum(flops.PER_ELEMENT[term] * count for term, count in elements.items())
+
+    def _activated_elements(self, index: int, extents: Sequence[Extent], tokens: int) -> int:
+        """Between the experts' products it may also work on the padding of their width, which is not the model's."""
+        written = flops.largest_output(self.launches[index], extents, self._model)
+        products = (self.launches[consumer] for consumer in self.flow.consumers[index])
+        layers = (self._model.expert_layer(operand) for product in products for operand in product.operands)
+        layer = next(filter(None, layers), None)
+        return min(written, tokens * layer.per_token * layer.width) if layer else written
 
     @cached_property
     def _norm_launches(self) -> dict[NamedTensor, int]:

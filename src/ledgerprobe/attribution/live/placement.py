@@ -15,6 +15,7 @@ _SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sam
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
+_LEAST_UNPADDED = 0.9  # of the width to which some experts' kernels pad their output
 
 
 def place_outside_forward(launch: Launch, segment: Segment) -> Place:
@@ -27,6 +28,7 @@ def place_forward(
 ) -> list[Place]:
     terms = [_own_terms(launch, extents[index], flow, index, model) for index, launch in enumerate(launches)]
     _mark_embedding_masks(launches, flow, terms)
+    _unmark_first_residual(flow, terms)
     _mark_residuals(launches, extents, flow, terms)
     _mark_fused_rope(launches, flow, terms)
     _mark_cleared_padding(launches, terms)
@@ -73,6 +75,8 @@ def _own_terms(launch: Launch, extents: Sequence[Extent], flow: Flow, index: int
         return frozenset({"lm_head"}) if "embedding" in roles else roles or (in_scope & _ATTENTION) or named
     if named == {"collective"} and "norm" in roles:  # an all-reduce that also adds the stream and normalises it
         return named | {"norm", "residual"}
+    if "norm" in named and any(operand.argument == "residual" for operand in launch.operands):
+        return named | {"residual"}
     if named:
         return named
     if caches := [operand for operand in launch.operands if model.is_cache(operand)]:
@@ -110,6 +114,13 @@ def _mark_embedding_masks(launches: Sequence[Launch], flow: Flow, terms: list[Te
             terms[index] = terms[source]
 
 
+def _unmark_first_residual(flow: Flow, terms: list[Terms]) -> None:
+    """A fused all-reduce of the embedding starts the stream. What it adds is only zeros."""
+    for index, inputs in enumerate(flow.inputs):
+        if "collective" in terms[index] and (source := inputs.get(0)) is not None and terms[source] == {"embedding"}:
+            terms[index] -= {"residual"}
+
+
 def _mark_residuals(
     launches: Sequence[Launch], extents: Sequence[Sequence[Extent]], flow: Flow, terms: list[Terms]
 ) -> None:
@@ -119,7 +130,7 @@ def _mark_residuals(
         sources = {at: frozenset() if writer is None else origins[writer] for at, writer in flow.inputs[index].items()}
         if rules.is_addition(launch.name) or launch.kind == "compiled":
             sizes = {at: extents[index][at].elements for at in sources if "float" in launch.operands[at].dtype}
-            largest = [sources[at] for at, size in sizes.items() if size == max(sizes.values())]
+            largest = [sources[at] for at, size in sizes.items() if size >= _LEAST_UNPADDED * max(sizes.values())]
             if _joins_stream(largest, terms):
                 terms[index] |= {"residual"}
         # A collective passes on what it was given: the stream of a tensor shard starts with one.

@@ -11,6 +11,12 @@ from ledgerprobe.ledger.program import Segment, SegmentPath
 from ledgerprobe.ledger.step import NO_WINDOW, Phase, Step, measure_context
 from ledgerprobe.ledger.totals import Tally
 
+_AFTER_FORWARD: tuple[Segment, ...] = ("head", "sampler")
+
+
+def _has_step_size(tally: Tally) -> bool:
+    return len(tally.size) == 2 and tally.size[1] == tally.requests
+
 
 def graph_setting(settings: Mapping[str, str], name: str, phase: Phase) -> str:
     """An engine may have graphs of other sizes for steps with a prompt in them."""
@@ -41,8 +47,7 @@ class LiveSteps(PhaseSteps):
         """Those with sizes of their own, such as admitting a request, follow the traffic and are left out."""
         counts: Counter[str] = Counter()
         for path, _, tally in self._runs:
-            has_step_size = len(tally.size) == 2 and tally.size[1] == tally.requests
-            if path.segment == segment and (has_step_size or segment == "forward"):
+            if path.segment == segment and (_has_step_size(tally) or segment == "forward"):
                 counts[path.variant] += tally.count
         return counts
 
@@ -53,12 +58,16 @@ class LiveSteps(PhaseSteps):
         return list(self._counter.entries_of(self._phase, taken, tally, seen)), is_exact or seen is not None
 
     def whole_step(self, shape: Shape) -> list[Entry]:
-        """The forward pass follows its fit. The rest was seen only at the sizes served, and grows with the requests."""
-        sums = self._log.phases[self._phase]
+        """The forward pass follows its fit, as do the head and the sampler where theirs is exact.
+
+        The rest is the average over the steps that were served, and grows with the requests.
+        """
+        sums, size = self._log.phases[self._phase], StepSize(shape.batch, 0, shape.context)
+        fitted = {segment: entries for segment in _AFTER_FORWARD if (entries := self._if_exact(size, segment))}
         growth = shape.batch * sums.count / sums.requests
         around: dict[bool, list[Entry]] = {False: [], True: []}
         for path, observation, tally in self._runs:
-            if path.segment != "forward":
+            if path.segment != "forward" and not (path.segment in fitted and _has_step_size(tally)):
                 is_for_one_request = path.variant.split(" ")[0] == "admit"
                 around[is_for_one_request] += self._counter.entries_of(self._phase, path, tally, observation)
         step = []
@@ -69,8 +78,16 @@ class LiveSteps(PhaseSteps):
                     grow(figures, column, 1 if is_for_one_request else growth)
                 step.append(Entry(*place, figures))
         for usual, _ in self.paths("forward").most_common(1):
-            step += self.segment_at(StepSize(shape.batch, 0, shape.context), "forward", usual)[0]
-        return step
+            step += self.segment_at(size, "forward", usual)[0]
+        return step + [entry for entries in fitted.values() for entry in entries]
+
+    def _if_exact(self, size: StepSize, segment: Segment) -> list[Entry]:
+        """Empty unless every step took one path through the segment, and its fit covers this size."""
+        paths = self.paths(segment)
+        if list(paths.values()) != [self._log.phases[self._phase].count]:
+            return []
+        entries, is_exact = self.segment_at(size, segment, next(iter(paths)))
+        return entries if is_exact else []
 
     def _run_at(self, requests: int, context: int, segment: Segment, variant: str) -> tuple[SegmentPath, Tally]:
         log, added = self._log, 1 if self._phase == "decode" else context

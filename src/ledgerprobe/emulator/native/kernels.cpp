@@ -243,6 +243,11 @@ CUresult cuOccupancyMaxActiveClusters(int* clusters, CUfunction, const CUlaunchC
   return answer(clusters, profile().multiprocessors / 2);
 }
 
+// With the clusters that are not portable allowed, as they are on Hopper and Blackwell.
+CUresult cuOccupancyMaxPotentialClusterSize(int* blocks, CUfunction, const CUlaunchConfig*) {
+  return answer(blocks, 16);
+}
+
 // Only kernels read a tensor map.
 CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*,
                                 const cuuint64_t*, const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave,

@@ -257,6 +257,18 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t bytes) {
   return ok;
 }
 
+// Engines call it to learn whether memory came from these calls or from cudaMalloc.
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
+  Lock lock;
+  Mappings& mappings = lasting<Mappings>();
+  auto after = mappings.upper_bound(reinterpret_cast<CUdeviceptr>(address));
+  char* reserved = range_at(address).first;
+  if (!reserved || after == mappings.begin() || pointer(std::prev(after)->first) < reserved)
+    return CUDA_ERROR_INVALID_VALUE;
+  std::prev(after)->second->references++;
+  return answer(handle, std::prev(after)->second);
+}
+
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   Lock lock;
   drop(allocation_of(handle));

@@ -5,13 +5,14 @@ import signal
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # What loggers put in front of a line: a process, as in `(Worker pid=7) `, and then a level, a time and a source.
-_PREFIX = re.compile(r"^(\([^)]* pid=\d+\) )?([A-Z]+ [\d: -]+)?(\[[^]]*\d[^]]*\] )?")
+_PREFIX = re.compile(r"^(\([^)]* pid=\d+\) )?([A-Z]+ [\d: -]+)?(\[[^]]*\d[^]]*\]:? )?")
 # An exception as Python prints it, or a refusal as argparse does.
 _ERROR = re.compile(r"[\w.]*(Error|Exception|Failed)(: .*)?$|([\w. -]+: )?error: (?P<refusal>.*)")
 _FRAME = re.compile(r' +File ".*?(?P<file>[^/"]+)", line (?P<line>\d+), in (?P<function>.+)')
 _VALIDATION = re.compile(r"ValidationError: \d+ validation errors? for")
 _VALIDATION_DETAIL = re.compile(r" +(Value error, )?(?P<detail>\S.*?)( \[type=.*)?$")
-_OUR_NOTE = re.compile(r"ledgerprobe: (?P<note>.*(on the emulated GPU|the emulated GPU lacks).*)")
+_REMEDY = re.compile(r"ledgerprobe: (.* on the emulated GPU; .*)")
+_REFUSED_CALL = re.compile(r"ledgerprobe: the emulated GPU lacks (\w+)")
 _LONGEST = 400
 
 
@@ -21,8 +22,14 @@ def cause_of_failure(log: str, status: int, echoed_errors: str) -> str:
     errors = [number for number, line in enumerate(lines) if _ERROR.match(line)]
     causes = [number for number in errors if not re.search(echoed_errors, lines[number])] or errors
     cause = _explained(lines, causes[-1]).strip().rstrip(".") if causes else _ending(status)
-    notes = [found["note"] for line in lines if (found := _OUR_NOTE.search(line)) and found["note"] not in cause]
+    refusals = (f"before that, the emulated GPU refused {call}" for call in refused_calls(log) if call not in cause)
+    notes = _REMEDY.findall(log) or list(refusals)
     return "; ".join((cause[:_LONGEST] + "..." * (len(cause) > _LONGEST), *notes[-1:]))
+
+
+def refused_calls(log: str) -> list[str]:
+    """Those that the emulated GPU lacks."""
+    return list(dict.fromkeys(_REFUSED_CALL.findall(log)))
 
 
 def _explained(lines: list[str], number: int) -> str:

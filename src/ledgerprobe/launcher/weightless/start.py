@@ -26,7 +26,6 @@ from ledgerprobe.store.reader import Run
 
 ENGINE_LOG = "engine.log"
 _POLL_SECONDS = 1
-_UNLIMITED_OBSERVING = 100  # per cent; nobody waits for these answers
 
 
 class Stage(NamedTuple):
@@ -62,7 +61,8 @@ class WeightlessStart(NamedTuple):
 
     def _environment(self, directory: Path, emulation: Emulation) -> dict[str, str]:
         model = _model_folder(self.layers.config, emulation.caches / "models")
-        environment = emulation.applied_to(probed_environment(directory, None, max_overhead=_UNLIMITED_OBSERVING))
+        # Nobody waits for these answers, and an engine may change kernels at any size.
+        environment = emulation.applied_to(probed_environment(directory, "every-step", max_overhead=100))
         return {
             "GLOO_SOCKET_IFNAME": "lo",
             **environment,

@@ -12,6 +12,8 @@ from ledgerprobe.ledger.figures import BYTE_COLUMNS
 from ledgerprobe.outputs.terminal import text
 from ledgerprobe.outputs.terminal.text import count, duration, paragraph, say, scaled
 
+UNTIMED_ADVICE = "These settings were not timed, and fewer launches are not always faster. Confirm a change with diff."
+
 
 def bound_words(bound: Bound) -> str:
     if bound.limit == "unknown":
@@ -80,6 +82,8 @@ def print_findings(advice: Advice, output: Console) -> None:
         paragraph(output, finding.detail, 4, "dim")
         if finding.setting:
             paragraph(output, f"try: {finding.setting}", 4, "cyan")
+    if any(finding.setting for finding in advice.findings):
+        paragraph(output, UNTIMED_ADVICE, style="dim")
     if not advice.findings:
         say(output, "No change was found that would save 1% of the step.")
 
