@@ -8,7 +8,7 @@ VLLM := tests/adapters/vllm
 SGLANG := tests/adapters/sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: help setup sglang demo test test-first-set test-second-set matrix stored-runs unit lint lock dashboards
+.PHONY: help setup sglang demo test test-first-set test-second-set matrix atlas stored-runs unit lint lock dashboards
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' Makefile
@@ -48,9 +48,13 @@ test-second-set:
 matrix: setup sglang ## Start vLLM and SGLang on the emulated GPU for every kind of model, with the probe and without
 	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/emulator -m engine
 
+atlas: setup sglang ## Write docs/atlas.md and the pages beside it, after recording the runs that are missing
+	$(BIN)/python -m atlas
+
 stored-runs: setup sglang ## Record the stored runs of vLLM and SGLang again
 	PYTHONPATH=tests/support $(BIN)/python $(VLLM)/ledgers/store_runs.py
 	PYTHONPATH=tests/support:$(VLLM)/ledgers $(BIN)/python $(SGLANG)/sglang_starts.py
+	PYTHONPATH=.:tests/support:$(VLLM)/ledgers $(BIN)/python tests/atlas/stored_starts.py
 
 unit: setup ## Run the tests that take seconds
 	$(PYTEST) -m 'not engine and not slow'

@@ -10,7 +10,10 @@ from atlas.starts import LEDGERPROBE, ROOT
 
 def run_ledgerprobe(*arguments: object) -> str:
     command = [LEDGERPROBE, *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return done.stdout
 
 
 def answer(verb: str, *arguments: object) -> Any:

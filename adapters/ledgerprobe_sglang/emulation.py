@@ -20,7 +20,7 @@ def prepare_scheduler(scheduler: Any) -> None:
 
     for method in ("init_all_cuda_graphs", "run_batch"):
         hooks.add(scheduler, method, on_error=_name_remedy)
-    hooks.add(scheduler, "init_model_worker", _gather_objects_on_host)
+    hooks.add(scheduler, "init_model_worker", _prepare_fused_all_reduce)
 
     from sglang.srt.layers.quantization.kv_cache import BaseKVCacheMethod
 
@@ -29,8 +29,12 @@ def prepare_scheduler(scheduler: Any) -> None:
     hooks.add(BaseKVCacheMethod, "process_weights_after_loading", to_host, back)
 
 
-def _gather_objects_on_host(*_args: Any, **_kwargs: Any) -> None:
-    """FlashInfer's all-reduce sends its handles through NCCL, which moves nothing here. SGLang would do without it."""
+def _prepare_fused_all_reduce(*_args: Any, **_kwargs: Any) -> None:
+    """SGLang silently does without FlashInfer's all-reduce if that cannot set itself up.
+
+    It opens CUDA's runtime by its path, and sends its handles through NCCL, which moves nothing here.
+    """
+    from flashinfer.comm import cuda_ipc
     from sglang.srt.layers.flashinfer_comm_fusion import _TorchDistBackend
     from torch import distributed
 
@@ -41,6 +45,7 @@ def _gather_objects_on_host(*_args: Any, **_kwargs: Any) -> None:
 
     if _TorchDistBackend:
         _TorchDistBackend.allgather = allgather
+    cuda_ipc.cudart._library = cuda_ipc.CudaRTLibrary("libcuda.so.1")
 
 
 def _name_remedy(error: BaseException) -> None:

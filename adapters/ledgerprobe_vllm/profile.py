@@ -13,6 +13,7 @@ _RUNNERS = ("vllm.v1.worker.gpu.model_runner:GPUModelRunner", "vllm.v1.worker.gp
 _WORKER_METHODS = ("load_model", "compile_or_warm_up_model", "execute_model", "sample_tokens", "execute_dummy_batch")
 _NOT_EAGER = {"enforce_eager": "False", "replays_graphs": "True"}  # a trace has no settings, but shows its graphs
 _COMPILE = Remedy("drop --enforce-eager, so that torch.compile fuses it", _NOT_EAGER)
+_NONE: Conditions = {}
 _ON_A_GPU = {"platform": "cuda|rocm"}
 _ON_CUDA = {"platform": "cuda"}
 _ON_ROCM = {"platform": "rocm"}
@@ -23,7 +24,7 @@ _WITH_AITER = ", with VLLM_ROCM_USE_AITER=1"
 
 
 def _fusion(
-    name: str, hardware: Conditions, remark: str = "", unless: Conditions = {}, if_live: Conditions = {}
+    name: str, hardware: Conditions, remark: str = "", unless: Conditions = _NONE, if_live: Conditions = _NONE
 ) -> list[Remedy]:
     """A live run lists every pass that its version has. A trace says neither."""
     setting = f"-cc.pass_config.{name}=true{remark}"
@@ -33,7 +34,7 @@ def _fusion(
     ]
 
 
-def _quant_fusions(hardware: Conditions, if_live: Conditions = {}) -> list[Remedy]:
+def _quant_fusions(hardware: Conditions, if_live: Conditions = _NONE) -> list[Remedy]:
     """No pass reaches a quantisation that lies inside a product's operator."""
     passes = ("fuse_norm_quant", "fuse_act_quant")
     return [each for name in passes for each in _fusion(name, hardware, "", {"products_quantise": "True"}, if_live)]

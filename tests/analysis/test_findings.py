@@ -180,6 +180,33 @@ def test_a_setting_that_is_in_force_is_not_suggested():
     assert remedy("another engine", "qk_norm", {}) is None
 
 
+COMPILED = {"enforce_eager": "False", "platform": "cuda", "fusion.enable_qk_norm_rope_fusion": "False"}
+COMPILED |= {"fusion.fuse_norm_quant": "False", "custom_ops": "[+quant_fp8, none]"}
+
+
+@pytest.mark.parametrize(
+    ("cause", "where_it_does_nothing"),
+    [
+        ("rope", {"transformers_backend": "True"}),
+        ("qk_norm", {"architectures": "[Qwen3ForCausalLM]"}),
+        ("separate_quant", {"products_quantise": "True"}),
+        ("separate_quant", {"custom_ops": "[none]"}),
+    ],
+)
+def test_a_setting_is_not_suggested_where_its_trial_did_nothing(cause, where_it_does_nothing):
+    assert remedy("vllm", cause, COMPILED)
+    assert remedy("vllm", cause, COMPILED | where_it_does_nothing) is None
+
+
+def test_sglang_is_not_told_to_raise_the_size_of_graphs_that_are_off():
+    sizes = {"cudagraph_capture_sizes": "[1, 2]", "prefill_cudagraph_capture_sizes": "[4]"}
+    assert "max-bs-decode" in remedy("sglang", "no_graphs", sizes | {"phase": "decode"})
+    assert "max-bs-prefill" in remedy("sglang", "no_graphs", sizes | {"phase": "prefill"})
+    off = dict.fromkeys(sizes, "[]")
+    assert "backend-decode disabled" in remedy("sglang", "no_graphs", off | {"phase": "decode"})
+    assert remedy("sglang", "no_graphs", off | {"phase": "prefill"}) is None
+
+
 @pytest.mark.parametrize("start", ["=", " +", "-", "@", "\t=", "1e5"])
 def test_names_stay_text_in_csv_and_in_the_terminal(tmp_path, start):
     name = f'{start}rms_norm("\x1b[2J[bold red]\u202e",\r\n:smile:)'

@@ -60,6 +60,8 @@ def _touched_elements(operand: SizedOperand, others: Sequence[SizedOperand], tok
             return 0
         case "read" | "written" | "output":
             return operand.elements
+        case "reduced":
+            return operand.elements * (1 + all(other.access == "read" for other in others))
         case "gathered":
             return sum(other.elements for other in others if other.access == "write")
         case "filled_rows":

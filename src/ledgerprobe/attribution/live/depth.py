@@ -41,7 +41,7 @@ class Depth:
 
     def warnings(self) -> Iterator[str]:
         if self.is_unscalable:
-            yield "only the model's first layers were started, and this rank does not hold just those, so it is not scaled"
+            yield "only a few layers were started, and this rank does not hold just those, so it is not scaled"
         elif self.stand_ins:
             yield (
                 f"scaled from {self.started} layers to the model's {len(self.stand_ins)}; "

@@ -94,7 +94,8 @@ class LiveLedger(Ledger):
         yield from self._counter.depth.warnings()
         gpu, memory = find_gpu(self.log.worker.device), self._counter.depth.stand_ins and self.memory(1)
         if gpu and memory and memory.weight_bytes > gpu.memory_bytes:
-            yield f"the whole model's weights take {memory.weight_bytes / GIB:,.0f} GiB here, which one {gpu.name} cannot hold"
+            weights = f"{memory.weight_bytes / GIB:,.0f} GiB"
+            yield f"the whole model's weights take {weights} here, which one {gpu.name} cannot hold"
         other = total(entry for entry in entries if entry.terms == ("other",)).bytes
         if other and (share := other / (total(entries).bytes or other)) >= _OTHER_SHARE_TO_WARN:
             yield f"{share:.0%} of bytes have no known term; `--by kernel` lists them under `other`"

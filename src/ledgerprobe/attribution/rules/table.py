@@ -13,8 +13,9 @@ from ledgerprobe.ledger.figures import TERMS
 
 Terms = frozenset[str]
 Touch = Literal[
-    "all", "none", "read", "written", "output", "gathered", "rows", "filled_rows", "scattered", "tokens", "requests"
-]
+    "all", "none", "read", "written", "output", "gathered", "rows", "filled_rows", "scattered",
+    "tokens", "requests", "reduced",
+]  # fmt: skip
 
 
 class NameRule(msgspec.Struct, forbid_unknown_fields=True):

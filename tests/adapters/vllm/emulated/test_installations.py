@@ -123,6 +123,17 @@ def test_every_file_of_every_package_is_installed_and_no_engine_is(installed):
     assert not [*packages.glob("torch*"), *packages.glob("vllm*")]
 
 
+def test_emulate_starts_an_engine_in_another_environment(installed, models, engine_python):
+    """The model's context of 512 tokens is shorter than the workload's longest prompts."""
+    command = (installed.python.with_name("ledgerprobe"), "emulate", models["qwen3"], "--gpu", "H100", "--layers", 1)
+    command += ("--python", engine_python, "-o", "emulated", "--", "--enforce-eager")
+    call(*OFFLINE, *command, cwd=installed.directory, env=clean_environment({**EMULATED, "PYTHONPATH": ""}))
+    size = ("--batch", 32, "--context", 100, "--format", "json")
+    ours, reference = (json.loads(installed.ledgerprobe("budget", of, *size)) for of in ("emulated", models["qwen3"]))
+    assert (ours["ranks"][0]["layers_started"], ours["ranks"][0]["layers"]) == (3, tiny.LAYERS)
+    assert ours["totals"]["flops"] == reference["totals"]["flops"]
+
+
 def test_the_wheel_builds_the_emulated_gpu_from_its_own_sources(wheel):
     (library,) = wheel.directory.glob("emulator/library-*/libcuda.so.1")
     assert library.read_bytes().startswith(b"\x7fELF")

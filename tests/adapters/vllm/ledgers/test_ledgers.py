@@ -55,8 +55,7 @@ def test_each_layers_weights_and_flops_equal_the_references(directory, case, siz
             besides = pytest.approx(8 * besides, rel=1e-5)
         assert total(ours, "weight_bytes") - total(theirs, "weight_bytes") == besides
     if case != "drafts":  # whose head also scores the drafts
-        adds_zeros = (case == "default-all-reduce") * 4096 * (100 if size is PREFILL else 1)  # as the first residual
-        assert total(live, "flops") == total(reference, "flops") + adds_zeros
+        assert total(live, "flops") == total(reference, "flops")
 
 
 @for_cases()

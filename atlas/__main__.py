@@ -1,0 +1,74 @@
+"""Records the runs that are still missing, and then writes the pages. It can be stopped and started again."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from atlas.cache_states import COLD_AND_WARM, record_cold_and_warm, runs_of
+from atlas.commands import answer
+from atlas.entries import AT_FULL_DEPTH, ENTRIES, TITLES, entry
+from atlas.ledgers import emulated_rows, planned_rows
+from atlas.picture import draw
+from atlas.rendering import render
+from atlas.scaling import differences
+from atlas.starts import ROOT, RUNS, StartFailed
+from atlas.tables import AtlasEntry, entries_of, read_csv, write_csv
+from atlas.trials import EAGER, NO_CUSTOM_OPERATORS, TRIALS, trial_row
+
+DOCS = ROOT / "docs"
+_ENGINES_AT_ONCE = 2
+
+
+def record_missing(pool: ThreadPoolExecutor) -> list[str]:
+    """Returns the failures."""
+    tried = (start for trial in TRIALS for start in (trial.without, trial.with_))
+    starts = (*ENTRIES, *AT_FULL_DEPTH, *AT_FULL_DEPTH.values(), *tried)
+    jobs = {start.command: partial(start.record, start.run) for start in starts if not start.run.exists()}
+    for start in COLD_AND_WARM:
+        if not runs_of(start)[-1].exists():
+            jobs[f"{start.command}, cold and warm"] = partial(record_cold_and_warm, start)
+
+    def attempt(number: int, title: str, job: Callable[[], None]) -> str | None:
+        print(f"{number} of {len(jobs)}: {title}", flush=True)
+        try:
+            job()
+        except StartFailed as failure:
+            return str(failure)
+        return None
+
+    RUNS.mkdir(parents=True, exist_ok=True)
+    return list(filter(None, pool.map(attempt, range(1, len(jobs) + 1), jobs, jobs.values())))
+
+
+def write_pages(pool: ThreadPoolExecutor) -> None:
+    planned = (entry(model, "vllm") for model in TITLES)
+    ledgers = (*pool.map(emulated_rows, ENTRIES), *pool.map(planned_rows, planned))
+    write_csv(DOCS / "atlas.csv", [row for rows in ledgers for row in rows])
+    write_csv(DOCS / "advice-tried.csv", list(pool.map(trial_row, TRIALS)))
+    entries = entries_of(read_csv(DOCS / "atlas.csv"))
+    draw(entries, DOCS / "atlas.png")
+    plain, eager = (AtlasEntry(rows) for rows in pool.map(emulated_rows, (NO_CUSTOM_OPERATORS, EAGER)))
+    cold_and_warm = [answer("diff", *runs_of(start)) for start in COLD_AND_WARM]
+    pages = {
+        "atlas.md": {"entries": entries},
+        "advice-tried.md": {"trials": read_csv(DOCS / "advice-tried.csv")},
+        "questions.md": {"entries": entries, "plain": plain, "eager": eager, "cold_and_warm": cold_and_warm},
+    }
+    for page, facts in pages.items():
+        (DOCS / page).write_text(render(page, **facts))
+
+
+def main() -> None:
+    with ThreadPoolExecutor(_ENGINES_AT_ONCE) as pool:
+        if failures := record_missing(pool):
+            sys.exit("\n".join(failures))
+        found = pool.map(lambda scaled: differences(scaled.run, AT_FULL_DEPTH[scaled].run), AT_FULL_DEPTH)
+        for scaled, lines in zip(AT_FULL_DEPTH, found, strict=True):
+            if lines:
+                sys.exit("\n  ".join((f"{scaled.command} differs from the whole model:", *lines)))
+        write_pages(pool)
+
+
+if __name__ == "__main__":
+    main()

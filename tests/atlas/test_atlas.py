@@ -1,0 +1,108 @@
+"""The atlas's data, against the reference ledger, the public configs and a fresh start."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from atlas.commands import budget
+from atlas.entries import ENTRIES, TITLES, entry
+from atlas.ledgers import STEPS, emulated_rows, planned_rows
+from atlas.rendering import render
+from atlas.tables import AtlasEntry, Sum, entries_of, read_csv
+from helpers import ROOT, diff, ledgerprobe, report
+from ledgerprobe.attribution.models.architecture import read_architecture
+from public_models import answer_of
+from stored_starts import ENTRIES as STORED_ENTRIES
+
+ATLAS = {each.facts["command"]: each for each in entries_of(read_csv(ROOT / "docs/atlas.csv"))}
+PUBLIC = Path(os.environ.get("LEDGERPROBE_CORPUS", "unset"), "configs")
+STALE = "docs/atlas.csv is stale; run make atlas"
+
+
+def as_in_the_csv(rows):
+    return [{name: None if value == "" else value for name, value in row.items()} for row in rows]
+
+
+def whole_step(rows, step):
+    return Sum([row for row in rows if (row["phase"], row["batch"], row["context"]) == step])
+
+
+def test_the_csv_has_every_entry_and_a_plan_beside_each_model():
+    assert len(ENTRIES) >= 20
+    assert {command for command, each in ATLAS.items() if not each.is_predicted} == {each.command for each in ENTRIES}
+    assert [each.model for each in ATLAS.values() if each.is_predicted] == list(TITLES)
+
+
+def test_the_page_shows_the_csv():
+    assert (ROOT / "docs/atlas.md").read_text() == render("atlas.md", entries=list(ATLAS.values()))
+
+
+@pytest.mark.parametrize("each", ATLAS.values(), ids=lambda each: f"{each.model}-{each.engine}-{each.gpu}")
+def test_an_entrys_flops_equal_the_reference_ledgers(each):
+    for step in STEPS:
+        reference = budget(f"atlas/models/{each.model}.json", *step, "--tp", each.facts["tp"])["totals"]
+        assert whole_step(each.rows, step).of("flops") == reference["flops"]
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs LEDGERPROBE_CORPUS")
+@pytest.mark.parametrize(
+    "model", ["llama-3-8b", "qwen3-8b", "qwen3-30b-a3b", "gpt-oss-20b", "deepseek-v3", "qwen3.5-27b"]
+)
+def test_a_config_has_the_public_models_shape(model):
+    folders = (ROOT / "atlas/models", PUBLIC)
+    ours, public = (read_architecture(json.loads((folder / f"{model}.json").read_text())) for folder in folders)
+    assert (ours.layers, ours.head, ours.tied) == (public.layers, public.head, public.tied)
+
+
+@pytest.mark.engine
+def test_a_fresh_emulation_equals_its_entry_and_every_command_takes_it(tmp_path, stored_run):
+    start, run = entry("llama-3-8b", "vllm"), tmp_path / "run"
+    start.record(run)
+    assert as_in_the_csv(emulated_rows(start, run)) == ATLAS[start.command].rows, STALE
+
+    document = report(run)
+    assert document["run"]["emulated"]
+    assert document["run"]["model"] == "llama-3-8b"
+    assert [phase["phase"] for phase in document["phases"]] == ["prefill", "decode"]
+    steps = diff(run, stored_run("llama-3-8b-sglang"), "--batch", 32, "--context", 1024)["ranks"][0]["steps"]
+    assert steps[0]["a"]["flops"] == steps[0]["b"]["flops"] > 0
+    workload = ("--prompt", 1000, "--answer", 200, "--requests-per-second", 5)
+    assert answer_of("size", run, *workload)["layouts"][0]["gpus"] == 1
+
+
+def test_a_plan_equals_its_entry():
+    rows = planned_rows(entry("llama-3-70b", "vllm"))
+    assert as_in_the_csv(rows) == ATLAS[rows[0]["command"]].rows, STALE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STORED_ENTRIES)
+def test_a_stored_run_still_reads_as_its_entry(name, stored_run):
+    start = STORED_ENTRIES[name]
+    ours = AtlasEntry(as_in_the_csv(emulated_rows(start, stored_run(name))))
+    assert [ours.at(step) for step in STEPS] == [ATLAS[start.command].at(step) for step in STEPS], STALE
+
+
+@pytest.mark.parametrize("start", ENTRIES, ids=lambda start: f"{start.model}-{start.engine}-{start.gpu}")
+def test_no_entry_counts_a_weight_twice_or_a_table_whole(start):
+    """Padded experts and unpacked projections are all that an engine reads beyond the config's weights."""
+    for step in STEPS:
+        ours, reference = ATLAS[start.command].at(step), budget(start.config, *step, "--tp", start.tp)["totals"]
+        most = 1.08 if start.model == "gpt-oss-20b" else 1.03
+        assert 1 <= round(ours.of("weight_bytes") / reference["weight_bytes"], 3) < most
+        assert ours.of("activation_bytes") < 2 * reference["activation_bytes"]
+
+
+@pytest.mark.parametrize("step", STEPS[1:])
+def test_an_all_reduce_reads_and_writes_the_stream(step):
+    stream_bytes = step.batch * (step.context if step.phase == "prefill" else 1) * 8192 * 2
+    collectives = ATLAS[entry("llama-3-70b", "sglang").command].at(step, "collective")
+    logits_bytes = step.batch * 128256 * 2 * (1 + 1 / 4)  # gathered from a quarter
+    assert collectives.of("activation_bytes") == pytest.approx(161 * 2 * stream_bytes + logits_bytes, rel=1e-3)
+
+
+def test_a_scaled_model_that_would_not_fit_says_so(stored_run):
+    output = ledgerprobe("budget", stored_run("small-fp8-products"), "--batch", 1, "--context", 100)
+    assert "629 GiB here, which one H100 cannot hold" in output.stdout + output.stderr
