@@ -50,7 +50,7 @@ def write_pages(pool: ThreadPoolExecutor) -> None:
     draw(entries, DOCS / "atlas.png")
     plain, eager = (AtlasEntry(rows) for rows in pool.map(emulated_rows, (NO_CUSTOM_OPERATORS, EAGER)))
     cold_and_warm = [answer("diff", *runs_of(start)) for start in COLD_AND_WARM]
-    pages = {
+    pages: dict[str, dict[str, object]] = {
         "atlas.md": {"entries": entries},
         "advice-tried.md": {"trials": read_csv(DOCS / "advice-tried.csv")},
         "questions.md": {"entries": entries, "plain": plain, "eager": eager, "cold_and_warm": cold_and_warm},

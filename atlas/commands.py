@@ -9,7 +9,7 @@ from atlas.starts import LEDGERPROBE, ROOT
 
 
 def run_ledgerprobe(*arguments: object) -> str:
-    command = [LEDGERPROBE, *map(str, arguments)]
+    command = [str(LEDGERPROBE), *map(str, arguments)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr)

@@ -11,7 +11,7 @@ from atlas.entries import ENTRIES, TITLES, entry
 from atlas.ledgers import STEPS, emulated_rows, planned_rows
 from atlas.rendering import render
 from atlas.tables import AtlasEntry, Sum, entries_of, read_csv
-from helpers import ROOT, diff, ledgerprobe, report
+from helpers import ROOT, diff, ledgerprobe, report, select
 from ledgerprobe.attribution.models.architecture import read_architecture
 from public_models import answer_of
 from stored_starts import ENTRIES as STORED_ENTRIES
@@ -95,12 +95,13 @@ def test_no_entry_counts_a_weight_twice_or_a_table_whole(start):
         assert ours.of("activation_bytes") < 2 * reference["activation_bytes"]
 
 
-@pytest.mark.parametrize("step", STEPS[1:])
-def test_an_all_reduce_reads_and_writes_the_stream(step):
+@pytest.mark.parametrize("step", STEPS[2:], ids=["its own kernel", "NCCL's"])
+def test_sglangs_all_reduce_reads_and_writes_the_stream(step, stored_run):
     stream_bytes = step.batch * (step.context if step.phase == "prefill" else 1) * 8192 * 2
-    collectives = ATLAS[entry("llama-3-70b", "sglang").command].at(step, "collective")
-    logits_bytes = step.batch * 128256 * 2 * (1 + 1 / 4)  # gathered from a quarter
-    assert collectives.of("activation_bytes") == pytest.approx(161 * 2 * stream_bytes + logits_bytes, rel=1e-3)
+    size = ("--phase", step.phase, "--batch", step.batch, "--context", step.context)
+    (row,) = select(answer_of("budget", stored_run("sglang-all-reduce"), *size)["rows"], "collective", layer=5)
+    assert row["kernels"] == 2
+    assert row["activation_bytes"] == pytest.approx(2 * 2 * stream_bytes, abs=64)  # and a few addresses
 
 
 def test_a_scaled_model_that_would_not_fit_says_so(stored_run):

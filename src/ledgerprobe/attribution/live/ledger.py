@@ -93,7 +93,7 @@ class LiveLedger(Ledger):
     def warnings(self, entries: Sequence[Entry]) -> Iterator[str]:
         yield from self._counter.depth.warnings()
         gpu, memory = find_gpu(self.log.worker.device), self._counter.depth.stand_ins and self.memory(1)
-        if gpu and memory and memory.weight_bytes > gpu.memory_bytes:
+        if gpu and gpu.memory_bytes and memory and memory.weight_bytes > gpu.memory_bytes:
             weights = f"{memory.weight_bytes / GIB:,.0f} GiB"
             yield f"the whole model's weights take {weights} here, which one {gpu.name} cannot hold"
         other = total(entry for entry in entries if entry.terms == ("other",)).bytes
