@@ -19,6 +19,7 @@ def prepare_worker(worker: Any) -> None:
     hooks.add(worker, "sample_tokens", tokens.note_batch, tokens.fill)
     for method in ("load_model", "determine_available_memory", "initialize_from_config", "compile_or_warm_up_model"):
         hooks.add(worker, method, on_error=_name_remedy)
+    # One set of hooks takes each method once, and `load_model` is already among those above.
     Hooks().add(worker, "load_model", _size_repeats_on_host, _size_repeats_on_device)
     if worker.vllm_config.lora_config:
         from vllm.lora.ops.triton_ops import lora_kernel_metadata
