@@ -172,7 +172,8 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void*, const cud
 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned, CUstream stream, void**, void**) {
-  launch(stream, kernel_at(function), {grid_x, grid_y, grid_z}, {block_x, block_y, block_z});
+  dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
+  enqueue(stream, {CU_GRAPH_NODE_TYPE_KERNEL, kernel_at(function), grid, block, true});
   return ok;
 }
 

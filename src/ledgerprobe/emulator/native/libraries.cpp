@@ -22,7 +22,11 @@ constexpr size_t kHeuristicResultBytes = 96;
 constexpr int kNcclVersion = 23007;
 
 int product(CUstream stream) {
+  Lock lock;
+  bool splits = script().splits_products;
+  if (splits) enqueue(stream, {CU_GRAPH_NODE_TYPE_MEMSET, kernel_named("memset")});
   launch(stream, kernel_named("emulated_cublas_gemm"));
+  if (splits) launch(stream, kernel_named("emulated_cublas_splitKreduce_kernel"));
   return ok;
 }
 

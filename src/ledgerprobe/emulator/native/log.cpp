@@ -1,6 +1,7 @@
 // The device's own log of launches, which shares nothing with the probe.
 // Each process writes to $LEDGERPROBE_DEVICE_LOG.<pid>. A line has five fields between tabs: `direct` or `graph`,
 // `kernel` or `copy`, the name, the grid and the block. A line `replay` comes before each graph's lines.
+// Where a test has scripted durations, two more fields give the work's own nanoseconds and when it ended.
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -24,10 +25,12 @@ std::string text_of(dim3 size) {
 
 bool is_logging() { return log_prefix() && *log_prefix(); }
 
-std::string log_line(const char* how, const Work& work) {
+std::string log_line(const char* how, const Work& work, const Span& span) {
   bool is_copy = work.type == CU_GRAPH_NODE_TYPE_MEMCPY || work.type == CU_GRAPH_NODE_TYPE_MEMSET;
   const char* kind = is_copy ? "\tcopy\t" : "\tkernel\t";
-  return how + (kind + work.kernel->name) + '\t' + text_of(work.grid) + '\t' + text_of(work.block) + '\n';
+  std::string line = how + (kind + work.kernel->name) + '\t' + text_of(work.grid) + '\t' + text_of(work.block);
+  if (span.own_ns && script().unit_ns) line += '\t' + std::to_string(span.own_ns) + '\t' + std::to_string(span.end_ns);
+  return line + '\n';
 }
 
 // Unbuffered and appended, so that the engine's process may add marks of its own.

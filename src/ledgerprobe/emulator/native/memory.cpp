@@ -78,7 +78,10 @@ bool keeps_write(void* to, size_t bytes) {
   return bytes <= kLargestWriteKept || range_at(to).second.type != cudaMemoryTypeDevice;
 }
 
-bool enqueue_copy(CUstream stream) { return enqueue(stream, {CU_GRAPH_NODE_TYPE_MEMCPY, kernel_named("memcpy")}); }
+bool enqueue_copy(CUstream stream, size_t bytes, const void* from, const void* to) {
+  cudaMemoryType source = range_at(from).second.type, target = to ? range_at(to).second.type : cudaMemoryTypeDevice;
+  return enqueue(stream, {CU_GRAPH_NODE_TYPE_MEMCPY, kernel_named("memcpy"), {}, {}, false, bytes, source, target});
+}
 
 void drop(Allocation* allocation) {
   if (--allocation->references) return;
@@ -132,21 +135,21 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, CUstream stream) {
-  if (bytes && enqueue_copy(stream) && keeps_write(to, bytes)) memmove(to, from, bytes);
+  if (bytes && enqueue_copy(stream, bytes, from, to) && keeps_write(to, bytes)) memmove(to, from, bytes);
   return ok;
 }
 
 cudaError_t cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch, size_t width, size_t rows,
                               cudaMemcpyKind, CUstream stream) {
-  if (enqueue_copy(stream) && keeps_write(to, to_pitch * rows))
+  if (enqueue_copy(stream, width * rows, from, to) && keeps_write(to, to_pitch * rows))
     for (size_t row = 0; row < rows; row++)
       memmove(static_cast<char*>(to) + row * to_pitch, static_cast<const char*>(from) + row * from_pitch, width);
   return ok;
 }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, CUstream stream) {
-  if (bytes && enqueue(stream, {CU_GRAPH_NODE_TYPE_MEMSET, kernel_named("memset")}) && keeps_write(to, bytes))
-    memset(to, value, bytes);
+  Work work = {CU_GRAPH_NODE_TYPE_MEMSET, kernel_named("memset"), {}, {}, false, bytes};
+  if (bytes && enqueue(stream, work) && keeps_write(to, bytes)) memset(to, value, bytes);
   return ok;
 }
 
@@ -158,8 +161,8 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t byt
   return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
 }
 
-cudaError_t cudaMemcpyToSymbol(const void*, const void*, size_t, size_t, cudaMemcpyKind) {
-  enqueue_copy(nullptr);
+cudaError_t cudaMemcpyToSymbol(const void*, const void* from, size_t bytes, size_t, cudaMemcpyKind) {
+  enqueue_copy(nullptr, bytes, from, nullptr);
   return ok;
 }
 
