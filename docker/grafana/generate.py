@@ -35,6 +35,7 @@ from ledgerprobe.telemetry import names as n
 
 DERIVED = "Logical reads and writes, derived from operands, on one rank."
 ON_A_DEVICE = "Only for recordings and runs with --kernel-timing."
+ON_THE_DEVICE = "Measured on the device, so empty for an emulated GPU."
 TRAFFIC_DIFFERS = "Batch and context move this too; `ledgerprobe diff` compares like for like."
 STEP_COLUMNS = (n.RUN, n.RANK, n.TOKENS, n.figure("kernels"), n.OBSERVED)
 EACH_RANK = (n.RUN, n.RANK)
@@ -46,6 +47,15 @@ def with_rows(board: Dashboard, rows: dict[str, list]) -> Dashboard:
         for panel in panels:
             board.with_panel(panel)
     return board
+
+
+def device_step(*by: str) -> str:
+    return ratio(n.STEP_DEVICE_TIME, n.DEVICE_STEPS, *by)
+
+
+def bandwidth(*by: str) -> str:
+    """Of the mean step, as some steps may have no time on the device."""
+    return f"({ratio(n.TRAFFIC, n.STEPS, *by)}) / ({device_step(*by)} > 0)"
 
 
 def ledger() -> Dashboard:
@@ -77,9 +87,9 @@ def ledger() -> Dashboard:
             ),
             graph(
                 "Bandwidth",
-                "Derived bytes over measured step time, on one rank. The peak is the maker's figure.",
+                f"Derived bytes over step time, on one rank. {ON_THE_DEVICE} The peak is the maker's figure.",
                 "Bps",
-                query(ratio(n.TRAFFIC, n.STEP_TIME), "logical"),
+                query(bandwidth(), "logical"),
                 query(peak, "peak"),
             ),
         ],
@@ -110,11 +120,16 @@ def ledger() -> Dashboard:
         "Time and work": [
             graph(
                 "Step time",
-                "Measured; percentiles are read from buckets. Each dot opens a sampled step's trace.",
+                "Measured on the device, but for the host's line. Percentiles are read from buckets. "
+                "Each dot opens a sampled step's trace.",
                 "s",
-                query(ratio(n.STEP_TIME, n.STEPS), "mean"),
+                query(device_step(), "mean"),
                 query(quantile(0.5), "median").exemplar(True),
                 query(quantile(0.99), "99th percentile"),
+                query(
+                    f"{ratio(n.STEP_TIME, n.STEPS)} unless {device_step()} == {ratio(n.STEP_TIME, n.STEPS)}",
+                    "mean on the host",
+                ),
             ).data_links(link_to_traces(traceql("step", *steps))),
             graph(
                 "Batch and context",
@@ -132,6 +147,18 @@ def ledger() -> Dashboard:
             ),
             graph("Kernel time per step by term", ON_A_DEVICE, "s", by_term(n.KERNEL_TIME, n.STEPS), stacked=True),
             by_layer("Kernel time per step by layer", ON_A_DEVICE, "s", per_layer(n.LAYER_KERNEL_TIME, n.STEPS)),
+            graph(
+                "Bytes a second by term",
+                f"Derived bytes over their launches' time, since the start; the mean of ranks. {ON_A_DEVICE}",
+                "Bps",
+                query(grouped("avg", (n.TERMS,), select(n.TERM_BANDWIDTH)), legend(n.TERMS)),
+            ),
+            by_layer(
+                "Bytes a second by layer",
+                f"Derived bytes over kernel time. {ON_A_DEVICE}",
+                "Bps",
+                f"({per_layer(n.LAYER_TRAFFIC, n.STEPS)}) / ({per_layer(n.LAYER_KERNEL_TIME, n.STEPS)} > 0)",
+            ),
             facts(
                 "Basis of the figures",
                 "Where each came from. A partial one lacks some launches.",
@@ -220,9 +247,9 @@ def warm_against_cold() -> Dashboard:
                 warm_less_cold(n.TRAFFIC, n.STEP_TOKENS),
                 legend(n.TERMS),
             ),
-            graph("Step time", f"Measured mean. {TRAFFIC_DIFFERS}", "s", by_state(n.STEP_TIME, n.STEPS)).data_links(
-                link_to_traces(traceql("step", *starts, clicked(n.CACHE_STATE)))
-            ),
+            graph(
+                "Step time", f"{ON_THE_DEVICE} {TRAFFIC_DIFFERS}", "s", by_state(n.STEP_DEVICE_TIME, n.DEVICE_STEPS)
+            ).data_links(link_to_traces(traceql("step", *starts, clicked(n.CACHE_STATE)))),
             graph(
                 "Compiling while serving",
                 "Measured. It stalls the step that meets it.",
@@ -250,16 +277,17 @@ def fleet() -> Dashboard:
         its_steps = traceql("step", clicked(n.RUN), clicked(n.RANK), *linked_spans("phase"))
         return graph(title, about, unit, query(expression, legend(*EACH_RANK))).data_links(link_to_traces(its_steps))
 
-    step_time = ratio(n.STEP_TIME, n.STEPS, *EACH_RANK)
+    step_time = device_step(*EACH_RANK)
     skew = f"{grouped('max', (n.RUN,), step_time)} / {grouped('min', (n.RUN,), step_time)} - 1"
     idle, busy = ratio(n.DEVICE_IDLE, n.DEVICE_GAPS, *EACH_RANK), ratio(n.DEVICE_BUSY, n.DEVICE_STEPS, *EACH_RANK)
-    all_steps = rate(n.STEP_TIME, *EACH_RANK, phased=False)
+    on_device, on_host = (rate(time, *EACH_RANK, phased=False) for time in (n.STEP_DEVICE_TIME, n.STEP_TIME))
+    all_steps = f"({on_device} or {on_host})"
     drops = f"increase({select(n.PROBE_DROPS, phased=False)}[{NOW}])"
     rows = {
         "Engines": [
             graph("Bytes per token by engine", DERIVED, "decbytes", by_engine(n.TRAFFIC, n.STEP_TOKENS)),
             graph("Launches per step by engine", "On one rank.", "short", by_engine(n.KERNELS, n.STEPS)),
-            graph("Step time by engine", "Measured mean.", "s", by_engine(n.STEP_TIME, n.STEPS)),
+            graph("Step time by engine", ON_THE_DEVICE, "s", by_engine(n.STEP_DEVICE_TIME, n.DEVICE_STEPS)),
             graph(
                 "Graph share by engine",
                 "Launches in CUDA graphs.",
@@ -286,19 +314,19 @@ def fleet() -> Dashboard:
                 "short",
                 rate(n.STEP_TOKENS, *EACH_RANK),
             ),
-            of_ranks("Step time by rank", "Measured mean.", "s", step_time),
+            of_ranks("Step time by rank", ON_THE_DEVICE, "s", step_time),
             of_ranks(
                 "Bandwidth by rank",
-                "Derived bytes over measured step time.",
+                f"Derived bytes over step time. {ON_THE_DEVICE}",
                 "Bps",
-                ratio(n.TRAFFIC, n.STEP_TIME, *EACH_RANK),
+                bandwidth(*EACH_RANK),
             ),
             of_ranks(
                 "Launches per step by rank", "Kernels or operators.", "short", ratio(n.KERNELS, n.STEPS, *EACH_RANK)
             ),
             graph(
                 "Slowest rank over fastest",
-                "By mean step time, within a run.",
+                f"By mean step time, within a run. {ON_THE_DEVICE}",
                 "percentunit",
                 query(skew, legend(n.RUN)),
             ),
@@ -312,7 +340,7 @@ def fleet() -> Dashboard:
         "The probe": [
             of_ranks(
                 "The probe's cost",
-                "Its measured time over step time, in all phases.",
+                "Its measured time over step time, in all phases: the device's, or where that is unknown the host's.",
                 "percentunit",
                 f"{rate(n.PROBE_TIME, *EACH_RANK, phased=False)} / ({all_steps} > 0)",
             ).span(8),

@@ -75,7 +75,7 @@ def latest(metric: Metric, phased: bool = False) -> str:
 
 
 def quantile(share: float, *by: str) -> str:
-    buckets = f"rate({select(names.STEP_DURATION, suffix='_bucket')}[{NOW}])"
+    buckets = f"rate({select(names.STEP_DEVICE_DURATION, suffix='_bucket')}[{NOW}])"
     return f"histogram_quantile({share}, {grouped('sum', ('le', *by), buckets)})"
 
 

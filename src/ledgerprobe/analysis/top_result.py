@@ -73,10 +73,14 @@ def _activity(rank: RecentRank) -> RankActivity:
     seconds, phases = rank.steps()
     state = "ended" if rank.ledger.is_closed else "serving" if seconds else "no new step"
     steps = sum_if_known(sums.steps for sums in phases.values())
-    wall_ns = sum_if_known(sums.wall_ns for sums in phases.values())
+    is_live = facts.worker.source is None and facts.worker.device != "cpu"
+    host_ns = sum_if_known(sums.wall_ns for sums in phases.values()) if is_live else None
+    timed = [sums for sums in phases.values() if sums.device_steps]
+    # An earlier release's run has times for only some of the steps of each phase.
+    device_ns = sum((sums.device_ns or 0) * (sums.steps or 0) / (sums.device_steps or 1) for sums in timed)
     if facts.layers_started:
         # These times are a few layers', and the bytes are all the layers'.
-        seconds = wall_ns = None
+        seconds = host_ns = None
     return RankActivity(
         rank=facts.rank,
         state=state,
@@ -85,7 +89,8 @@ def _activity(rank: RecentRank) -> RankActivity:
         steps_per_second=_over(steps, seconds),
         tokens_per_second=_over(sum_if_known(sums.tokens for sums in phases.values()), seconds),
         batch=_over(sum_if_known(sums.requests for sums in phases.values()), steps),
-        step_ns=_over(wall_ns, steps),
+        step_ns=_over(device_ns, sum(sums.steps or 0 for sums in timed)),
+        host_ns=_over(host_ns, steps),
     )
 
 

@@ -112,6 +112,7 @@ def _send(export: "Export", patience: float) -> "Export":
 
 def _follow(directories: Sequence[Path], start: Callable[[Path], "Export | None"]) -> list["Export"]:
     """Starts each run once it is there, and waits to be stopped. A run that is only scraped has no export."""
+    from ledgerprobe.sources.timing.summing import WindowSumming
     from ledgerprobe.store.directory import MANIFEST, check_run
 
     started: dict[Path, Export | None] = {}
@@ -124,7 +125,10 @@ def _follow(directories: Sequence[Path], start: Callable[[Path], "Export | None"
             tell(f"{directory}: waiting for an engine to start the run")
     stopping = False
     while True:
-        started |= {path: start(path) for path in directories if path not in started and (path / MANIFEST).exists()}
+        for path in directories:
+            if path not in started and (path / MANIFEST).exists():
+                started[path] = start(path)
+                WindowSumming(path).start()  # An engine that no launcher started has nothing else to do this.
         exports = list(filter(None, started.values()))
         if stopping or any(export.failure for export in exports):
             break

@@ -7,13 +7,15 @@ from tempfile import TemporaryDirectory
 
 from ledgerprobe.cli.common import tell
 from ledgerprobe.errors import InputError
+from ledgerprobe.sources.timing.windows import read_windows
 from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN
 from ledgerprobe.store.reader import Run, read_run
 
 
 def open_run(paths: Sequence[Path], life: int | None = None) -> Run:
     if not all(isfile(path) or _is_directory_to_import(path) for path in paths):
-        return _with_kernel_times(read_run(paths, life))
+        read_windows(run := read_run(paths, life))
+        return run
     from ledgerprobe.sources.importing import ImportOptions, import_recordings
     from ledgerprobe.store.records.trace import Assumptions
 
@@ -24,14 +26,6 @@ def open_run(paths: Sequence[Path], life: int | None = None) -> Run:
     if life not in (None, 1):
         raise InputError(f"{paths[0]}: has no life {life}; its last is 1")
     run.directories = list(paths)
-    return run
-
-
-def _with_kernel_times(run: Run) -> Run:
-    if any(timed.trace for log in run.ranks for timed in log.timed_steps):
-        from ledgerprobe.sources.timing_traces import read_windows
-
-        read_windows(run)
     return run
 
 

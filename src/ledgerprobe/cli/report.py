@@ -56,7 +56,7 @@ def report(
     _check_options(format_, by, layer, per, weight)
     run = open_run(runs, life)
     if timed:
-        if not any(log.timed_steps for log in run.ranks):
+        if not any(log.timed.totals.steps.phases for log in run.ranks):
             raise InputError(f"{runs[0]}: has no timed step; record with `ledgerprobe run --kernel-timing`")
         for log in run.ranks:
             log.keep_timed_steps()

@@ -12,9 +12,10 @@ import click
 from ledgerprobe.cli.common import EMULATE, PATH, WRAPS_A_COMMAND, new_directory, tell
 from ledgerprobe.cli.telemetry import LAYER_SERIES, PROMETHEUS, SPAN_INTERVAL, listen_for_scrapes, settings_of
 from ledgerprobe.errors import InputError
-from ledgerprobe.probe.settings import DEFAULT_MAX_OVERHEAD, MAX_OVERHEAD, OBSERVE_MODES, percentage
+from ledgerprobe.probe.settings import DEFAULT_MAX_OVERHEAD, MAX_OVERHEAD, OBSERVE_MODES, percentage, times_kernels
 
 if TYPE_CHECKING:
+    from ledgerprobe.sources.timing.summing import WindowSumming
     from ledgerprobe.telemetry.exporting import Export
 
 
@@ -59,8 +60,6 @@ def run(
     from ledgerprobe.store.directory import NotWritable, create_run
 
     check_command(command)
-    if emulate is not None and kernel_timing:
-        raise InputError("--kernel-timing: an emulated GPU takes no time; leave out this or --emulate")
     if no_otlp and otlp is not None:
         raise InputError("--otlp and --no-otlp contradict each other; give one")
     emulation = None if emulate is None else prepare_emulation(emulate, command, tell)
@@ -83,14 +82,23 @@ def run(
 
     environment = probed_environment(directory, observe, kernel_timing, max_overhead)
     child.start(command, emulation.applied_to(environment) if emulation else environment)
+    summing = _sum_windows(directory) if kernel_timing or times_kernels() else None
     code = child.wait()
     try:
+        if summing:
+            summing.close()
         if export:
             _finish(export, with_url=otlp is not None)
         tell(_summary(directory, export, None if child.was_stopped else code))
     except Exception as error:  # the exit status is the command's, whatever became of the run
         tell(str(error))
     exit_like(code)
+
+
+def _sum_windows(directory: Path) -> "WindowSumming":
+    from ledgerprobe.sources.timing.summing import WindowSumming
+
+    return WindowSumming(directory).start()
 
 
 def _plan_export(url: str | None, span_interval: float | None, layer_series: int) -> "Callable[[Path], Export] | None":

@@ -45,7 +45,7 @@ def top(runs: tuple[Path, ...], by: str, phase: Phase | None, rank: int | None, 
     from ledgerprobe.render import terminal
     from ledgerprobe.render.tables.top import top_sections
     from ledgerprobe.sources.running import RunningLedger
-    from ledgerprobe.sources.timing_traces import read_windows
+    from ledgerprobe.sources.timing.windows import read_windows
     from ledgerprobe.store.reader import Run
 
     if not interval > 0:

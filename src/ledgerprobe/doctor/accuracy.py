@@ -11,7 +11,7 @@ from ledgerprobe.ledger.figures import Figures, summed, total
 from ledgerprobe.render.text import duration, scaled
 from ledgerprobe.sources.importing import ImportOptions, import_recordings
 from ledgerprobe.sources.ledgers import ledgers_of
-from ledgerprobe.sources.timing_traces import read_windows
+from ledgerprobe.sources.timing.windows import read_windows
 from ledgerprobe.store.reader import read_run
 from ledgerprobe.store.records.trace import Assumptions
 

@@ -32,7 +32,7 @@ def probed_environment(
         _BOOT_VARIABLE: json.dumps(boot),
         **({settings.RUN: str(run.resolve())} if run else {}),
         **({settings.OBSERVE: observe} if observe else {}),
-        **({settings.KERNEL_TIMING: "1"} if kernel_timing else {}),
+        **({settings.KERNEL_TIMING: "1"} if kernel_timing and not settings.times_kernels() else {}),
         **({settings.MAX_OVERHEAD: str(max_overhead)} if max_overhead else {}),
     }
 

@@ -117,7 +117,8 @@ class Ledger(RankFacts):
     unplaced: str | None = None  # which steps lack kernels that they ran, in words
     requests_admitted: int | None = None
     graphs: Sequence[CapturedGraph] | None = None
-    timed_steps: Collection[int] | None = None  # the starts of the steps whose kernels were timed
+    timed_steps: int | None = None  # those whose kernels were timed
+    timed_starts: Collection[int] = ()  # of those among them that are held whole
     overhead: Overhead | None = None
 
 

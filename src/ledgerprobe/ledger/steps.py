@@ -45,15 +45,17 @@ class PhaseSums:
     idle_ns: int | None = None
     stall_ns: int | None = None
     observed_ns: int | None = None  # the part of `wall_ns` that is the observed steps'
+    device_steps: int | None = None  # whose time on the device is known
+    device_ns: int | None = None  # of those. A CPU is its own device.
 
 
 @dataclass(frozen=True)
 class PhaseDetails:
     """What is known of a phase besides its sums."""
 
-    step_times: Counter[int] = field(default_factory=Counter)  # how many steps took each time
+    step_times: Counter[int] = field(default_factory=Counter)  # how many steps took each time, by the timeline's clock
     slowest_ns: int | None = None  # This is exact, though old steps' times are rounded.
-    device_times: StepTimes | None = None  # of the steps that CUDA events timed
+    device_times: StepTimes | None = None  # of the steps that CUDA events timed and nothing slowed
     eager_steps: Counter[str] | None = None  # those that replayed no CUDA graph, by the reason
     missing_share: float = 0  # the share of the launches whose kernels were lost
     queued_idle_ns: int = 0  # the idle time in which the host had already launched the next work
@@ -68,6 +70,8 @@ class HeldStep(NamedTuple):
     in_graphs: bool | None  # whether its forward pass replayed any
     stored: Any  # for `Timeline.one_step` and `Timeline.kernels_in`
     was_observed: bool = False
+    device_ns: int | None = None
+    delay_ns: int | None = None  # from its start until the device reached it
 
 
 class TimeSlice(NamedTuple):
@@ -81,9 +85,12 @@ class TimeSlice(NamedTuple):
 class Timeline(Protocol):
     """The steps that a rank ran, in time. There may be many, so each is worked out when it is asked for."""
 
-    clock: Literal["host", "device"]  # on which the steps were timed
     under_profiler: bool  # A profiler slows the host.
     compiles: Sequence[LateCompile]  # while it served
+
+    @property
+    def clock(self) -> Literal["host", "device"]:
+        """On which single steps were timed. It is the device's wherever that is known."""
 
     def span_ns(self) -> tuple[int, int] | None:
         """From the first step's start to the last one's end, counted from the worker's start."""

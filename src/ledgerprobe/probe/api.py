@@ -15,7 +15,7 @@ import torch
 from ledgerprobe.engines import EngineProfile
 from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.cuda import nvtx_ranges
-from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
+from ledgerprobe.probe.cuda.kernel_timing import KernelTiming, WindowLimit
 from ledgerprobe.probe.cuda.step_timer import StepTimer
 from ledgerprobe.probe.emulation import as_emulate_started_it
 from ledgerprobe.probe.hooks import Hooks
@@ -76,8 +76,6 @@ class Probe:
         self._refused: set[str] = set()
         self._capture_began: tuple[int, int] | None = None  # when, and after how many graphs
         self._capture_ns: int | None = None
-        # The same code runs there, but the times that it reads mean nothing.
-        self._is_emulated = device.type == "cuda" and settings.is_emulated()
 
         worker = Worker(
             engine=self._profile.name,
@@ -89,18 +87,20 @@ class Probe:
             host=socket.gethostname(),
             started_ns=time.time_ns(),
             observe=observe,
-            emulated=self._is_emulated,
+            emulated=device.type == "cuda" and settings.is_emulated(),
         )
         worker = as_emulate_started_it(worker)
         self._writer = writer = StreamWriter(arguments.path("run", run), worker.rank, self.turn_off, self._gauges)
         writer.add("worker", worker)
-        times_kernels = kernel_timing and not self._is_emulated
-        self._instruments = Instruments(
-            RecheckTimer(recheck_seconds, self._origin_ns),
-            StepTimer(device) if device.type == "cuda" else None,
-            KernelTiming(writer.path, device.type != "cpu", self.warn) if times_kernels else None,
-        )
         self._limit = ObservationLimit(share, lambda: writer.serving_ns)
+        timing = None
+        if kernel_timing and os.environ.get(settings.KERNEL_TIMING) == settings.EVERY_STEP:
+            timing, writer.windows_kept = KernelTiming(writer.path, device, None, self.warn), None
+        elif kernel_timing:
+            windows = WindowLimit(worker.world_size, lambda: writer.serving_ns)
+            timing = KernelTiming(writer.path, device, windows, self.warn)
+        recheck = RecheckTimer(recheck_seconds, self._origin_ns)
+        self._instruments = Instruments(recheck, timing, self._limit, writer.add_window)
         observer, why_blind = tested_observer()
         if why_blind:
             self.warn(
@@ -108,6 +108,11 @@ class Probe:
                 f"the kernels in CUDA graphs, and bytes are unknown; the engine is unaffected ({why_blind})"
             )
         self._runs = SegmentRuns(self, observer, writer, self._limit, device, observe == "every-step", self._origin_ns)
+        self._timer = None
+        if device.type == "cuda":
+            graphs = self._runs.graphs
+            self._timer = StepTimer(device, self._origin_ns, lambda: graphs.is_capturing)
+            writer.finish = self._timed_steps
         self._runs.observer.direct_calls.library_calls.update(self._profile.library_calls)
         self._runs.graphs.replay_outside_pass = ReplayedPasses(self, self._runs).replay
         self._runs.observer.table_operators.update(self._profile.table_operators)
@@ -129,7 +134,7 @@ class Probe:
             os.environ[settings.RUN],
             observe=os.environ.get(settings.OBSERVE) or settings.OBSERVE_MODES[0],
             recheck_seconds=float(os.environ.get(settings.RECHECK_SECONDS) or settings.DEFAULT_RECHECK_SECONDS),
-            kernel_timing=os.environ.get(settings.KERNEL_TIMING, "") not in ("", "0"),
+            kernel_timing=settings.times_kernels(),
             **options,
         )
 
@@ -182,7 +187,7 @@ class Probe:
         self.drop_step()
         self._safely(self.end_capture)
         self._safely(self.hooks.remove)
-        self._safely(self._instruments.close, self.active and not self._runs.graphs.is_capturing)
+        self._safely(self._instruments.close)
         self._safely(self._writer.close)  # while the probe is on, so that a last write's failure is told
         self.active = False
         self._safely(self._runs.close)
@@ -205,12 +210,14 @@ class Probe:
             self._contexts = tuple([measure_context(window, tokens, cached) for window in self._windows])
             now_ns, rechecks, timing = perf_counter_ns(), False, None
             if now_ns >= self._instruments.due_ns and not self._runs.starting_up:
-                self._is_instrumented, self._observing_before_ns = True, self._limit.spent_ns
+                self._is_instrumented = True
                 sizes = (total, requests, *self._contexts[0][1:])
                 rechecks, timing = self._instruments.begin_step(phase, sizes, phase == self._phase)
                 now_ns = perf_counter_ns()
             self._phase, self._in_step, self._start_ns = phase, True, now_ns - self._origin_ns
             self._runs.begin_step(self._start_ns, phase, total, requests, rechecks, timing)
+            if self._timer and not self._runs.starting_up:
+                self._timer.begin_step()
         except Exception as error:
             self._fail(error)
 
@@ -239,6 +246,10 @@ class Probe:
         """Until `pause` or the next step, what the engine launches is input preparation, counted with the last step."""
         try:
             if self.active and not (self._in_step or self._runs.starting_up):
+                timing = self._instruments.timing
+                if timing and not (timing.limit or self._phase):  # What comes before the first step counts with it.
+                    self._instruments.open_window()
+                    self._runs.samples.timing = timing
                 self._runs.begin_other_work("input_prep", is_in_step=False)
         except Exception as error:
             self.turn_off(error)
@@ -257,6 +268,8 @@ class Probe:
         was_open, self._in_step, runs, step = self._in_step, False, self._runs, None
         try:
             if was_open and self._phase and self.active and not runs.starting_up:
+                if self._timer:
+                    self._timer.end_step(self._start_ns)
                 times = (self._start_ns, perf_counter_ns() - self._origin_ns - self._start_ns)
                 marks = (self._admitted, int(runs.was_watched))
                 step = Step(*times, self._phase, *runs.sizes, self._contexts, tuple(runs.noted), *marks)
@@ -265,7 +278,8 @@ class Probe:
                 self._writer.add_step(step)
                 self._has_served = True
             if self._is_instrumented:
-                self._end_instruments(step)
+                self._is_instrumented = False
+                self._instruments.end_step(step)
         except Exception as error:
             self.turn_off(error)
 
@@ -280,6 +294,7 @@ class Probe:
     def begin_startup(self) -> None:
         """Until `end_startup`, steps are warm-up: their forward is observed, and they are not counted."""
         self.end_step()
+        self._safely(self._instruments.close_window)
         self._runs.starting_up = True
 
     def end_startup(self, startup: Startup | None = None) -> None:
@@ -343,13 +358,14 @@ class Probe:
 
     def time_steps_on(self, stream: Any) -> None:
         """For an engine that runs its model on another CUDA stream than the one on which a step begins."""
-        if timer := self._instruments.timer:
-            timer.stream = stream
+        if self._timer:
+            self._timer.stream = stream
 
     def yield_to_profiler(self, name: str) -> None:
         """The engine may start this profiler at any step, so kernel timing must leave CUPTI to it."""
         if timing := self._instruments.timing:
             timing.held_by = name
+            self._safely(self._instruments.close_window)
 
     def warn(self, message: str) -> None:
         say(message)
@@ -383,17 +399,22 @@ class Probe:
             self._refused.add(error.name)
             self.warn(f"{error}; such calls are left out of the run, and the rest is recorded")
 
-    def _end_instruments(self, step: Step | None) -> None:
-        self._is_instrumented, was_observed = False, self._limit.spent_ns != self._observing_before_ns
-        if timed := self._instruments.end_step(step, was_observed, self._runs.graphs.is_capturing):
-            self._writer.add_timed_step(timed)
-
     def _gauges(self) -> dict[str, object]:
         """On the writer's thread."""
-        limit, writer, timing_ns = self._limit, self._writer, self._instruments.kernel_timing_ns
+        limit, writer, timing_ns = self._limit, self._writer, self._instruments.windows_ns
         counting_ns = max(self.hooks.spent_ns - limit.spent_in_hooks_ns - timing_ns, 0)
         overhead = Overhead(
-            counting_ns, limit.spent_ns, writer.spent_ns, timing_ns, limit.skipped, writer.dropped_steps
+            counting_ns,
+            limit.spent_ns,
+            writer.spent_ns,
+            timing_ns + limit.waived_ns,
+            limit.skipped,
+            writer.dropped_steps,
         )
-        timer = None if self._is_emulated else self._instruments.timer
-        return {"overhead": overhead, **({"step_times": list(timer.sums.copy().values())} if timer else {})}
+        return {"overhead": overhead}
+
+    def _timed_steps(self, steps: list[Step], is_last: bool) -> list[Step]:
+        """On the writer's thread. The same code runs on the emulated GPU, where what it reads means nothing."""
+        assert self._timer
+        steps = self._timer.finished(steps, is_last)
+        return steps if settings.times_are_kept() else [step._replace(device=None) for step in steps]

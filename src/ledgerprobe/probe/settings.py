@@ -11,8 +11,10 @@ MAX_OVERHEAD = "LEDGERPROBE_MAX_OVERHEAD"
 EMULATED_DEVICE = "LEDGERPROBE_EMULATED_DEVICE"  # these three are the launcher's alone
 EMULATED_MODEL = "LEDGERPROBE_EMULATED_MODEL"
 EMULATOR_CACHES = "LEDGERPROBE_EMULATOR_CACHES"
+DEVICE_TIMES = "LEDGERPROBE_DEVICE_TIMES"  # with which a test gives the emulated GPU durations
 
-OBSERVE_MODES = ("when-new", "every-step")
+EVERY_STEP = "every-step"
+OBSERVE_MODES = ("when-new", EVERY_STEP)
 DEFAULT_RECHECK_SECONDS = 60.0
 DEFAULT_MAX_OVERHEAD = 0.5  # per cent
 
@@ -25,6 +27,15 @@ def is_probed() -> bool:
 def is_emulated() -> bool:
     """Whether this process is on the emulated GPU."""
     return bool(os.environ.get(EMULATED_DEVICE))
+
+
+def times_kernels() -> bool:
+    return os.environ.get(KERNEL_TIMING, "") not in ("", "0")
+
+
+def times_are_kept() -> bool:
+    """The emulated GPU's are stored only for a test, and even then no reader shows them."""
+    return not is_emulated() or DEVICE_TIMES in os.environ
 
 
 def percentage(given: str | float) -> float:

@@ -22,7 +22,7 @@ MANIFEST = "run.json"
 STREAM_PATTERN = "rank-*.jsonl"
 GROUP_ACCESS = "LEDGERPROBE_GROUP_ACCESS"
 _MANIFEST_DRAFT = ".manifest-"
-_SIBLING = re.compile(r"(?:steps|stopped)(-.*)-[^-]*")
+_SIBLING = re.compile(r"(?:steps|stopped|window)(-.*)-[^-]*")
 _UNRECORDED = "unrecorded.txt"
 _NOT_WRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
@@ -104,6 +104,21 @@ def intervals_path(stream: Path) -> Path:
 
 def trace_path(stream: Path, number: int) -> Path:
     return stream.with_name(f"{_sibling(stream, 'trace')}{number}.json")
+
+
+def window_path(stream: Path, number: int) -> Path:
+    return stream.with_name(f"{_sibling(stream, 'window')}{number}.json")
+
+
+def window_numbers(stream: Path, names: Iterable[str]) -> list[int]:
+    """Of this rank's windows among a directory's `names`, in order."""
+    prefix = _sibling(stream, "window")
+    numbers = (name[len(prefix) :].removesuffix(".json") for name in names if name.startswith(prefix))
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def timed_sums_path(stream: Path) -> Path:
+    return stream.with_name(f"{_sibling(stream, 'timed').rstrip('-')}.jsonl")
 
 
 def stop_marker(stream: Path, error_number: int | None) -> Path:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from ledgerprobe.store.directory import intervals_path, run_file
 from ledgerprobe.store.json_lines import lines, write_all
-from ledgerprobe.store.records.step import Step
+from ledgerprobe.store.records.step import DeviceSpan, Step
+from ledgerprobe.store.records.timing import StepTimes
 from ledgerprobe.store.records.totals import Rollup, StoredTally, Totals
 
 MOST_INTERVALS = 128
@@ -58,7 +59,9 @@ def _encoded(interval: Rollup) -> _Encoded:
 def _decoded(line: bytes) -> Rollup:
     fields = json.loads(line, object_hook=_with_number_keys)["interval"]
     tallies = tuple(StoredTally(*row)._replace(size=tuple(row[4])) for row in fields["tallies"])
-    return Rollup(**fields | {"tallies": tallies, "slowest": tuple(Step(*row) for row in fields["slowest"])})
+    slowest = tuple(Step(*row)._replace(device=row[-1] and DeviceSpan(*row[-1])) for row in fields["slowest"])
+    times = {name: tuple(StepTimes(*row) for row in fields[name]) for name in ("device_times", "observed_device_times")}
+    return Rollup(**fields | times | {"tallies": tallies, "slowest": slowest})
 
 
 def _with_number_keys(table: dict[str, Any]) -> dict[Any, Any]:

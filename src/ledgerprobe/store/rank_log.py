@@ -1,7 +1,7 @@
 """All that one rank has recorded, checked record by record."""
 
 from collections import deque
-from collections.abc import Collection, Sized
+from collections.abc import Collection, Iterable, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,10 +14,12 @@ from ledgerprobe.store.records.plan import Plan
 from ledgerprobe.store.records.program import CapturedGraph, Observation, Program, SegmentPath
 from ledgerprobe.store.records.startup import LateCompile, Startup
 from ledgerprobe.store.records.step import Sample, SegmentRun, Step
-from ledgerprobe.store.records.timing import TIMED_STEPS_KEPT, StepTimes, TimedStep
+from ledgerprobe.store.records.timed_sums import TimedSums
+from ledgerprobe.store.records.timing import StepTimes, TimedStep, Window
 from ledgerprobe.store.records.totals import Rollup, Totals
 from ledgerprobe.store.records.trace import Activities, Activity, Assumptions, DramSample, TracedStep, span_of
 from ledgerprobe.store.screening import screened_startup
+from ledgerprobe.store.timed_log import TimedLog
 
 _RECENT_STEPS_KEPT = 200
 
@@ -79,8 +81,9 @@ class RankLog(Totals):
     samples: list[Sample] = field(default_factory=list)  # of the whole run, even in a window
     recent_decodes: dict[int, deque[Step]] = field(default_factory=dict)  # by batch size
     history: History | None = None  # None while a run is followed, which must take little memory
-    timed_steps: deque[TimedStep] = field(default_factory=lambda: deque(maxlen=TIMED_STEPS_KEPT))
-    step_times: tuple[StepTimes, ...] = ()
+    timed: TimedLog = field(default_factory=TimedLog)
+    has_only_timed_steps: bool = False
+    step_times: tuple[StepTimes, ...] = ()  # of a sample, in runs whose steps have no time on the device
     assumptions: Assumptions = field(default_factory=Assumptions)
     plan: Plan | None = None
     activities: dict[int, Activity] = field(default_factory=dict)
@@ -134,7 +137,8 @@ class RankLog(Totals):
         if line.steps:
             self._take_steps(line.steps)
         if line.timed_step:
-            self._take_timed_step(line.timed_step)
+            self.check_window(window := line.timed_step.as_window())
+            self.timed.of_earlier_release.append(window)
         self.assumptions = line.assumptions or self.assumptions
         self.plan = line.plan or self.plan
         self.dram_samples += line.dram
@@ -158,11 +162,14 @@ class RankLog(Totals):
 
     def keep_timed_steps(self) -> None:
         """As if the rank had run no others."""
-        steps = [timed.step for timed in self.timed_steps]
-        vars(self).update(vars(Totals()), overhead=None, step_times=(), history=History([], steps))
+        rollups = [span.steps for span in self.timed.spans if span.steps]
+        older = [rollup for rollup in rollups if rollup.step_count > 1]
+        steps = [rollup.slowest[0] for rollup in rollups if rollup.step_count == 1]
+        vars(self).update(vars(Totals()), overhead=None, step_times=(), history=History(older, steps))
+        for rollup in older:
+            self.add_rollup(rollup)
         self.add_steps(steps)
-        starts = {step.start_ns for step in steps}
-        self.samples = [sample for sample in self.samples if sample.start_ns in starts]
+        self.first_ns, self.has_only_timed_steps = rollups[0].first_ns if rollups else None, True
 
     def between(self, since_ns: float, until_ns: float) -> "RankLog":
         """As if the rank had run no step outside these times, which count from the worker's start."""
@@ -177,7 +184,7 @@ class RankLog(Totals):
             history=History(history.intervals),
             recent_decodes={},
             traced_steps=[step for step in self.traced_steps if is_inside(step.start_ns)],
-            timed_steps=deque(timed for timed in self.timed_steps if is_inside(timed.step.start_ns)),
+            timed=self.timed.between(since_ns, until_ns),
             late_compiles=[late for late in self.late_compiles if is_inside(late.start_ns)],
             overhead=None,  # this and the next are sums over the whole run
             step_times=(),
@@ -201,7 +208,11 @@ class RankLog(Totals):
                 tallies.append(stored._replace(observation=None) if is_lost else stored)
         if {stored.phase for stored in tallies} != {stored.phase for stored in tallies if stored.key is None}:
             raise ValueError("runs of no step")
-        if any(count < 1 for times in rollup.step_ns.values() for count in times.values()):
+        if any(
+            count < 1
+            for times in (*rollup.step_ns.values(), *rollup.device_step_ns.values())
+            for count in times.values()
+        ):
             raise ValueError("impossible count of step times")
         for step in (*rollup.samples, *rollup.slowest):
             self.runs_of(step)
@@ -209,6 +220,39 @@ class RankLog(Totals):
         if first_ns is None:  # the first step is always taken as a sample
             first_ns = min((step.start_ns for step in rollup.samples), default=0)
         return replace(rollup, tallies=tuple(tallies), first_ns=first_ns)
+
+    def lacks_observations(self, numbers: Iterable[int]) -> bool:
+        """Whether some may have been written since the stream was read."""
+        return not self.closed and max(numbers, default=-1) > next(reversed(self.observations), -1)
+
+    def check_window(self, window: Window) -> None:
+        """Raises ValueError or KeyError for one that contradicts the other records, as does the next."""
+        self.runs_of(window.step)
+        for run in window.runs:
+            self._check_launches(run.observation, run.readings)
+
+    def checked_sums(self, sums: TimedSums) -> TimedSums | None:
+        """None if they cannot be checked yet."""
+        if self.lacks_observations([runs.observation for runs in sums.runs] + [each[0] for each in sums.sightings]):
+            return None
+        steps = sums.steps and self.checked(sums.steps)
+        phases = {stored.phase for stored in steps.tallies} if steps else set()
+        if not phases >= {*(runs.tally.phase for runs in sums.runs), *(work.phase for work in sums.unclaimed)}:
+            raise ValueError("times of no step")
+        if steps and steps.step_count == 1 and not steps.slowest:
+            raise ValueError("a timed step was lost")
+        for runs in sums.runs:
+            self._check_launches(runs.observation, runs.kernel_ns)
+            observation = self.observations[runs.observation]
+            if min(runs.tally.sums[:4]) < 1 or runs.tally.key != observation.key:
+                raise ValueError("impossible tally")
+            if observation.size:
+                self._check_size(observation.key, runs.tally.size)
+        for sightings in sums.sightings:
+            self._check_launches(sightings.observation, sightings.of_launches)
+            if not _index({at for at in sightings.of_launches if at is not None}, sightings.distinct):
+                raise ValueError("a launch names a sighting that is lacking")
+        return replace(sums, steps=steps)
 
     def _take_traced_step(self, step: TracedStep) -> None:
         columns = (step.activities, step.times_ns, step.counts, step.dram_bytes, step.waits_ns)
@@ -260,15 +304,10 @@ class RankLog(Totals):
         self.add_rollup(rollup)
         if self.history is not None:
             self.history.take_rollup(rollup)
-        self.timed_steps.clear()  # those that are kept follow it
 
-    def _take_timed_step(self, timed: TimedStep) -> None:
-        self.runs_of(timed.step)
-        lengths = [(at, len(items)) for table in (timed.times, timed.marks or {}) for at, items in table.items()]
-        for observation, length in lengths:
-            if length != len(self.programs[self.observations[observation].program].launches):
-                raise ValueError("times do not match the program")
-        self.timed_steps.append(timed)
+    def _check_launches(self, observation: int, items: Sized) -> None:
+        if len(items) != len(self.programs[self.observations[observation].program].launches):
+            raise ValueError("times do not match the program")
 
     def _check_size(self, path: int, size: tuple[int, ...]) -> None:
         if self._size_lengths.setdefault(self.paths[path].id, len(size)) != len(size):

@@ -14,6 +14,7 @@ from ledgerprobe.store.rank_log import Line, RankLog
 from ledgerprobe.store.records.model import Worker
 from ledgerprobe.store.records.step import Step
 from ledgerprobe.store.stream import Stream
+from ledgerprobe.store.timed_log import TimedLog
 
 __all__ = ["RankLog", "Run", "read_run"]
 
@@ -126,6 +127,7 @@ class Run:
             taken.add(serial)
             stream.log = RankLog(worker, worker.rank, stream.path.parent, serial)
             stream.log.history = History() if self._keeps_history else None
+            stream.log.timed = TimedLog(path, self._keeps_history)
 
 
 def read_run(directories: Iterable[Path], life: int | None = None, every_life: bool = False) -> Run:

@@ -1,15 +1,13 @@
 """Keeps a rank's steps within a size cap. Each file opens with the totals of all steps before it."""
 
-from collections import deque
 from collections.abc import Iterable
 from io import FileIO
 from pathlib import Path
 
-from ledgerprobe.store.directory import run_file, share, steps_path
+from ledgerprobe.store.directory import run_file, steps_path
 from ledgerprobe.store.intervals import IntervalsFile
 from ledgerprobe.store.json_lines import lines, write_all
 from ledgerprobe.store.records.step import Step
-from ledgerprobe.store.records.timing import TIMED_STEPS_KEPT, TimedStep
 from ledgerprobe.store.records.totals import Totals
 
 STEP_BYTES_PER_FILE = 2_000_000
@@ -30,7 +28,6 @@ class StepFiles:
         self._samples: list[Step] = []
         self._interval_ns = _FIRST_SAMPLE_INTERVAL_NS
         self._sample_due_ns: dict[str, int] = {}
-        self._timed: deque[TimedStep] = deque()
         self._number = self._step_bytes = 0
         self._file = FileIO(steps_path(stream, 0), "x", opener=run_file)
 
@@ -38,11 +35,9 @@ class StepFiles:
     def is_full(self) -> bool:
         return self._step_bytes >= STEP_BYTES_PER_FILE
 
-    def write(self, steps: list[Step], timed: list[TimedStep], others: Iterable[object]) -> None:
+    def write(self, steps: list[Step], others: Iterable[object]) -> None:
         if self.is_full:
             self._start_next_file()
-        for trace in filter(None, (step.trace for step in timed)):
-            share(self._stream.with_name(trace))
         self._unsummed += steps
         if len(self._unsummed) >= _STEPS_SUMMED_AT_ONCE:
             self._sum(SHORTEST_INTERVAL_NS)
@@ -50,13 +45,9 @@ class StepFiles:
             if step.start_ns >= self._sample_due_ns.get(step.phase, 0):
                 self._sample(step)
         batch = [{"steps": steps}] if steps else []
-        data = lines([*batch, *({"timed_step": step} for step in timed), *others])
+        data = lines([*batch, *others])
         write_all(self._file, data)
         self._step_bytes += len(data)
-        self._timed += timed
-        while len(self._timed) > TIMED_STEPS_KEPT:
-            if oldest := self._timed.popleft().trace:
-                self._stream.with_name(oldest).unlink(missing_ok=True)
 
     def close(self) -> None:
         self._file.close()
@@ -83,7 +74,7 @@ class StepFiles:
         self._file, self._number, self._step_bytes = following, self._number + 1, 0
         self._sum(0)
         rollup = self._totals.roll_up(sorted(self._samples, key=lambda step: step.start_ns))
-        write_all(self._file, lines([{"rollup": rollup}, *({"timed_step": step} for step in self._timed)]))
+        write_all(self._file, lines([{"rollup": rollup}]))
         self._intervals.save()
         # Only now are the older files' steps safe without them.
         steps_path(self._stream, self._number - _FILES_KEPT).unlink(missing_ok=True)

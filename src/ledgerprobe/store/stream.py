@@ -56,7 +56,11 @@ class Stream:
                         file = stack.enter_context(path.open("rb"))
                         sources.append((path, file, fstat(file.fileno()).st_size))
                         self._steps_file = number
-            for path, source, end in [(self.path, stack.enter_context(self.path.open("rb")), None), *sources]:
+            for line in self._new_lines(self.path, stack.enter_context(self.path.open("rb"))):
+                yield from self._take(log, line)
+            log.timed.find_windows(self.names)
+            log.timed.read_sums(log.checked_sums)
+            for path, source, end in sources:
                 for line in self._new_lines(path, source, end):
                     yield from self._take(log, line)
             self._offsets = {path: self._offsets.get(path, 0) for path in (self.path, *(s[0] for s in sources))}

@@ -17,9 +17,10 @@ from ledgerprobe.store.directory import join_run, run_file, stop_marker
 from ledgerprobe.store.json_lines import lines, write_all
 from ledgerprobe.store.records.model import Worker
 from ledgerprobe.store.records.step import Step
-from ledgerprobe.store.records.timing import TimedStep
+from ledgerprobe.store.records.timing import WINDOWS_KEPT, Window
 from ledgerprobe.store.start_marks import mark_start
 from ledgerprobe.store.step_files import StepFiles
+from ledgerprobe.store.window_files import write_windows
 
 FLUSH_SECONDS = 0.75
 _GAUGE_SECONDS = 5.0
@@ -41,7 +42,8 @@ def append_records(stream: Path, records: Iterable[tuple[str, object]]) -> None:
 class StreamWriter:
     """`add` and `add_step` only append in memory. A failed write goes to `on_error`, once.
 
-    `gauges` gives records that replace their earlier selves, and is asked every few seconds.
+    `gauges` gives records that replace their earlier selves, and is asked every few seconds. `finish` is given
+    each flush's steps, and whether it is the last, and returns those to write.
     """
 
     def __init__(
@@ -58,6 +60,8 @@ class StreamWriter:
         self.spent_ns = 0
         self.serving_ns = 0  # from the first step to the last of each flush
         self.dropped_steps = 0
+        self.windows_kept: int | None = WINDOWS_KEPT
+        self.finish: Callable[[list[Step], bool], list[Step]] = lambda steps, _: steps
         self._steps: deque[Step] = deque(maxlen=_STEPS_QUEUED)
         self._file = FileIO(self.path, "x", opener=run_file)
         self._step_files = StepFiles(self.path)
@@ -66,8 +70,8 @@ class StreamWriter:
         self._gauges_due = 0.0
         self._pid = os.getpid()
         self._records: deque[object] = deque()
-        self._timed: deque[TimedStep] = deque()
-        self.add_timed_step = self._timed.append
+        self._windows: deque[Window] = deque()
+        self.add_window = self._windows.append
         self._lock = threading.RLock()
         self._closing = threading.Event()
         threading.Thread(target=self._flush_until_closed, name="ledgerprobe-writer", daemon=True).start()
@@ -89,11 +93,11 @@ class StreamWriter:
         with self._lock:
             started_ns = time.thread_time_ns()
             # Steps are taken first and written last, as they refer to the other records.
-            timed, steps, records = _drain(self._timed), _drain(self._steps), _drain(self._records)
+            windows, steps, records = _drain(self._windows), _drain(self._steps), _drain(self._records)
             if self._file.closed:
                 return
             try:
-                self._write(records, steps, timed)
+                self._write(records, self.finish(steps, self._closing.is_set()), windows)
             except Exception as error:
                 self._stop(error)
             self.spent_ns += time.thread_time_ns() - started_ns
@@ -109,21 +113,22 @@ class StreamWriter:
             self.flush()
             self._close_files()
 
-    def _write(self, records: list[object], steps: list[Step], timed: list[TimedStep]) -> None:
+    def _write(self, records: list[object], steps: list[Step], windows: list[Window]) -> None:
         if records:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
+        write_windows(self.path, windows, self.windows_kept)
         closing = self._closing.is_set()
         if steps:
             self.serving_ns += steps[-1].start_ns + steps[-1].wall_ns - steps[0].start_ns
-        if not (steps or timed or (closing and self.serving_ns)):
+        if not (steps or (closing and self.serving_ns)):
             return
         gauges: dict[str, object] = {}
         if closing or self._step_files.is_full or time.monotonic() >= self._gauges_due:
             gauges, self._gauges_due = self._gauges(), time.monotonic() + _GAUGE_SECONDS
             if not os.fstat(self._file.fileno()).st_nlink:  # writes would succeed, and fill the disk unseen
                 raise FileNotFoundError(errno.ENOENT, "the run was deleted", str(self.path.parent))
-        self._step_files.write(steps, timed, [{kind: record} for kind, record in gauges.items()])
+        self._step_files.write(steps, [{kind: record} for kind, record in gauges.items()])
 
     def _stop(self, error: Exception) -> None:
         self._on_error(error)

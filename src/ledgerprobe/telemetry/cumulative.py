@@ -2,8 +2,11 @@
 
 from bisect import bisect_left
 
+from ledgerprobe.sources.live.step_times import span_on_device
+from ledgerprobe.store.reader import RankLog
+from ledgerprobe.store.records.step import Step
 from ledgerprobe.telemetry.metrics import Labels, Reading
-from ledgerprobe.telemetry.names import Metric
+from ledgerprobe.telemetry.names import STEP_DEVICE_DURATION, STEP_DURATION, Metric
 
 BOUNDS_NS = [tenths * 10**power for power in range(5, 9) for tenths in (10, 15, 20, 30, 50, 70)] + [10**10]
 
@@ -18,6 +21,18 @@ class StepDurations:
     def add(self, wall_ns: int) -> None:
         self.counts[bisect_left(BOUNDS_NS, wall_ns)] += 1
         self.sum_ns += wall_ns
+
+
+def step_lengths(log: RankLog, step: Step) -> dict[Metric, int]:
+    """What a live step adds to each histogram."""
+    if on_device := span_on_device(log, step):
+        return {STEP_DURATION: step.wall_ns, STEP_DEVICE_DURATION: on_device.ns}
+    return {STEP_DURATION: step.wall_ns}
+
+
+def recorded_lengths(wall_ns: int) -> dict[Metric, int]:
+    """A recording has only the device's clock."""
+    return {STEP_DURATION: wall_ns, STEP_DEVICE_DURATION: wall_ns}
 
 
 class RisingCounters:

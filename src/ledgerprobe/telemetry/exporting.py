@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from ledgerprobe.render.text import plural
-from ledgerprobe.sources.timing_traces import read_windows
+from ledgerprobe.sources.timing.windows import read_windows, read_windows_of
 from ledgerprobe.store.reader import RankLog, Run
 from ledgerprobe.store.records.step import Step
 from ledgerprobe.telemetry.destinations import Destination, Signal
@@ -47,6 +47,7 @@ class _Reader:
 
     def _read(self, live: bool) -> Iterator[None]:
         for log, steps in _new_batches(self.run):
+            read_windows_of(log)
             for feed in self.feeds:
                 yield from self._while_ours(feed, feed.take(log, steps))
         self.is_read = not live

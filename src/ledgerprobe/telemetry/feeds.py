@@ -12,6 +12,7 @@ from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.step import Step
 from ledgerprobe.store.records.trace import span_of
 from ledgerprobe.telemetry import spans
+from ledgerprobe.telemetry.cumulative import recorded_lengths, step_lengths
 from ledgerprobe.telemetry.identity import RankIdentity, has_a_clock, last_step_end_ns, run_name
 from ledgerprobe.telemetry.metric_points import MILLISECOND, RankSeries, count_points
 from ledgerprobe.telemetry.metrics import readings
@@ -169,11 +170,11 @@ class MetricFeed(Feed):
             return
         rank.taken_ns, origin_ns = steps[-1].start_ns, rank.source.origin_ns
         for step in steps:
-            rank.series.add_step(step.phase, step.wall_ns)
+            rank.series.add_step(step.phase, step_lengths(log, step))
         if self.links_traces:
             for step in rank.sampler.chosen(steps):
                 end_ns = origin_ns + step.start_ns + step.wall_ns
-                rank.series.link_trace(step.phase, rank.source.trace_id(step.start_ns), end_ns, step.wall_ns)
+                rank.series.link_trace(step.phase, rank.source.trace_id(step.start_ns), end_ns, step_lengths(log, step))
         if origin_ns + log.latest_ns >= rank.due_ns:
             self._send(rank, origin_ns + log.latest_ns)
             yield
@@ -181,10 +182,10 @@ class MetricFeed(Feed):
     def _add_recorded_steps(self, rank: _Rank) -> None:
         for index, step in enumerate(rank.source.log.traced_steps):
             if step.form == "step" and step.wall_ns is not None:
-                rank.series.add_step(step.batch.phase, step.wall_ns)
+                rank.series.add_step(step.batch.phase, lengths := recorded_lengths(step.wall_ns))
                 if self.links_traces:
                     end_ns = rank.source.origin_ns + step.start_ns + step.wall_ns
-                    rank.series.link_trace(step.batch.phase, rank.source.trace_id(index), end_ns, step.wall_ns)
+                    rank.series.link_trace(step.batch.phase, rank.source.trace_id(index), end_ns, lengths)
 
     def _send(self, rank: _Rank, time_ns: int, exact: bool = False) -> None:
         log = rank.source.log

@@ -27,15 +27,17 @@ class RankSeries:
         self._start_ns = start_ns
         self._resumed = resumed  # If so, a series that is new to us may not be new to the backend.
         self._counters = RisingCounters()
-        self._durations: dict[Phase, StepDurations] = defaultdict(StepDurations)
-        self._durations_sent: set[Phase] = set()
-        self._exemplars: dict[Phase, Exemplar] = {}
+        self._durations: dict[tuple[Metric, Phase], StepDurations] = defaultdict(StepDurations)
+        self._durations_sent: set[tuple[Metric, Phase]] = set()
+        self._exemplars: dict[tuple[Metric, Phase], Exemplar] = {}
 
-    def add_step(self, phase: Phase, wall_ns: int) -> None:
-        self._durations[phase].add(wall_ns)
+    def add_step(self, phase: Phase, lengths: dict[Metric, int]) -> None:
+        for metric, length_ns in lengths.items():
+            self._durations[metric, phase].add(length_ns)
 
-    def link_trace(self, phase: Phase, trace_id: int, end_ns: int, wall_ns: int) -> None:
-        self._exemplars[phase] = Exemplar({}, wall_ns / 1e9, end_ns, span_id(trace_id), trace_id)
+    def link_trace(self, phase: Phase, trace_id: int, end_ns: int, lengths: dict[Metric, int]) -> None:
+        for metric, length_ns in lengths.items():
+            self._exemplars[metric, phase] = Exemplar({}, length_ns / 1e9, end_ns, span_id(trace_id), trace_id)
 
     def requests(self, readings: Iterable[Reading], previous_ns: int, time_ns: int) -> list[sdk.ResourceMetrics]:
         """A new counter is first sent as 0 at `previous_ns`, or else its first steps would be in no rate."""
@@ -49,12 +51,12 @@ class RankSeries:
             if self._counters.is_new(reading):
                 zeros.append((metric, self._number(attributes, 0.0 if metric.unit == "s" else 0, previous_ns)))
             current.append((metric, self._number(attributes, self._counters.value_of(reading), time_ns)))
-        for phase, durations in self._durations.items():
+        for (metric, phase), durations in self._durations.items():
             attributes = shared | {names.PHASE: phase}
-            if phase not in self._durations_sent:
-                zeros.append((names.STEP_DURATION, self._histogram(attributes, StepDurations(), None, previous_ns)))
-            exemplar = self._exemplars.pop(phase, None)
-            current.append((names.STEP_DURATION, self._histogram(attributes, durations, exemplar, time_ns)))
+            if (metric, phase) not in self._durations_sent:
+                zeros.append((metric, self._histogram(attributes, StepDurations(), None, previous_ns)))
+            exemplar = self._exemplars.pop((metric, phase), None)
+            current.append((metric, self._histogram(attributes, durations, exemplar, time_ns)))
         if self._resumed:
             zeros = []
         self._resumed, self._durations_sent = False, set(self._durations)

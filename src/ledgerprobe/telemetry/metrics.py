@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ledgerprobe.hardware.gpus import peak_bytes_per_second
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, COLUMNS
 from ledgerprobe.ledger.steps import PhaseSums
+from ledgerprobe.sources.live.step_times import unobserved_times
 from ledgerprobe.sources.running import RunningLedger, Sums
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.step import PHASES, Phase
@@ -20,13 +21,15 @@ Labels = tuple[tuple[str, Value], ...]
 _OF_PHASES = {
     "steps": names.STEPS,
     "wall_ns": names.STEP_TIME,
+    "device_ns": names.STEP_DEVICE_TIME,
+    "device_steps": names.DEVICE_STEPS,
     "tokens": names.STEP_TOKENS,
     "padded_tokens": names.STEP_PADDED_TOKENS,
     "requests": names.STEP_REQUESTS,
     "context_tokens": names.STEP_CONTEXT,
     "observed_steps": names.PROBE_OBSERVED,
 }
-_OF_THE_DEVICE = (names.DEVICE_STEPS, names.DEVICE_BUSY, names.DEVICE_GAPS, names.DEVICE_IDLE)
+_OF_THE_DEVICE = (names.DEVICE_BUSY, names.DEVICE_GAPS, names.DEVICE_IDLE)
 _OF_TERMS = {
     "kernels": names.KERNELS,
     "graph_kernels": names.GRAPH_KERNELS,
@@ -70,14 +73,13 @@ def _of_phases(phases: dict[Phase, PhaseSums]) -> Iterator[Reading]:
 
 
 def _of_device(ledger: RunningLedger) -> Iterator[Reading]:
-    """A recording times every step, and a live run a sample."""
-    timed: dict[Phase, tuple[int | None, ...]] = {
-        phase: (sums.steps, sums.busy_ns, sums.steps, sums.idle_ns)
-        for phase, sums in ledger.phases.items()
-        if sums.busy_ns is not None
-    }
-    timed |= {times.phase: (times.steps, times.device_ns, times.gaps, times.idle_ns) for times in ledger.log.step_times}
-    for phase, values in timed.items():
+    """A recording has the gaps between kernels too. A live run has those between steps, unless it slowed them."""
+    for phase, sums in ledger.phases.items():
+        values: tuple[int | None, ...] = (None, None, None)
+        if sums.busy_ns is not None:
+            values = (sums.busy_ns, sums.steps, sums.idle_ns)
+        elif times := unobserved_times(ledger.log, phase):
+            values = (sums.device_ns, times.gaps, times.idle_ns)
         for metric, value in zip(_OF_THE_DEVICE, values, strict=True):
             yield Reading(metric, ((names.PHASE, phase),), value)
 
@@ -87,6 +89,7 @@ def _of_terms(sums: Sums) -> Iterator[Reading]:
         labels = ((names.PHASE, phase), (names.TERMS, "+".join(terms)))
         for column, metric in _OF_TERMS.items():
             yield Reading(metric, labels, figures.get(column))
+        yield Reading(names.TERM_BANDWIDTH, labels, figures.bytes_per_second)
         for column in BYTE_COLUMNS:
             yield Reading(names.TRAFFIC, (*labels, (names.OPERAND, column.removesuffix("_bytes"))), figures.get(column))
 

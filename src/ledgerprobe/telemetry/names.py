@@ -47,6 +47,9 @@ LAYERS_PER_SERIES = "ledgerprobe.layers_per_series"
 # Attributes of spans
 KIND = "ledgerprobe.span.kind"
 TIME_BASIS = "ledgerprobe.time.basis"
+CLOCK = "ledgerprobe.time.clock"
+HOST_TIME = "ledgerprobe.host_ns"
+BYTES_PER_SECOND = "ledgerprobe.bytes_per_second"
 TOKENS = "ledgerprobe.tokens"
 PADDED_TOKENS = "ledgerprobe.padded_tokens"
 REQUESTS = "ledgerprobe.requests"
@@ -85,12 +88,14 @@ def _gauge(name: str, unit: str, description: str) -> Metric:
 
 
 STEPS = _counter("steps", "{step}", "Engine steps")
-STEP_TIME = _counter("step.time", "s", "Measured time in steps")
+STEP_TIME = _counter("step.time", "s", "Measured time in steps; in a live run, the host's")
 STEP_TOKENS = _counter("step.tokens", "{token}", "Tokens that steps computed")
 STEP_PADDED_TOKENS = _counter("step.padded_tokens", "{token}", "The same with padding")
 STEP_REQUESTS = _counter("step.requests", "{request}", "Batch sizes, summed over steps")
 STEP_CONTEXT = _counter("step.context_tokens", "{token}", "Cached tokens that attention covered")
-STEP_DURATION = Metric("ledgerprobe.step.duration", "histogram", "s", "Measured time of one step")
+STEP_DURATION = Metric("ledgerprobe.step.duration", "histogram", "s", "The same for one step")
+STEP_DEVICE_TIME = _counter("step.device_time", "s", "Measured time of the steps that were timed on the device")
+STEP_DEVICE_DURATION = Metric("ledgerprobe.step.device_duration", "histogram", "s", "The same for one step")
 DEVICE_STEPS = _counter("device.steps", "{step}", "Steps that were timed on the device")
 DEVICE_BUSY = _counter("device.busy", "s", "Measured time that the device spent on those steps")
 DEVICE_GAPS = _counter("device.gaps", "{step}", "Steps for which the device's wait was timed")
@@ -106,6 +111,7 @@ FLOPS = _counter("flops", "{flop}", "The model's FLOPs, derived from operands")
 KERNEL_TIME = _counter("kernel.time", "s", "Device time in kernels")
 WAITING_TIME = _counter("kernel.waiting.time", "s", "Time that kernels waited after an early launch")
 COPY_TIME = _counter("copy.time", "s", "Device time in memcpys and memsets")
+TERM_BANDWIDTH = _gauge("term.bandwidth", "By/s", "Derived bytes over the time of their launches, since the start")
 
 LAYER_KERNELS = _counter("layer.kernels", "{kernel}", "Launches by layer")
 LAYER_TRAFFIC = _counter("layer.traffic", "By", "Logical reads and writes by layer")

@@ -9,6 +9,7 @@ from opentelemetry.trace import SpanContext, Status, StatusCode
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.ledger.figures import Entry, Figures, group, summed, total
 from ledgerprobe.ledger.ledger import RankFacts
+from ledgerprobe.sources.live.step_times import span_on_device
 from ledgerprobe.store.records.startup import Startup
 from ledgerprobe.store.records.step import Step
 from ledgerprobe.store.records.trace import Batch, TracedStep
@@ -18,6 +19,7 @@ from ledgerprobe.telemetry.identity import SCOPE, Attributes, RankIdentity, Send
 # Tempo drops what a trace holds beyond 5 MB, and a span takes up to 1 kB.
 MOST_KERNEL_SPANS = 3000
 _LONGEST_NAME = 200
+_TIME_BASES: dict[str | None, str] = {"measured": "duration", "estimated": "estimated"}
 _MERGES: dict[str, Callable[[Entry], Hashable]] = {
     "kernel": lambda entry: (entry.segment, entry.layer, entry.terms, entry.name),
     "term": lambda entry: (entry.segment, entry.layer, entry.terms),
@@ -101,16 +103,24 @@ def startup_stages(startup: Startup) -> dict[str, int]:
 
 
 def step_trace(source: RankIdentity, rank: RankFacts, step: Step) -> list[ReadableSpan]:
-    """Only the step is timed. Its launches share that time equally, in order, so that the tree is readable."""
+    """It stands where the device ran it, if that is known.
+
+    Launches that have a time stand end to end. If none has, they share the step's equally, so that they read in order.
+    """
     assert rank.timeline
     batch, entries = rank.timeline.one_step(step)
-    launches = _Launches(entries, timed=False)
-    count = len(launches.entries)
-    edges = [step.wall_ns * at // max(count, 1) for at in range(count + 1)]
+    on_device = span_on_device(source.log, step)
+    length_ns = on_device.ns if on_device else step.wall_ns
+    start_ns = source.origin_ns + step.start_ns + ((on_device.delay_ns or 0) if on_device else 0)
+    launches = _Launches(entries)
+    edges, count = launches.end_to_end(), len(launches.entries)
+    if not edges[-1]:
+        edges = [length_ns * at // max(count, 1) for at in range(count + 1)]
     facts = _step_facts(source, rank, batch)
     facts |= {names.TIME_BASIS: "measured", names.OBSERVED: step.observed}
+    facts |= {names.CLOCK: "device" if on_device else "host", names.HOST_TIME: step.wall_ns}
     trace = _Trace(source, source.trace_id(step.start_ns), {names.RANK: rank.rank, names.PHASE: step.phase})
-    launches.add_to(trace, f"step {step.phase}", facts, source.origin_ns + step.start_ns, step.wall_ns, edges)
+    launches.add_to(trace, f"step {step.phase}", facts, start_ns, length_ns, edges)
     return trace.spans
 
 
@@ -118,9 +128,10 @@ def recorded_trace(source: RankIdentity, rank: RankFacts, index: int, step: Trac
     """A run keeps each kernel's length but not its start, so they stand end to end."""
     assert rank.timeline
     batch, entries = rank.timeline.one_step(step)
-    launches = _Launches(entries, timed=True)
-    edges = [0, *accumulate(_device_time(entry.figures) or 0 for entry in launches.entries)]
+    launches = _Launches(entries)
+    edges = launches.end_to_end()
     facts = _step_facts(source, rank, batch) | {names.TIME_BASIS: "measured" if step.wall_ns else "not_measured"}
+    facts[names.CLOCK] = "device" if step.wall_ns else None
     trace = _Trace(source, source.trace_id(index), {names.RANK: rank.rank, names.PHASE: batch.phase})
     start_ns, length_ns = source.origin_ns + step.start_ns, step.wall_ns or edges[-1]
     launches.add_to(trace, f"{step.form} {batch.phase}", facts, start_ns, length_ns, edges)
@@ -145,9 +156,11 @@ def _step_facts(source: RankIdentity, rank: RankFacts, batch: Batch) -> dict[str
 class _Launches:
     """A step's launches, as the spans below its root."""
 
-    def __init__(self, entries: list[Entry], timed: bool) -> None:
+    def __init__(self, entries: list[Entry]) -> None:
         self.entries, self._merged_by = _within_limit(entries)
-        self._timed = timed
+
+    def end_to_end(self) -> list[int]:
+        return [0, *accumulate(_device_time(entry.figures) or 0 for entry in self.entries)]
 
     def add_to(
         self, trace: _Trace, name: str, facts: Attributes, start_ns: int, length_ns: int, edges: Sequence[int]
@@ -170,11 +183,10 @@ class _Launches:
                 trace.add(entry.name, parent, times[at], times[at + 1], self._of_launch(entry))
 
     def _of_launch(self, entry: Entry) -> Sendable:
-        has_duration = self._timed and _device_time(entry.figures) is not None
         own = {
             names.LAYER: entry.layer,
             names.KIND: "kernel",
-            names.TIME_BASIS: "duration" if has_duration else "not_measured",
+            names.TIME_BASIS: _TIME_BASES.get(entry.figures.basis.get("device_ns"), "not_measured"),
             names.TERMS: "+".join(entry.terms),
         }
         return sendable(own | _figures(entry.figures))
@@ -207,6 +219,7 @@ def _device_time(figures: Figures) -> int | None:
 def _figures(figures: Figures) -> dict[str, Value]:
     attributes: dict[str, Value] = {names.figure(column): value for column, value in figures.values.items()}
     attributes |= {names.basis(column): basis for column, basis in figures.basis.items()}
+    attributes[names.BYTES_PER_SECOND] = figures.bytes_per_second
     if figures.partial:
         attributes[names.PARTIAL] = " ".join(sorted(figures.partial))
         attributes |= {names.figure(column): figures.get(column) for column in figures.partial}

@@ -206,8 +206,12 @@ def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
         yield "the run has only a few steps beside a stall, so what it achieved is not a steady state"
     if budget.fit.weight_bytes and budget.fit.cache_bytes_per_request is None:
         yield "the run does not describe its KV cache, so whether it fits is unknown"
-    is_host_time = view.rank.timeline is not None and view.rank.timeline.clock == "host"
-    if budget.achieved and is_host_time and not (view.device_ns or _unobserved_decodes(view)):
+    if (
+        budget.achieved
+        and view.sums.observed_ns
+        and view.sums.device_ns
+        and not (view.device_ns or _unobserved_decodes(view))
+    ):
         yield "the achieved time is a mean that takes in observed steps, which are slower"
     if budget.prediction and not budget.prediction.calibration and budget.whole.get("graph_kernels") == 0:
         yield "the step runs in no graph, and eager Python can take many times --launch-us for each launch"
@@ -219,18 +223,19 @@ def _unobserved_decodes(view: PhaseView) -> list[HeldStep]:
     """The latest at the commonest batch size."""
     if view.phase != "decode" or not view.rank.timeline:
         return []
-    return max(view.rank.timeline.recent_decodes().values(), key=len, default=[])
+    timed = ([step for step in steps if step.device_ns] for steps in view.rank.timeline.recent_decodes().values())
+    return max(timed, key=len, default=[])
 
 
 def _achieved(view: PhaseView, gpu: Gpu | None, traits: EngineTraits) -> Achieved | None:
     sums = view.sums
-    steps, time, entries = view.steps, view.device_ns or sums.wall_ns or view.kernel_ns, view.entries
+    steps, time, entries = view.steps, view.steps_on_device_ns or view.kernel_ns, view.entries
     tokens, requests, context = sums.tokens, sums.requests, sums.context_tokens
     # Observing slows a step, so the median of the others stands for the phase.
     usual = _unobserved_decodes(view)
     if usual and view.rank.timeline and not view.device_ns:
-        step = sorted(usual, key=lambda step: step.wall_ns or 0)[len(usual) // 2]
-        steps, time, entries = 1, step.wall_ns or 0, view.rank.timeline.one_step(step.stored)[1]
+        step = sorted(usual, key=lambda step: step.device_ns or 0)[len(usual) // 2]
+        steps, time, entries = 1, step.device_ns or 0, view.rank.timeline.one_step(step.stored)[1]
         tokens, requests, context = step.batch.tokens, step.batch.requests, step.batch.context_tokens
     if not time or view.rank.worker.emulated:
         return None

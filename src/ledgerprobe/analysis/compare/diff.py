@@ -197,7 +197,7 @@ def _diff_rank(before: Ledger, after: Ledger, compared: _ComparedSteps, batch: i
     on_device = next((step.time for step in compared.steps if step.shape.phase != "prefill"), None)
     time = on_device or compare_step_time(before, after, batch)
     if _emulated_sides(before, after):
-        time = None  # the host's alone
+        time = None
     comparable = all(kernels) and before.launch_unit == after.launch_unit and all(summaries) == any(summaries)
     changes = _kernel_changes(*kernels) if comparable else ()
     shows_fusion = not any(summaries) and (comparable or (all(kernels) and not both_ran))
@@ -255,6 +255,11 @@ def _unused_sizes(diff: RankDiff, batch: int | None, context: int | None) -> Ite
     for shape in shapes:
         if context and shape.context != context:
             yield f"--context {context} was not used in {shape.phase}: a recording or layer list has only its own"
+
+
+def _sides_without_device_time(before: Ledger, after: Ledger) -> list[str]:
+    decodes = {"A": before.phases.get("decode"), "B": after.phases.get("decode")}
+    return [side for side, sums in decodes.items() if sums and sums.wall_ns and sums.device_ns is None]
 
 
 def _emulated_sides(before: Ledger, after: Ledger) -> list[str]:
@@ -323,6 +328,8 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
         return
     if not both_ran:
         yield "step time: a plan has none"
+    elif diff.time is None and (sides := _sides_without_device_time(diff.before, diff.after)):
+        yield f"step time: the device's is unknown in {' and '.join(sides)}, and the host's says nothing of it"
     elif diff.time is None:
         yield f"step time: the runs share no batch size and context with {FEWEST_STEPS} unobserved decode steps each"
     if not any(step.times for step in diff.steps):

@@ -73,7 +73,7 @@ def _bytes_failures(rank: RankDiff, most_percent: float) -> Iterator[str]:
 
 
 def _time_failures(rank: RankDiff, most_percent: float) -> Iterator[str]:
-    if rank.time is None or rank.time.noise_percent is None:
+    if rank.time is None or (rank.time.noise_percent is None and rank.time.basis == "measured"):
         yield "time could not be compared"
-    elif rank.time.percent > max(most_percent, rank.time.noise_percent):
+    elif rank.time.percent > max(most_percent, rank.time.noise_percent or 0):
         yield f"decode time grew by {rank.time.percent:.1f}%, over {most_percent:g}%"

@@ -177,6 +177,7 @@ def _time_fields(change: TimeChange) -> dict[str, Any]:
         "batch": change.batch,
         "a": results.Timing(**change.before._asdict()),
         "b": results.Timing(**change.after._asdict()),
+        "basis": change.basis,
         "percent": change.percent,
         "noise_percent": change.noise_percent,
     }

@@ -51,9 +51,15 @@ class PhaseView:
         return (self.sums.busy_ns and self.sums.wall_ns) or 0
 
     @property
+    def steps_on_device_ns(self) -> float:
+        """The same, or failing that with the observed steps', which are slower. On a CPU it is the host's time."""
+        sums = self.sums
+        return self.device_ns or (sums.device_ns or 0) * self.steps / (sums.device_steps or self.steps)
+
+    @property
     def step_ns(self) -> float:
         """The whole of which a saving is a share; 0 where no launch and no gap was timed."""
-        return max(self.device_ns or (self.kernel_ns and self.sums.wall_ns) or 0, self.kernel_ns)
+        return max(self.device_ns or (self.kernel_ns and self.steps_on_device_ns), self.kernel_ns)
 
     @property
     def mostly_in_graphs(self) -> bool | None:

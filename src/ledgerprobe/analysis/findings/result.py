@@ -13,6 +13,8 @@ from ledgerprobe.ledger.figures import BYTE_COLUMNS
 from ledgerprobe.ledger.ledger import Ledger
 from ledgerprobe.store.records.step import Phase
 
+_TIMES: dict[str, None] = dict.fromkeys(("wall_ns", "observed_ns", "device_ns"))
+
 
 class Adviser:
     """Works out advice once for all the ranks on which it must come out the same."""
@@ -23,15 +25,15 @@ class Adviser:
     def advice_on(self, rank: Ledger, phase: Phase) -> results.AdviceResult:
         sums, details = rank.phases[phase], rank.details[phase]
         device_times = details.device_times, details.missing_share, details.queued_idle_ns
-        less_host_times = tuple(replace(own, wall_ns=None, observed_ns=None) for own in rank.phases.values())
-        key = id(rank.entries), outline(rank), phase, device_times, less_host_times
+        less_times = tuple(replace(own, **_TIMES) for own in rank.phases.values())
+        key = id(rank.entries), outline(rank), phase, device_times, less_times
         if key in self._known:
-            wall_ns, advice = self._known[key]
-            # The steps' wall time differs from rank to rank, but it counts only where the device was timed too.
-            if wall_ns == sums.wall_ns or not (advice.is_timed or sums.busy_ns):
+            device_ns, advice = self._known[key]
+            # The steps' time differs from rank to rank, but it counts only where kernels or gaps were timed too.
+            if device_ns == sums.device_ns or not (advice.is_timed or sums.busy_ns):
                 return advice.for_rank(rank.rank)
         advice = advice_result(PhaseView(rank, phase))
-        self._known[key] = sums.wall_ns, advice
+        self._known[key] = sums.device_ns, advice
         return advice
 
 

@@ -55,7 +55,7 @@ def rank_of(rank: Ledger, attributed: Attributed | None) -> results.Rank:
         overlapped_scheduling=overlaps_scheduling(rank),
         graphs_captured=None if rank.graphs is None else len(rank.graphs),
         capture_ns=startup.capture_ns if startup else None,
-        timed_steps=None if rank.timed_steps is None else len(rank.timed_steps),
+        timed_steps=rank.timed_steps,
         overhead=results.Overhead(**asdict(rank.overhead)) if rank.overhead else None,
     )
 

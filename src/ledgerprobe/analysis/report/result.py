@@ -68,7 +68,7 @@ def page_result(report: Report) -> results.PageResult:
     ledgers = {rank.rank: rank for rank in report.ranks}
     adviser, ranks = Adviser(), []
     for result in by_kernel.ranks:
-        rank, phases = ledgers[result.rank.rank], []
+        rank, phases, is_cpu = ledgers[result.rank.rank], [], result.rank.device == "cpu"
         for phase in report.phases_of(rank):
             view, entries = PhaseView(rank, phase), _in_phase(report.entries[rank.rank], phase)
             advice = result.advice
@@ -79,8 +79,8 @@ def page_result(report: Report) -> results.PageResult:
                     by_layer=group_rows(entries, "layer"),
                     advice=advice,
                     knows_bytes=knows_bytes(entries),
-                    time_ns=view.device_ns or view.sums.wall_ns or view.kernel_ns,
-                    clock="host" if view.sums.wall_ns and not view.device_ns else "device",
+                    time_ns=view.steps_on_device_ns or view.sums.wall_ns or view.kernel_ns,
+                    clock="host" if view.sums.wall_ns and (is_cpu or not view.steps_on_device_ns) else "device",
                 )
             )
         steps = steps_of_rank(report, rank)

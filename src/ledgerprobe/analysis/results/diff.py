@@ -83,6 +83,10 @@ class TimeChange(Struct, kw_only=True):
     b: Timing
     percent: float
     noise_percent: float | None
+    basis: Annotated[
+        Literal["measured", "sampled"],
+        about("Sampled where a run has only the mean of some steps, which then stands for the median."),
+    ]
 
 
 class RowTime(TimeChange):

@@ -113,5 +113,5 @@ class Rank(Worker, kw_only=True):
     overlapped_scheduling: bool | None
     graphs_captured: int | None
     capture_ns: int | None
-    timed_steps: Annotated[int | None, about("Those that --kernel-timing timed, of which the last 16 are kept.")]
+    timed_steps: Annotated[int | None, about("Those that --kernel-timing timed.")]
     overhead: Overhead | None

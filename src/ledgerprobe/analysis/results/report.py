@@ -17,7 +17,18 @@ from ledgerprobe.ledger.compile_cache import State
 from ledgerprobe.ledger.figures import Figures
 from ledgerprobe.store.records.step import Phase
 
-_SKEWED = ("steps", "tokens", "kernels", "bytes", "collective_bytes", "flops", "work_ns", "collective_ns", "wall_ns")
+_SKEWED = (
+    "steps",
+    "tokens",
+    "kernels",
+    "bytes",
+    "collective_bytes",
+    "flops",
+    "work_ns",
+    "collective_ns",
+    "wall_ns",
+    "device_ns",
+)
 
 
 class ReportRow(FigureFields):
@@ -29,7 +40,7 @@ class ReportRow(FigureFields):
 
 
 class DeviceTime(Struct):
-    """Measured with CUDA events on a sample of steps. `idle_ns` is over `gaps` of them."""
+    """Measured with CUDA events, on the steps that were not observed. `idle_ns` is over `gaps` of them."""
 
     steps: int
     host_ns: int

@@ -23,13 +23,14 @@ class TimeAxis(Struct):
 
 
 class Percentiles(Struct):
-    """Of the step times that wall_ns sums."""
+    """Of single steps' times."""
 
     p50: int
     p90: int
     p99: int
     max: int
     steps: Annotated[int, about("How many they are of.")]
+    clock: Annotated[Clock, about("The device's, unless the run has no such time for each step.")]
 
 
 class StepSums(Struct, kw_only=True):
@@ -47,6 +48,12 @@ class StepSums(Struct, kw_only=True):
         int | None,
         about("The part of `wall_ns` that is the observed steps', which are slower. Those steps are the sample."),
     ]
+    device_steps: Annotated[int | None, about("The steps whose time on the device is known.")]
+    device_ns: Annotated[int | None, about("Measured, over those steps. A CPU is its own device.")]
+
+    @property
+    def mean_device_ns(self) -> float | None:
+        return self.device_ns / self.device_steps if self.device_ns is not None and self.device_steps else None
 
     def divisor(self, per: Per) -> int | None:
         """Returns None where a recording does not say how many steps or tokens there were."""
@@ -70,7 +77,7 @@ class SlowCause(Struct):
 class Step(Struct):
     rank: int
     start_ns: Annotated[int, about("From the run's start.")]
-    wall_ns: int | None
+    wall_ns: Annotated[int | None, about("On the host in a live run, on the device in a recording.")]
     phase: Phase
     tokens: int | None
     requests: int | None
@@ -85,6 +92,14 @@ class Step(Struct):
         ),
     ]
     causes: Annotated[list[SlowCause], about("What a slow step had that the usual one has not.")]
+    device_ns: Annotated[int | None, about("From the device's reaching the step until it finished it.")]
+    delay_ns: Annotated[int | None, about("From `start_ns` until the device reached it, in a live run.")]
+
+    def extent(self, clock: Clock) -> tuple[int, int | None]:
+        """Its start and length by that clock."""
+        if clock == "host":
+            return self.start_ns, self.wall_ns
+        return self.start_ns + (self.delay_ns or 0), self.device_ns
 
 
 class RankStepsResult(Struct):

@@ -19,7 +19,8 @@ class RankActivity(Struct):
     steps_per_second: float | None
     tokens_per_second: float | None
     batch: float | None
-    step_ns: float | None
+    step_ns: float | None  # It is on the device, as is any rate of bytes.
+    host_ns: float | None
 
 
 class TopResult(Struct):

@@ -27,7 +27,7 @@ def clock_of(rank: Ledger) -> results.Clock:
 
 def spread_of(rank: Ledger, phase: Phase) -> results.Percentiles | None:
     spread = step_percentiles(rank, phase)
-    return results.Percentiles(**spread._asdict()) if spread else None
+    return results.Percentiles(**spread._asdict(), clock=clock_of(rank)) if spread else None
 
 
 def timed_phase(rank: Ledger, phase: Phase) -> results.TimedPhase:
@@ -86,4 +86,6 @@ def _step(own: RankSteps, step: HeldStep, kernels: int | None) -> results.Step:
         in_graphs=step.in_graphs,
         observed=step.was_observed,
         causes=[results.SlowCause(cause.kind, cause.detail) for cause in own.causes(step)],
+        device_ns=step.device_ns,
+        delay_ns=step.delay_ns,
     )

@@ -41,7 +41,6 @@ def _by_interest(own: RankSteps, steps: list[HeldStep], slowest: list[int]) -> I
     for at in map(places.__getitem__, slowest):
         # A counter keeps its value until the next sample, so the step after an unusual one brings it back down.
         yield from range(at, min(at + 2, len(steps)))
-    timed = set(own.rank.timed_steps or ())
-    yield from (at for at, step in enumerate(steps) if step.start_ns in timed)
+    yield from (at for at, step in enumerate(steps) if step.start_ns in own.rank.timed_starts)
     for power in reversed(range(len(steps).bit_length())):
         yield from range(0, len(steps), 2**power)

@@ -20,7 +20,11 @@ def time_slices(rank: Ledger, offset_ns: int) -> list[TimeSlice]:
         if part := rank.timeline.between(since_ns, until_ns):
             phases = part.phases.values()
             steps = sum(sums.steps or 0 for sums in phases)
-            mean_ns = _mean(sum_if_known(sums.wall_ns for sums in phases), steps)
+            if rank.timeline.clock == "device":
+                timed = sum(sums.device_steps or 0 for sums in phases)
+                mean_ns = _mean(sum_if_known(sums.device_ns for sums in phases), timed)
+            else:
+                mean_ns = _mean(sum_if_known(sums.wall_ns for sums in phases), steps)
             requests = _mean(sum_if_known(sums.requests for sums in phases), steps)
             start_ns, end_ns = offset_ns + part.start_ns, offset_ns + part.end_ns
             slices.append(TimeSlice(start_ns, end_ns, steps, mean_ns, part.slowest_ns, requests, part.figures))
@@ -28,4 +32,4 @@ def time_slices(rank: Ledger, offset_ns: int) -> list[TimeSlice]:
 
 
 def _mean(whole: int | None, steps: int) -> float | None:
-    return None if whole is None else whole / steps
+    return None if whole is None or not steps else whole / steps

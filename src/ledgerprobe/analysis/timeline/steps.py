@@ -32,6 +32,7 @@ class RankSteps:
         self._all = rank.timeline.held_steps() if rank.timeline else []
         self.steps = [step for step in self._all if step.batch.phase in phases]
         self.phases = phases
+        self._on_host = rank.timeline is not None and rank.timeline.clock == "host"
 
     @property
     def steps_run(self) -> int:
@@ -43,9 +44,13 @@ class RankSteps:
         times = sum((details.step_times for details in self.rank.details.values()), Counter[int]())
         return percentile(times, 0.5) if times else None
 
+    def time_of(self, step: HeldStep) -> int:
+        """By the rank's clock, and 0 if that is unknown."""
+        return (step.wall_ns if self._on_host else step.device_ns) or 0
+
     def slowest(self) -> list[HeldStep]:
         """Each phase's slowest is among them."""
-        timed = sorted((step for step in self.steps if step.wall_ns), key=lambda step: -(step.wall_ns or 0))
+        timed = sorted(filter(self.time_of, self.steps), key=self.time_of, reverse=True)
         of_phases = {step.batch.phase: step for step in reversed(timed)}
         return [step for at, step in enumerate(timed) if at < SLOWEST_KEPT or step is of_phases[step.batch.phase]]
 
@@ -56,7 +61,7 @@ class RankSteps:
         return self.rank.timeline.one_step(step.stored)[1] if self.rank.timeline else []
 
     def is_slow(self, step: HeldStep) -> bool:
-        return bool(step.wall_ns and self.median_ns and step.wall_ns >= SLOW * self.median_ns)
+        return bool(self.median_ns and self.time_of(step) >= SLOW * self.median_ns)
 
     def causes(self, step: HeldStep) -> list[Cause]:
         """What a slow step had that the usual one has not. These go with its time, and do not prove its cause."""

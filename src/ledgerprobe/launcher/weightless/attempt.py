@@ -13,7 +13,17 @@ from ledgerprobe.launcher.weightless.start import ENGINE_LOG
 from ledgerprobe.store.directory import MANIFEST, STREAM_PATTERN, create_run, owner_only
 
 _UNFINISHED = ".unfinished"
-_OURS = (_UNFINISHED, MANIFEST, ENGINE_LOG, STREAM_PATTERN, "steps-*.jsonl", "*intervals-*.jsonl", "stopped-*")
+_OF_TIMING = ("*window-*.json", "trace-*.json", "*timed-*.jsonl")
+_OURS = (
+    _UNFINISHED,
+    MANIFEST,
+    ENGINE_LOG,
+    STREAM_PATTERN,
+    "steps-*.jsonl",
+    "*intervals-*.jsonl",
+    "stopped-*",
+    *_OF_TIMING,
+)
 
 
 @contextmanager

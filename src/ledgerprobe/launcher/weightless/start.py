@@ -22,6 +22,8 @@ from ledgerprobe.model.first_layers import FirstLayers
 from ledgerprobe.model.quantisation import BESIDE
 from ledgerprobe.model.settings import ConfigJson
 from ledgerprobe.probe import settings
+from ledgerprobe.sources.timing.summing import WindowSumming
+from ledgerprobe.sources.timing.windows import read_windows
 from ledgerprobe.store.reader import Run
 
 ENGINE_LOG = "engine.log"
@@ -50,12 +52,15 @@ class WeightlessStart(NamedTuple):
         """Returns once the engine has served the whole workload into the run at `directory`."""
         engine, log, run = self.engine, directory / ENGINE_LOG, Run([directory])
         command = [engine.python, "-m", engine.script.module, *self.arguments]
+        summing = WindowSumming(directory)
         with logged_command(command, self._environment(directory, emulation), log) as process:
             while process.returncode is None:
                 show(_stage_of(run))
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_POLL_SECONDS)
+                summing.sum_all()
                 deque(run.new_steps(), maxlen=0)
+        read_windows(run)
         has_served = any(rank.step_count for rank in run.ranks)
         if process.returncode:
             cause = cause_of_failure(log.read_text(errors="replace"), process.returncode, engine.script.echoed_errors)
@@ -69,11 +74,12 @@ class WeightlessStart(NamedTuple):
     def _environment(self, directory: Path, emulation: Emulation) -> dict[str, str]:
         model = _model_folder(self.layers.config, emulation.caches / "models")
         # Nobody waits for these answers, and an engine may change kernels at any size.
-        environment = emulation.applied_to(probed_environment(directory, "every-step", max_overhead=100))
+        environment = emulation.applied_to(probed_environment(directory, settings.EVERY_STEP, max_overhead=100))
         return {
             "GLOO_SOCKET_IFNAME": "lo",
             **environment,
             **EmulatedWorkload(str(model), self.tensor_parallel, self.top_p).as_environment(),
+            settings.KERNEL_TIMING: settings.EVERY_STEP,  # which gives the device's own counts and names
             settings.EMULATED_MODEL: json.dumps({"model": self.model_name, "stand_ins": self.layers.stand_ins}),
             # Engines build kernels with their environment's own ninja.
             "PATH": os.pathsep.join((os.path.dirname(self.engine.python), *os.get_exec_path())),

@@ -1,4 +1,4 @@
-"""Times every launch of one step now and then: on a GPU in a timing trace of torch.profiler, on a CPU by the clock."""
+"""Times every launch of one step now and then: on a GPU in a window of torch.profiler, on a CPU by the clock."""
 
 import os
 import random
@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
+from ledgerprobe.probe import settings
 from ledgerprobe.store.directory import trace_path
 from ledgerprobe.store.records.step import Step
-from ledgerprobe.store.records.timing import MARK, LaunchTime, TimedStep
+from ledgerprobe.store.records.timing import MARK, TimedRun, Window
 
-SHARE = 0.01  # of elapsed time
-_FREE_NS = 5 * 10**9  # so that a short run has timing traces too; the first also starts CUPTI
+SHARE = 0.01  # of serving time
+_ALLOWANCE_NS = 5 * 10**9  # so that a short run has windows too; the first also starts CUPTI
 _FIRST_INTERVAL_NS = 20_000_000
 _MEAN_INTERVAL_NS = 30 * 10**9
+_LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
 _INJECTED = {
     "NSYS_PROFILING_SESSION_ID": "Nsight Systems",
     "NV_COMPUTE_PROFILER_PERFWORKS_DIR": "Nsight Compute",
@@ -48,58 +50,114 @@ class _Marker:
         return begun[0]
 
 
-class KernelTiming:
-    def __init__(self, stream: Path, uses_profiler: bool, warn: Callable[[str], None]) -> None:
+class WindowLimit:
+    """Says when the next window is due. All of one counts as its cost, the step inside it too."""
+
+    def __init__(self, ranks: int, serving_ns: Callable[[], int]) -> None:
         self.due_ns = 0.0
+        self._share = SHARE / max(ranks, 1)  # Ranks wait for each other, so each one's window holds up all.
+        self._serving_ns = serving_ns
+        self._credited_ns = 0  # of the serving time
+        self._left_ns = float(_ALLOWANCE_NS)
+        self._interval_ns = _FIRST_INTERVAL_NS
+        self._random = random.Random()
+
+    def allows(self, now_ns: int) -> bool:
+        serving_ns = self._serving_ns()
+        earned_ns, self._credited_ns = (serving_ns - self._credited_ns) * self._share, serving_ns
+        self._left_ns = min(self._left_ns + earned_ns, _ALLOWANCE_NS)
+        if self._left_ns <= 0:
+            self.put_off(now_ns)
+        return self._left_ns > 0
+
+    def charge(self, cost_ns: int, now_ns: int) -> None:
+        self._left_ns -= cost_ns
+        self.put_off(now_ns)
+
+    def put_off(self, now_ns: int) -> None:
+        # A fixed period could fall in step with the workload.
+        self.due_ns = now_ns + max(self._interval_ns, -self._left_ns / self._share) * self._random.uniform(1, 1.5)
+        self._interval_ns = min(2 * self._interval_ns, _MEAN_INTERVAL_NS)
+
+
+class KernelTiming:
+    """With `limit` None it times every step, and what the engine launches until the next."""
+
+    def __init__(
+        self, stream: Path, device: torch.device, limit: WindowLimit | None, warn: Callable[[str], None]
+    ) -> None:
         self.is_open = False
+        self.limit = limit
         self.meter: _Marker | None = None
+        self.step: Step | None = None  # of the open window, once it has ended
         self.held_by: str | None = None  # a profiler that the engine may start at any step
         self._stream = stream
-        self._uses_profiler = uses_profiler
+        self._device = device
+        self._uses_profiler = device.type != "cpu"
         self._warn = warn
         self._warned = False
-        self._random = random.Random()
-        self._interval_ns = _FIRST_INTERVAL_NS
-        self._free_ns = _FREE_NS
-        self._traces = self._opened_ns = 0
+        self._windows = self._opened_ns = 0
         self._profiler: Any = None
-        self._readings: dict[int, list[Any]] = {}
+        self._runs: list[TimedRun] = []
+        self._is_whole = True
+
+    @property
+    def due_ns(self) -> float:
+        return self.limit.due_ns if self.limit else 0
 
     def open(self) -> None:
-        self._opened_ns, self._readings = perf_counter_ns(), {}
+        self._opened_ns, self._runs, self._is_whole, self.step = perf_counter_ns(), [], True, None
+        if self.limit and not self.limit.allows(self._opened_ns):
+            return
         if self._uses_profiler:
             if holder := self.held_by or other_profiler():
                 if not self._warned:
                     self._warn(f"--kernel-timing stands back for {holder}, as CUPTI serves one profiler at a time")
-                self._warned, self.due_ns = True, self._opened_ns + _MEAN_INTERVAL_NS
+                self._warned = True
+                if self.limit:
+                    self.limit.put_off(self._opened_ns)
                 return
-            self._profiler = torch.profiler.profile(activities=torch.profiler.supported_activities())
-            self._profiler.start()
-            self.meter = _Marker()
+            self._profiler, self.meter = self._started_profiler(), _Marker()
         self.is_open = True
 
-    def note(self, observation: int, readings: list[Any]) -> None:
-        self._readings[observation] = readings
+    def note(self, run: TimedRun | None) -> None:
+        if run:
+            self._runs.append(run)
+        else:
+            self.disturb()
 
-    def close(self, step: Step | None) -> TimedStep | None:
-        """`step` is None if the engine did not finish it."""
+    def disturb(self) -> None:
+        """The window holds work that is not the step's, such as a compiler's trials, or lacks some that is."""
+        self._is_whole = False
+
+    def close(self) -> Window | None:
         profiler, self._profiler, self.meter, self.is_open = self._profiler, None, None, False
-        timed = None
+        window = None
         if profiler:
-            profiler.stop()
-        if step and self._readings and profiler:
-            self._traces += 1
-            path = trace_path(self._stream, self._traces)
-            profiler.export_chrome_trace(str(path))
-            path.chmod(0o600)
-            timed = TimedStep(step, {}, path.name, self._readings)
-        elif step and self._readings:
-            timed = TimedStep(step, {at: [LaunchTime(ns) for ns in times] for at, times in self._readings.items()})
+            with torch.cuda.device(self._device if self._device.type == "cuda" else -1):  # It waits for that one.
+                profiler.__exit__(None, None, None)
+        if self.step and self._runs:
+            self._windows += 1
+            trace = trace_path(self._stream, self._windows) if profiler else None
+            if trace:
+                profiler.export_chrome_trace(str(trace))
+                trace.chmod(0o600)
+            has_times = not self._uses_profiler or settings.times_are_kept()
+            name = trace.name if trace else None
+            window = Window(self._windows, self.step, self._runs, name, self._is_whole, has_times)
+        del profiler  # Freeing its events is part of the cost.
+        if self.limit:
+            self.limit.charge(perf_counter_ns() - self._opened_ns, perf_counter_ns())
+        return window
 
-        now_ns = perf_counter_ns()
-        self._free_ns -= (cost_ns := now_ns - self._opened_ns)
-        earned_back_ns = cost_ns / SHARE if self._free_ns < 0 else 0
-        # A fixed period could fall in step with the workload.
-        self.due_ns = now_ns + max(self._interval_ns, earned_back_ns) * self._random.uniform(1, 1.5)
-        self._interval_ns = min(2 * self._interval_ns, _MEAN_INTERVAL_NS)
-        return timed
+    def _started_profiler(self) -> Any:
+        """Kineto would print two lines for each window. It reads its level once, when it is first used."""
+        silences = not self._windows and _LOG_LEVEL not in os.environ
+        if silences:
+            os.environ[_LOG_LEVEL] = _SILENT
+        try:
+            on_gpu = "cuda" if self._device.type == "cuda" else None
+            return torch.autograd.profiler.profile(use_device=on_gpu, use_kineto=True).__enter__()
+        finally:
+            if silences:
+                del os.environ[_LOG_LEVEL]

@@ -1,79 +1,93 @@
-"""Times some steps on the device with CUDA events, which it reads once they are done and never waits for."""
+"""Times every step on the device, between two CUDA events.
 
-import random
+The engine's thread only records them, and never waits. The writer's thread reads them once the device has passed them.
+"""
+
+import time
 from collections import deque
-from time import perf_counter_ns
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from ledgerprobe.store.records.step import Phase
-from ledgerprobe.store.records.timing import StepTimes
+from ledgerprobe.probe.cuda.device_clock import DeviceClock, between, new_event
+from ledgerprobe.store.records.step import DeviceSpan, Step
 
-_FIRST_INTERVAL_NS = 10_000_000
-_MEAN_INTERVAL_NS = 500_000_000
-_MOST_PENDING = 8
-
-
-class _Sample(NamedTuple):
-    phase: Phase
-    host_ns: int
-    previous_end: Any
-    asked: Any  # on an idle stream, so it marks when the host began the step
-    start: Any
-    end: Any
+_MOST_UNREAD = 16_384  # steps; it bounds the events while a disk hangs
+_LONGEST_HELD_NS = 30 * 10**9  # A device that hangs must not keep the last steps out of the run.
+_WAIT_AT_CLOSE_SECONDS = 1.0
+_Pair = tuple[Any, Any]
 
 
 class StepTimer:
-    """A sample takes two steps: the end of one, then the start and end of the next."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.due_ns = 0.0
-        self.sums: dict[Phase, StepTimes] = {}
+    def __init__(self, device: torch.device, origin_ns: int, is_capturing: Callable[[], bool]) -> None:
         self.stream: Any = None  # on which the model runs, if that is not the current one
-        self._device = device
-        self._idle_stream: Any = None
-        self._interval_ns = _FIRST_INTERVAL_NS
-        self._random = random.Random()
-        self._pending: deque[_Sample] = deque()
-        self._events: list[Any] = []  # of the sample under way
+        self._index = torch.cuda.current_device() if device.index is None else device.index
+        self._origin_ns = origin_ns
+        self._is_capturing = is_capturing
+        self._open: _Pair | None = None
+        self._spare: deque[_Pair] = deque()  # Making an event costs more than recording it.
+        self._unread: dict[int, _Pair] = {}  # by the step's start
+        # The rest is the reading thread's.
+        self._clock = DeviceClock(self._index)
+        self._held: deque[Step] = deque()
+        self._previous: _Pair | None = None  # of the step before, if the gap after it is the engine's own
+        self._has_failed = False
 
     def begin_step(self) -> None:
-        if len(self._events) == 1:
-            self._idle_stream = self._idle_stream or torch.cuda.Stream(self._device)
-            self._events += (self._record(self._idle_stream), self._record())
-        else:
-            self._events = []
+        self._open = None
+        if len(self._unread) < _MOST_UNREAD and not (self._has_failed or self._is_capturing()):
+            self._open = self._spare.pop() if self._spare else (new_event(self._index), new_event(self._index))
+            self._open[0].record(self.stream or torch.accelerator.current_stream(self._index))
 
-    def end_step(self, phase: Phase, host_ns: int, was_observed: bool) -> None:
-        events, self._events = self._events, []
-        now_ns = perf_counter_ns()
-        if was_observed or now_ns < self.due_ns:
-            return
-        if len(events) == 3:
-            self._pending.append(_Sample(phase, host_ns, events[0], events[1], events[2], self._record()))
-            # A fixed period could fall in step with the workload.
-            self.due_ns = now_ns + self._interval_ns * self._random.uniform(0.5, 1.5)
-            self._interval_ns = min(2 * self._interval_ns, _MEAN_INTERVAL_NS)
-        else:
-            self.read_finished()
-            self._events = [self._record()] if len(self._pending) < _MOST_PENDING else []
+    def end_step(self, start_ns: int) -> None:
+        pair, self._open = self._open, None
+        if pair and not self._is_capturing():
+            pair[1].record(self.stream or torch.accelerator.current_stream(self._index))
+            self._unread[start_ns] = pair
 
-    def read_finished(self) -> None:
-        while self._pending and self._pending[0].end.query() and self._pending[0].asked.query():
-            phase, host_ns, previous_end, asked, start, end = self._pending.popleft()
-            # Before a prefill the engine may have had no request, which is not idleness of its making.
-            has_gap = phase in ("decode", "mixed")
-            hidden_ns = min(_between(asked, start), host_ns)
-            own = (1, host_ns, _between(start, end), hidden_ns, has_gap, has_gap * _between(previous_end, start))
-            before = self.sums.get(phase, StepTimes(phase))
-            self.sums[phase] = StepTimes(phase, *(a + b for a, b in zip(before[1:], own, strict=True)))
+    def finished(self, steps: list[Step], is_last: bool) -> list[Step]:
+        """The steps that the device has finished, with their times. The others wait for a later call."""
+        self._held += steps
+        done: list[Step] = []
+        if self._held and not self._has_failed:
+            try:
+                with self._clock.reading():
+                    self._read(done, time.monotonic() + _WAIT_AT_CLOSE_SECONDS * is_last)
+            except RuntimeError:  # CUDA has failed or been shut down, which is the engine's to report.
+                self._has_failed = True
+        overdue_ns = time.perf_counter_ns() - self._origin_ns - _LONGEST_HELD_NS
+        while self._held and (is_last or self._has_failed or self._held[0].start_ns < overdue_ns):
+            done.append(self._held.popleft())
+            self._unread.pop(done[-1].start_ns, None)
+            self._previous = None
+        return done
 
-    def _record(self, stream: Any = None) -> Any:
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(stream or self.stream or torch.cuda.current_stream(self._device))
-        return event
+    def _read(self, done: list[Step], deadline: float) -> None:
+        held = self._held
+        while held and not self._is_capturing():
+            pair = self._unread.get(held[0].start_ns)
+            if pair and not (pair[1].query() and pair[0].query()):
+                if time.monotonic() >= deadline:
+                    return
+                time.sleep(0.001)
+                continue
+            step = held[0]._replace(device=self._span_of(held[0], pair)) if pair else held[0]
+            self._unread.pop(held.popleft().start_ns, None)
+            done.append(step)
+            if self._previous:
+                self._spare.append(self._previous)
+            self._previous = pair
+            if pair and step.watched:
+                self._spare.append(pair)
+                self._previous = None
 
-
-def _between(earlier: Any, later: Any) -> int:
-    return max(int(earlier.elapsed_time(later) * 1e6), 0)
+    def _span_of(self, step: Step, pair: _Pair) -> DeviceSpan:
+        # Before a prefill the engine may have had no request, which is not idleness of its making.
+        previous = self._previous if step.phase in ("decode", "mixed") else None
+        reached_ns = self._clock.host_ns_of(pair[0])
+        return DeviceSpan(
+            max(between(*pair), 0),
+            max(between(previous[1], pair[0]), 0) if previous else None,
+            None if reached_ns is None else max(reached_ns - self._origin_ns - step.start_ns, 0),
+        )

@@ -1,26 +1,33 @@
-"""What happens around some steps only: a re-check, CUDA events, kernel timing and NVTX ranges."""
+"""What happens around some steps only: a re-check, kernel timing and NVTX ranges."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from time import perf_counter_ns
 
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
 from ledgerprobe.probe.cuda.nvtx_ranges import Ranges
-from ledgerprobe.probe.cuda.step_timer import StepTimer
+from ledgerprobe.probe.steps.observation_limit import ObservationLimit
 from ledgerprobe.probe.steps.schedule import RecheckTimer
 from ledgerprobe.store.records.step import Phase, Step
-from ledgerprobe.store.records.timing import TimedStep
+from ledgerprobe.store.records.timing import Window
 
 
 class Instruments:
     """A step that begins before `due_ns` need not call them."""
 
-    def __init__(self, recheck: RecheckTimer, timer: StepTimer | None, timing: KernelTiming | None) -> None:
+    def __init__(
+        self,
+        recheck: RecheckTimer,
+        timing: KernelTiming | None,
+        limit: ObservationLimit,
+        add_window: Callable[[Window], None],
+    ) -> None:
         self.due_ns = 0.0
-        self.kernel_timing_ns = 0
-        self.timer = timer
+        self.windows_ns = 0  # to open and close them
         self.timing = timing
         self.ranges: Ranges | None = None
         self._recheck = recheck
+        self._limit = limit
+        self._add_window = add_window
 
     def begin_step(
         self, phase: Phase, sizes: tuple[int, ...], follows_its_like: bool
@@ -29,33 +36,41 @@ class Instruments:
         now_ns, timing = perf_counter_ns(), self.timing
         if rechecks := now_ns >= self._recheck.due_ns:
             self._recheck.restart(now_ns)
-        if timing and now_ns >= timing.due_ns and follows_its_like:  # a path's first run is slower than its later ones
-            timing.open()
-            self.kernel_timing_ns += perf_counter_ns() - now_ns
-        if self.timer:
-            self.timer.begin_step()
+        if timing and timing.step:
+            self.close_window()
+        # A path's first run is slower than its later ones. A prompt seldom follows another, and is timed all the same.
+        if timing and now_ns >= timing.due_ns and (follows_its_like or phase != "decode" or not timing.limit):
+            self.open_window()
         if self.ranges:
             self.ranges.begin_step(phase, *sizes)
         return rechecks, timing if timing and timing.is_open else None
 
-    def end_step(self, step: Step | None, was_observed: bool, is_capturing: bool) -> TimedStep | None:
+    def end_step(self, step: Step | None) -> None:
         """`step` is None if the engine did not finish it."""
-        timed = None
-        if self.timer and step and not is_capturing:
-            self.timer.end_step(step.phase, step.wall_ns, was_observed)
         if self.ranges:
             self.ranges.end_step()
         if self.timing and self.timing.is_open:
-            started_ns = perf_counter_ns()
-            timed = self.timing.close(step)
-            self.kernel_timing_ns += perf_counter_ns() - started_ns
-        timers = (self._recheck, self.timer, self.timing)
-        self.due_ns = 0 if self.ranges else min(timer.due_ns for timer in timers if timer)
-        return timed
+            self.timing.step = step
+            # Left open, a window would grow for as long as the engine waits for a request.
+            if self.timing.limit or not step:
+                self.close_window()
+        self.due_ns = 0 if self.ranges else min(timer.due_ns for timer in (self._recheck, self.timing) if timer)
 
-    def close(self, may_query: bool) -> None:
-        if self.timer and may_query:
-            with suppress(Exception):  # CUDA may have been shut down
-                self.timer.read_finished()
+    def open_window(self) -> None:
+        if self.timing and not self.timing.is_open:
+            started_ns = perf_counter_ns()
+            self.timing.open()
+            self._limit.is_waived = self.timing.is_open
+            self.windows_ns += perf_counter_ns() - started_ns
+
+    def close_window(self) -> None:
+        if self.timing and self.timing.is_open:
+            started_ns, self._limit.is_waived = perf_counter_ns(), False
+            if window := self.timing.close():
+                self._add_window(window)
+            self.windows_ns += perf_counter_ns() - started_ns
+
+    def close(self) -> None:
+        self.close_window()
         if self.ranges:
             self.ranges.close()

@@ -17,10 +17,11 @@ class ObservationLimit:
         self._share = share
         self._serving_ns = serving_ns
         self._credited_ns = 0  # of the serving time
+        self.is_waived = False  # while a step is timed, which has a limit of its own
         self.restart()
 
     def restart(self) -> None:
-        self.spent_ns = 0
+        self.spent_ns = self.waived_ns = 0
         self.spent_in_hooks_ns = 0  # the rest went by while the engine's own code ran, under the observer
         self.skipped = 0  # passes
         self._for_passes_ns, self._for_sample_ns = float(ALLOWANCE_NS), float(SAMPLE_ALLOWANCE_NS)
@@ -38,8 +39,11 @@ class ObservationLimit:
 
     def charge(self, in_hooks_ns: int, watching_ns: int = 0, is_sample: bool = False) -> None:
         spent_ns = in_hooks_ns + watching_ns
-        self.spent_ns += spent_ns
         self.spent_in_hooks_ns += in_hooks_ns
+        if self.is_waived:
+            self.waived_ns += spent_ns
+            return
+        self.spent_ns += spent_ns
         if is_sample:
             self._for_sample_ns -= spent_ns
         else:

@@ -32,6 +32,7 @@ class Samples:
     ) -> None:
         self.is_open = True  # what comes before the first step counts with it
         self.is_used = False  # a plain model's steps have nothing but passes
+        self.timing: KernelTiming | None = None
         self._observer = observer
         self._new_recording = new_recording
         self._paths = paths
@@ -41,16 +42,17 @@ class Samples:
         self._schedules: dict[Phase, SampleSchedule] = defaultdict(lambda: SampleSchedule(limit.least_block))
         self._sample: Sample | None = None
         self._is_written = False
-        self._timing: KernelTiming | None = None
+        self._is_drawn = True  # If not, it is observed only to be timed.
         self._recordings: dict[Segment, CallLog] = {}
         self._watching: tuple[CallLog, int, int] | None = None  # and since when, by the clock and the thread's
 
     def begin_step(self, start_ns: int, phase: Phase, tokens: int, requests: int, timing: KernelTiming | None) -> None:
         stands_for = 1 if self._audits else self._schedules[phase].next_step()
         if stands_for or timing or self.is_open:
-            self.is_open = bool(stands_for or timing) and (self._audits or not self._archive.is_full)
+            self._is_drawn = bool(stands_for) and (self._audits or not self._archive.is_full)
+            self.is_open = self._is_drawn or timing is not None
             self._sample = Sample(start_ns, phase, tokens, requests, max(stands_for, 1), ())
-            self._timing, self._is_written = timing, False
+            self.timing, self._is_written = timing, False
 
     def watch(self, segment: Segment, is_in_step: bool) -> None:
         """Only time inside a step is charged to the limit, as between two the engine may wait for requests."""
@@ -68,7 +70,7 @@ class Samples:
 
     def recording_of(self, segment: Segment) -> CallLog:
         if segment not in self._recordings:
-            self._recordings[segment] = self._new_recording(self._timing.meter if self._timing else None)
+            self._recordings[segment] = self._new_recording(self.timing.meter if self.timing else None)
         return self._recordings[segment]
 
     def stop_watching(self) -> None:
@@ -103,9 +105,11 @@ class Samples:
         recordings, self._recordings = self._recordings, {}
         stored = (self._store(segment, recording, self._sample) for segment, recording in recordings.items())
         observations = tuple(number for number in stored if number is not None)
-        if observations or not self._is_written:
+        if self._is_drawn and (observations or not self._is_written):
             self._archive.store_sample(self._sample._replace(observations=observations))
-        self._timing, self._is_written = None, True
+        self._is_written = True
+        if not (self.timing and self.timing.limit is None):  # The window closes with its step.
+            self.timing, self.is_open = None, self._is_drawn
         if recordings:
             self._limit.charge(perf_counter_ns() - started_ns, is_sample=True)
 
@@ -115,8 +119,8 @@ class Samples:
         assembly = Assembly(recording.notes())
         if not assembly.launches:
             return None
-        sizes = (sample.tokens, sample.requests)
-        number = self._archive.store(assembly, self._paths.sampled(segment), (), sizes, False, False)
-        if self._timing and number is not None and recording.meter is self._timing.meter:
-            self._timing.note(number, [recording.readings[call] for call in assembly.calls])
+        path, sizes = self._paths.sampled(segment), (sample.tokens, sample.requests)
+        number = self._archive.store(assembly, path, (), sizes, False, None if self._is_drawn else "timed sample")
+        if self.timing and recording.meter is self.timing.meter:
+            self.timing.note(self._archive.timed_run(assembly, recording, path, (), number))
         return number

@@ -19,7 +19,7 @@ from ledgerprobe.probe.observe.assembly import Assembly
 from ledgerprobe.probe.observe.call_log import CallLog, Meter
 from ledgerprobe.probe.observe.observer import Observer
 from ledgerprobe.probe.observe.tensors import TensorMap
-from ledgerprobe.probe.steps.archive import Archive
+from ledgerprobe.probe.steps.archive import Archive, Spare
 from ledgerprobe.probe.steps.observation_limit import ObservationLimit, watching_ns
 from ledgerprobe.probe.steps.paths import Paths, PathTraits
 from ledgerprobe.probe.steps.samples import Samples
@@ -165,6 +165,8 @@ class SegmentRuns:
         self._paths.forget(only_graphs)
 
     def disturb(self) -> None:
+        if self._timing and (self._open or self.other_work):
+            self._timing.disturb()
         if self.recording:
             self.recording.disturbed = True
 
@@ -216,6 +218,8 @@ class SegmentRuns:
             self.observer.recording = None
         coverage = self._paths.actual(traits, self._graph_size(traits[0], own_size), graphs)
         size = self._size_for(coverage, own_size)
+        if self._timing and not (recording and coverage):
+            self._timing.disturb()
         if coverage is None or was_skipped:
             self._limit.skipped += 1
             return self._paths.unobserved(coverage.id) if coverage else self._paths.overflow(traits), size, None
@@ -234,9 +238,16 @@ class SegmentRuns:
     def _may_observe(self, coverage: PathCoverage | None) -> bool:
         if self._audits or self.starting_up:
             return True
-        if self._archive.is_full or (coverage is None and self._paths.is_full):
+        if coverage is None and self._paths.is_full:
             return False
-        return self._timing is not None or self._limit.allows_pass()
+        return self._timing is not None or (not self._archive.is_full and self._limit.allows_pass())
+
+    def _spare(self, is_known: bool) -> Spare | None:
+        if self._audits or (self._timing and not self._timing.limit):
+            return None
+        if self._timing:
+            return "timed pass" if is_known or self._archive.is_full else None
+        return "re-check" if is_known else None
 
     def _store(self, recording: CallLog, coverage: PathCoverage, size: SegmentSize, traits: PathTraits) -> int | None:
         started_ns, busy_ns = perf_counter_ns(), thread_time_ns() - recording.thread_ns
@@ -244,19 +255,19 @@ class SegmentRuns:
             raise self.observer.error
         observation = None
         if not recording.disturbed:
-            is_spare = coverage.knows(size) and not (traits[1] is None or self._audits or self._timing)
+            spare = self._spare(coverage.knows(size) and traits[1] is not None)
             if self.observer.is_blind:
                 recording.add_unseen_work()
             assembly = Assembly(recording.notes())
-            observation = self._archive.store(assembly, coverage.id, size, self.sizes[1:], self.starting_up, is_spare)
+            observation = self._archive.store(assembly, coverage.id, size, self.sizes[1:], self.starting_up, spare)
             if assembly.replays:
                 eager = tuple([(each.name, each.module) for each in assembly.launches if each.graph is None])
                 coverage.settled |= not eager  # graphs alone are the same at every size that they serve
                 if eager and traits[0] in MODEL_PASSES:
                     self._paths.share_between_graphs(traits, coverage, hash((assembly.replays, eager)))
             coverage.observed_at(size)
-            if self._timing and observation is not None:
-                self._timing.note(observation, [recording.readings[call] for call in assembly.calls])
+            if self._timing:
+                self._timing.note(self._archive.timed_run(assembly, recording, coverage.id, size, observation))
         watched_ns = watching_ns(started_ns - self._recording_since_ns, recording.engine_ns, busy_ns)
         self._limit.charge(perf_counter_ns() - started_ns, 0 if recording.disturbed else watched_ns)
         return observation

@@ -42,7 +42,7 @@ def report_page(page: PageResult) -> str:
         title=describe_worker(report.ranks[0].rank, []),
         views=views,
         first_view=next((at for at, view in enumerate(views) if view["is_usual"]), 0),
-        skew=skew_table(report.skews),
+        skew=skew_table(report),
         skew_meaning=SKEW_MEANING,
         window=window_words(report.time),
         notes={"Warnings": once_for_all_ranks(report.warnings)},

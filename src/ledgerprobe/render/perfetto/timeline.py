@@ -80,26 +80,28 @@ class _RankTracks:
             )
 
     def _write_step(self, traced: TracedStep, figures: Figures | None) -> None:
-        step, start_ns = traced.step, traced.step.start_ns
+        step, clock = traced.step, self._rank.clock
+        start_ns, length_ns = step.extent(clock)
         name = f"{'fragment' if traced.is_fragment else 'step'} {step.phase}"
         arguments = {
-            "time_basis": "measured" if step.wall_ns else "not_measured",
+            "time_basis": "measured" if length_ns else "not_measured",
+            "host_ns": step.wall_ns if clock == "device" and self._rank.worker.source is None else None,
             **{size: getattr(step, size) for size in (*_SIZES, "context_tokens")},
             "in_graphs": step.in_graphs,
             "why_slow": "; ".join(cause.detail for cause in step.causes) or None,
         }
         if figures:
             arguments |= {"of_layer": self._layer, **_arguments(figures)}
-        track = self._steps.free_between(start_ns, start_ns + (step.wall_ns or 0))
-        if step.wall_ns:
+        track = self._steps.free_between(start_ns, start_ns + (length_ns or 0))
+        if length_ns:
             self._writer.begin(track, start_ns, "step", name, arguments)
-            self._writer.end(track, start_ns + step.wall_ns)
+            self._writer.end(track, start_ns + length_ns)
         else:
             self._writer.instant(track, start_ns, "step", name, arguments)
 
     def _write_timed(self, step: Step, layers: Sequence[_Layer]) -> None:
         """A run keeps each kernel's length but not its start, so they stand end to end from the step's start."""
-        at_ns = step.start_ns
+        at_ns, _ = step.extent(self._rank.clock)
         length_ns = time_of(entry for _, entries in layers for entry in entries if _is_timed(entry))
         track = self._timed.free_between(at_ns, at_ns + length_ns)
         for name, entries in layers:
@@ -121,11 +123,12 @@ class _RankTracks:
 
     def _write_untimed(self, step: Step, layers: Sequence[_Layer]) -> None:
         """The marks have no length, so no sum of lengths counts them. They are spread out to be read in order."""
-        start_ns, count, done = step.start_ns, sum(len(entries) for _, entries in layers), 0
+        start_ns, length_ns = step.extent(self._rank.clock)
+        count, done = sum(len(entries) for _, entries in layers), 0
         of_layers = self._untimed_layers.free_between(start_ns, start_ns)
         of_kernels = self._untimed_kernels.free_between(start_ns, start_ns)
         for name, entries in layers:
-            times = [start_ns + (step.wall_ns or 0) * (done + at) // count for at in range(len(entries))]
+            times = [start_ns + (length_ns or 0) * (done + at) // count for at in range(len(entries))]
             self._writer.instant(of_layers, times[0], "layer", name, _of_layer(entries, "not_measured"))
             for time_ns, entry in zip(times, entries, strict=True):
                 self._writer.instant(of_kernels, time_ns, "kernel", entry.name, _of_kernel(entry, "not_measured"))
@@ -143,7 +146,7 @@ class _RankTracks:
 
     def _write_counter(self, name: str, samples: Sequence[tuple[Step, int | None]]) -> None:
         """A counter keeps its value, so only changes are written."""
-        known = ((step.start_ns, value) for step, value in samples if value is not None)
+        known = ((step.extent(self._rank.clock)[0], value) for step, value in samples if value is not None)
         for _, alike in groupby(known, lambda sample: sample[1]):
             self._writer.counter(self._group, name, *next(alike))
 

@@ -118,7 +118,7 @@ def add_step(table: Table, result: SameStepResult, indent: str = "") -> None:
 
 def add_decode_time(table: Table, rank: RankDiff) -> None:
     if rank.decode_time:
-        label = f"measured decode time, batch {rank.decode_time.batch}"
+        label = f"{rank.decode_time.basis} decode time, batch {rank.decode_time.batch}"
         table.add(label, *time_cells(rank.decode_time), starts_group=True)
 
 
@@ -171,7 +171,7 @@ def _served_figures(side: ServedSide | None) -> dict[str, tuple[float | None, st
             figures["steps slowed by observing"] = side.observed_steps, count(side.observed_steps)
         for name in ("p50", "p99", "max"):
             time_ns = getattr(side.step_ns, name)
-            figures[f"step time, {name}"] = time_ns, duration(time_ns)
+            figures[f"step time on the {side.step_ns.clock}, {name}"] = time_ns, duration(time_ns)
     return figures
 
 

@@ -15,7 +15,7 @@ def describe_phase(rank: RankResult, phase: PhaseResult) -> list[str]:
     spread = phase.sums.step_ns
     if spread and spread.steps >= _FEWEST_FOR_PERCENTILES:
         times = [f"{name} {duration(getattr(spread, name))}" for name in ("p50", "p90", "p99", "max")]
-        lines.append(f"step time on the {rank.clock}: {', '.join(times)}")
+        lines.append(f"step time on the {spread.clock}: {', '.join(times)}")
     slowing = describe_slowing(phase.sums)
     if slowing:
         lines += [slowing, *_describe_sample(phase)]
@@ -27,7 +27,7 @@ def describe_phase(rank: RankResult, phase: PhaseResult) -> list[str]:
         lines.append(
             f"device: {duration(timed.device_ns / timed.steps)} a step{idle}; it hid "
             f"{duration(timed.hidden_ns / timed.steps)} of the host's {duration(timed.host_ns / timed.steps)} "
-            f"(measured on {plural(timed.steps, 'step')})"
+            f"(measured on {plural(timed.steps, 'unobserved step')})"
         )
     return lines
 

@@ -98,7 +98,7 @@ def _probe_facts(rank: Rank, steps: int) -> Iterator[tuple[str, str]]:
         yield "CUDA graphs", f"{rank.graphs_captured:,} captured{took}"
     if rank.overlapped_scheduling is not None:
         yield "scheduling", f"{'overlaps' if rank.overlapped_scheduling else 'does not overlap'} the device's work"
-    if rank.timed_steps:
+    if rank.timed_steps and not rank.emulated:
         yield "kernel timing", f"from {plural(rank.timed_steps, 'step')}; --timed shows those alone, as measured"
     if rank.overhead and steps:
         each = duration((rank.overhead.counting_ns + rank.overhead.writing_ns) / steps)

@@ -55,7 +55,7 @@ def step_records(steps: Iterable[Step]) -> Records:
         return asdict(step) | {"causes": " ".join(cause.kind for cause in step.causes), "observed": int(step.observed)}
 
     columns = ["rank", "start_ns", "wall_ns", "phase", "tokens", "requests", "context_tokens", "kernels"]
-    return Records([*columns, "causes", "observed"], map(record, steps))
+    return Records([*columns, "causes", "observed", "device_ns", "delay_ns"], map(record, steps))
 
 
 def budget_records(budget: Budget) -> Records:

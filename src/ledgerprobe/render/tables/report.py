@@ -35,7 +35,7 @@ def report_sections(report: ReportResult, per: Per, name_width: int) -> Iterator
             yield Section("Largest kernels with no term, which `import --rules` can name:", [Lines(lines)])
     if report.skews:
         yield Section("Ranks", [place_table(report.places)], is_main=True)
-        yield Section("Skew between ranks", [skew_table(report.skews), Lines([SKEW_MEANING], "quiet")], is_main=True)
+        yield Section("Skew between ranks", [skew_table(report), Lines([SKEW_MEANING], "quiet")], is_main=True)
     yield Section(None, [Lines(_legend(report), "quiet"), warning_lines(report.warnings)])
 
 

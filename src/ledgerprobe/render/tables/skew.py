@@ -1,6 +1,6 @@
 """The tables that set ranks side by side."""
 
-from ledgerprobe.analysis.results.report import RankPlace, Skew
+from ledgerprobe.analysis.results.report import RankPlace, ReportResult, Skew
 from ledgerprobe.render.tables.blocks import Table
 from ledgerprobe.render.tables.ledger import MARKS, amount
 from ledgerprobe.render.text import UNKNOWN, duration, ranges
@@ -13,6 +13,7 @@ _FIGURE_NAMES = {
     "work_ns": "GPU time outside collectives",
     "collective_ns": "GPU time in collectives",
     "wall_ns": "time",
+    "device_ns": "GPU time",
 }
 
 
@@ -26,16 +27,18 @@ def place_table(places: list[RankPlace]) -> Table:
     return table
 
 
-def skew_table(skews: list[Skew]) -> Table:
+def skew_table(report: ReportResult) -> Table:
+    first = report.ranks[0].rank
+    names = _FIGURE_NAMES | ({} if first.source or first.device == "cpu" else {"wall_ns": "host time"})
     groups: dict[tuple[str, str], dict[str, Skew]] = {}
-    for skew in skews:
+    for skew in report.skews:
         widest = groups.setdefault((skew.phase, skew.across), {})
         if skew.figure not in widest or skew.percent > widest[skew.figure].percent:
             widest[skew.figure] = skew
     table = Table.of(["phase", "across", "figure"], ["lowest", "on rank", "highest", "on rank", "skew"])
     for heading, widest in groups.items():
         for index, skew in enumerate(widest.values()):
-            label = f"{_FIGURE_NAMES.get(skew.figure, skew.figure)} {'a step' if skew.per == 'step' else 'in all'}"
+            label = f"{names.get(skew.figure, skew.figure)} {'a step' if skew.per == 'step' else 'in all'}"
             cells = [label, *_end(skew, min(skew.values)), *_end(skew, max(skew.values)), f"{skew.percent:.1f}%"]
             table.add(*(("", "") if index else heading), *cells, starts_group=index == 0)
     return table

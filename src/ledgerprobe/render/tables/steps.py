@@ -36,19 +36,25 @@ def steps_sections(result: StepsResult) -> Iterator[Section]:
 
 
 def slowest_table(rank: RankStepsResult) -> Table:
-    table = Table.of(["at", "phase"], ["time", "tokens", "requests", "context", "launches"])
+    has_both = rank.clock == "device" and rank.worker.source is None
+    times = ["GPU time", "on host"] if has_both else ["time"]
+    table = Table.of(["at", "phase"], [*times, "tokens", "requests", "context", "launches"])
     table.columns.append(Column("why", is_figure=False))
     for step in rank.slowest:
         sizes = [step.tokens, step.requests, ratio(step.context_tokens or None, step.requests), step.kernels]
-        is_slow = step.wall_ns and rank.median_ns and step.wall_ns >= rank.slow_ratio * rank.median_ns
+        _, time_ns = step.extent(rank.clock)
+        is_slow = time_ns and rank.median_ns and time_ns >= rank.slow_ratio * rank.median_ns
         why = "; ".join(cause.detail for cause in step.causes) or ("not known" if is_slow else UNKNOWN)
-        table.add(seconds(step.start_ns), step.phase, duration(step.wall_ns), *map(count, sizes), why)
+        lengths = map(duration, [time_ns, step.wall_ns] if has_both else [time_ns])
+        table.add(seconds(step.start_ns), step.phase, *lengths, *map(count, sizes), why)
     return table
 
 
 def clock_words(worker: Worker, clock: Clock) -> str:
     if worker.emulated:
         return "measured on the host, beside an emulated GPU that takes no time"
+    if clock == "host" and worker.device != "cpu":
+        return "measured on the host; each step's time on the GPU is unknown"
     return f"measured on the {clock}"
 
 

@@ -46,7 +46,7 @@ def top_sections(top: TopResult | None, fewer_rows: int = 0) -> Iterator[Section
     whole = summed(row.figures for row in top.by_term)
     blocks: list[Block] = [
         _ledger_table(top, top.sums, whole, fewer_rows),
-        Lines([_rates(top.sums, whole, worker.emulated)]),
+        Lines([_rates(top.sums, whole)]),
         Lines([_LEGEND], "quiet"),
         Lines(notes, "warning"),
     ]
@@ -54,22 +54,25 @@ def top_sections(top: TopResult | None, fewer_rows: int = 0) -> Iterator[Section
 
 
 def _rank_table(top: TopResult) -> Table:
-    table = Table.of(["rank", "state", "cache"], ["steps", "steps/s", "tokens/s", "batch", "step"])
-    table.spare = ["steps", "steps/s", "batch"]
+    has_host = any(rank.host_ns for rank in top.ranks)
+    times = ["GPU step", "on host"] if has_host else ["step"]
+    table = Table.of(["rank", "state", "cache"], ["steps", "steps/s", "tokens/s", "batch", *times])
+    table.spare = ["steps", "steps/s", "batch", "on host"]
     for rank in top.ranks:
         counts = map(count, [rank.steps, rank.steps_per_second, rank.tokens_per_second, rank.batch])
         cells = [str(rank.rank), rank.state, rank.cache_state or UNKNOWN, *counts, duration(rank.step_ns)]
+        cells += [duration(rank.host_ns)] * has_host
         table.add(*cells, is_strong=rank.rank == top.worker.rank and len(top.ranks) > 1)
     return table
 
 
-def _rates(sums: PhaseSums, whole: Figures, is_emulated: bool) -> str:
+def _rates(sums: PhaseSums, whole: Figures) -> str:
     mark = "" if whole.is_whole(*BYTE_COLUMNS) else "+"
     facts = []
     if whole.bytes is not None and sums.tokens:
         facts.append(f"{scaled(whole.bytes / sums.tokens, 'B')}{mark} a token")
-    if whole.bytes is not None and sums.wall_ns and not is_emulated:
-        facts.append(f"{scaled(1e9 * whole.bytes / sums.wall_ns, 'B/s')}{mark} of step time")
+    if whole.bytes is not None and sums.steps and (device_ns := sums.mean_device_ns):
+        facts.append(f"{scaled(1e9 * whole.bytes / sums.steps / device_ns, 'B/s')}{mark} of the device's time")
     in_graphs = ratio(whole.get("graph_kernels"), whole.get("kernels"))
     if in_graphs is not None:
         facts.append(f"{in_graphs:.0%} of launches in CUDA graphs")

@@ -12,15 +12,17 @@ from ledgerprobe.ledger.entries import positions_in_layers
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, summed
 from ledgerprobe.ledger.model import ModelIndex
 from ledgerprobe.sources.live.depth import Depth
+from ledgerprobe.sources.live.device_counts import DeviceCounts
 from ledgerprobe.sources.live.launch_counts import counts_of, launch_name
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, add_costs, counted
-from ledgerprobe.sources.live.launch_times import TimedRun, with_estimated_time, with_measured_time
+from ledgerprobe.sources.live.launch_times import PassTimes
 from ledgerprobe.sources.live.placed_program import PlacedProgram
 from ledgerprobe.sources.live.prediction import CostFit, samples_for, siblings_for
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.model import Model
 from ledgerprobe.store.records.program import Observation, Segment, SegmentPath
 from ledgerprobe.store.records.step import Phase, Step
+from ledgerprobe.store.records.timed_sums import TimedRuns, TimedTotals
 from ledgerprobe.store.records.totals import Tally
 
 _PLANS_KEPT = 4096
@@ -76,7 +78,10 @@ class LaunchCounter:
         self.log = log
         self._programs = programs_of_model(log.model, log.worker.stand_ins, log.worker.device)
         self._model = log.model
-        self._timed: tuple[object, dict[tuple[Phase, int], list[TimedRun]]] = ([], {})
+        self.device_counts = DeviceCounts(log)
+        self._seen_plans: tuple[int, dict[Hashable, _Samples]] = (0, {})  # They hold this rank's own counts.
+        self._times: tuple[object, PassTimes | None] = (None, None)
+        self._timed_figures: dict[Hashable, tuple[TimedRuns, list[Figures]]] = {}
 
     @property
     def model(self) -> ModelIndex:
@@ -120,21 +125,26 @@ class LaunchCounter:
         return entries
 
     def step_entries(self, step: Step) -> list[Entry]:
-        entries: list[Entry] = []
+        own, entries = self.log.timed.single_steps().get(step.start_ns), list[Entry]()
+        times = self._pass_times(TimedTotals.of([own])) if own else None
         for path, size, observation in self.log.runs_of(step):
-            entries += self.entries_of(step.phase, self.log.paths[path], Tally.of([step], [size]), observation)
-        # A step that shares its observation with a timed one is given that one's times.
-        if all(timed.step.start_ns != step.start_ns for timed in self.log.timed_steps):
+            entries += self.entries_of(step.phase, self.log.paths[path], Tally.of([step], [size]), observation, times)
+        if not own:  # A step that shares its observation with a timed one is given that one's times.
             for entry in entries:
                 if "device_ns" in entry.figures.basis:
                     entry.figures.basis["device_ns"] = "estimated"
         return entries
 
     def entries_of(
-        self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None = None
+        self,
+        phase: Phase,
+        path: SegmentPath,
+        tally: Tally,
+        observation: int | None = None,
+        times: PassTimes | None = None,
     ) -> Iterator[Entry]:
         """What the runs in `tally` launched: as observed, or else as the path's observations predict."""
-        labels, groups = self._work_out(phase, path, tally, observation)
+        labels, groups = self._work_out(phase, path, tally, observation, times)
         for label, figures in zip(labels, _for_each_launch(groups), strict=True):
             yield Entry(phase, path.segment, *label, figures.times(1))
 
@@ -173,7 +183,7 @@ class LaunchCounter:
         if (program, with_graphs) not in shared.sequence_by_program:
             sequence = tuple(
                 (launch.name, counts, frozenset(o.tensor for o in launch.operands if o.tensor))
-                for launch, counts in zip(program.launches, counts_of(observation, self.log), strict=True)
+                for launch, counts in zip(program.launches, counts_of(observation, self.log, None), strict=True)
                 if with_graphs or not counts.in_graph
             )
             number = shared.sequences.setdefault(sequence, len(shared.sequences))
@@ -181,7 +191,7 @@ class LaunchCounter:
         return shared.sequence_by_program[program, with_graphs]
 
     def _work_out(
-        self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None
+        self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None, times: PassTimes | None = None
     ) -> tuple[tuple[_Label, ...], list[tuple[Figures, Alike]]]:
         if observation is None:
             samples, sure_of_program = samples_for(self.log, path, tally, self._sequence_of)
@@ -193,31 +203,22 @@ class LaunchCounter:
         may_borrow = observation is None and sure_of_program
         plan = self._plan(samples, self._siblings_of(path, tally, samples) if may_borrow else [])
         if observation is None:
-            groups = _predict(plan, sure_of_program, path, tally)
+            groups = _predict(plan, sure_of_program, path, tally, is_observed=False)
         else:
             groups = _as_observed(plan, path, tally)
-        timed = self._timed_runs().get((phase, samples[0].program))
-        if not timed:
+        times = times or self._all_times()
+        if not times.has(phase, samples[0]):
             return plan.labels, groups
-
-        own = [sample for sample in timed if sample.observation == observation]
-        nearest = [sample for sample in timed if sample.path == path.id] or timed
-        launches, labels, singles = self.placed(samples[0]).launches, [], []
-        for index, ((layer, terms, _, position), figures) in enumerate(
-            zip(plan.labels, _for_each_launch(groups), strict=True)
-        ):
-            if len(own) == tally.count:
-                figures = with_measured_time(figures, [sample.times[index] for sample in own])
-            else:
-                figures = with_estimated_time(figures, index, phase, tally, nearest)
-            singles.append((figures, Alike(terms, (layer,), (index,))))
-            time = (own or nearest)[-1].times[index]
-            name = launch_name(launches[index], samples[0].nodes_of(index), time.kernels if time else None)
-            labels.append((layer, terms, name, position))
-        return tuple(labels), singles
+        timed = times.added_to(_for_each_launch(groups), (phase, path.id, observation), tally, samples[0])
+        labelled = enumerate(zip(plan.labels, timed, strict=True))
+        return plan.labels, [(figures, Alike(label[1], (label[0],), (index,))) for index, (label, figures) in labelled]
 
     def _plan(self, samples: list[Observation], siblings: Sequence[Observation] = ()) -> _Samples:
         plans = self._shared.plans
+        if version := self.device_counts.version:
+            if self._seen_plans[0] != version:
+                self._seen_plans = (version, {})
+            plans = self._seen_plans[1]
         identity = (len(samples), *((id(each), self.placed(each)) for each in (*samples, *siblings)))
         if identity not in plans:
             if len(plans) >= _PLANS_KEPT:
@@ -229,11 +230,12 @@ class LaunchCounter:
         self, samples: list[Observation], siblings: Sequence[Observation]
     ) -> tuple[tuple[_Label, ...], list[tuple[_Traits, Alike]]]:
         first, program = samples[0], self.placed(samples[0])
-        counts, names, alike, members = counts_of(first, self.log), [], [], dict[_Traits, list[int]]()
+        counts = counts_of(first, self.log, self.device_counts)
+        names, alike, members = [], [], dict[_Traits, list[int]]()
         between_graphs = zip(*map(self._costs_between_graphs, siblings), strict=True)
         for index, costs in enumerate(zip(*(self.placed(o).costs(o) for o in samples), strict=True)):
             launch = program.launches[index]
-            names.append(launch_name(launch, first.nodes_of(index), None))
+            names.append(launch_name(launch, first.nodes_of(index), counts[index].timed_kernels))
             of_siblings = next(between_graphs, ()) if launch.graph is None else ()
             traits = _Traits(costs, of_siblings, LaunchTraits.of(program, index, counts[index]))
             alike.append(members.setdefault(traits, []))
@@ -253,22 +255,27 @@ class LaunchCounter:
         costs = zip(program.launches, program.costs(observation), strict=True)
         return [cost for launch, cost in costs if launch.graph is None]
 
-    def _timed_runs(self) -> dict[tuple[Phase, int], list[TimedRun]]:
-        """By phase and program."""
-        state = [(timed.step.start_ns, len(timed.times)) for timed in self.log.timed_steps]
-        if state != self._timed[0]:
-            runs: dict[tuple[Phase, int], list[TimedRun]] = defaultdict(list)
-            for timed in self.log.timed_steps:
-                for path, size, number in self.log.runs_of(step := timed.step):
-                    if number is not None and number in timed.times:
-                        observation, tally = self.log.observations[number], Tally.of([step], [size])
-                        groups = _predict(self._plan([observation]), True, self.log.paths[path], tally)
-                        sample = TimedRun(
-                            path, number, step.padded_tokens, _for_each_launch(groups), timed.times[number]
-                        )
-                        runs[step.phase, observation.program].append(sample)
-            self._timed = (state, runs)
-        return self._timed[1]
+    def _all_times(self) -> PassTimes:
+        timed, (state, times) = self.log.timed, self._times
+        if times is None or state != (id(timed), timed.version):
+            self._times = ((id(timed), timed.version), times := self._pass_times(timed.totals))
+        return times
+
+    def _pass_times(self, timed: TimedTotals) -> PassTimes:
+        return PassTimes(self.log, timed, self._sequence_of, self._figures_of)
+
+    def _figures_of(self, runs: TimedRuns) -> list[Figures]:
+        """Those of each launch, summed over the timed runs."""
+        known = self._timed_figures.get(runs.identity)
+        if known is None or known[0] is not runs:
+            like, tally = self.log.observations[runs.observation], runs.tally.tally()
+            path, samples = self.log.paths[like.key], [like]
+            if runs.tally.observation is None:
+                fitted, _ = samples_for(self.log, path, tally, self._sequence_of)
+                samples = fitted if fitted and self._sequence_of(fitted[0]) == self._sequence_of(like) else samples
+            figures = _for_each_launch(_predict(self._plan(samples), True, path, tally, is_observed=True))
+            known = self._timed_figures[runs.identity] = (runs, figures)
+        return known[1]
 
 
 def _for_each_launch(groups: Sequence[tuple[Figures, Alike]]) -> list[Figures]:
@@ -294,11 +301,13 @@ def _as_observed(plan: _Samples, path: SegmentPath, tally: Tally) -> list[tuple[
     if identity not in plan.observed:
         if len(plan.observed) >= _SIZES_KEPT:
             plan.observed.clear()
-        plan.observed[identity] = _predict(plan, True, path, tally)
+        plan.observed[identity] = _predict(plan, True, path, tally, is_observed=True)
     return plan.observed[identity]
 
 
-def _predict(plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Tally) -> list[tuple[Figures, Alike]]:
+def _predict(
+    plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Tally, is_observed: bool
+) -> list[tuple[Figures, Alike]]:
     # Seen at one token count alone, a forward is best taken to grow in proportion.
     seen_tokens = {sample.tokens for sample in plan.samples}
     growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
@@ -310,7 +319,8 @@ def _predict(plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Ta
             cost = cost._replace(activation_bytes=round(cost.activation_bytes * growth), flops=flops)
             if "embedding" in traits.launch.terms:  # it reads a row for each token
                 cost = cost._replace(weight_bytes=round(cost.weight_bytes * growth))
-        figures = counted(traits.launch.counts, sure_of_program, tally)
+        counts = traits.launch.counts
+        figures = counted(counts, sure_of_program and (is_observed or not counts.follows_size), tally)
         add_costs(
             figures, cost, [is_exact and sure_of_program for is_exact in exact], traits.launch, tally, path.segment
         )

@@ -36,7 +36,7 @@ def _kernel_uses(program: PlacedProgram, depth: Depth) -> Iterator[KernelUse]:
 
 
 def symbols_of_launches(log: RankLog) -> dict[str, list[str]]:
-    """A live run names a launch by its kernels' functions alone. Its graphs' nodes have the whole names."""
+    """A live run names a launch by its kernels' functions alone. Graphs and timed steps have the whole names."""
     examples = {}
     for observation in log.observations.values():
         if observation.nodes:
@@ -50,4 +50,9 @@ def symbols_of_launches(log: RankLog) -> dict[str, list[str]]:
                 nodes = observation.nodes_of(index) or []
                 kernels = (node.name for node in nodes if node.kind == "kernel")
                 symbols[launch_name(launch, nodes, None)].update(dict.fromkeys(kernels))
+    for sightings in log.timed.sightings.values():
+        launches = log.programs[log.observations[sightings.observation].program].launches
+        for launch, at in zip(launches, sightings.of_launches, strict=True):
+            if at is not None and (names := sightings.distinct[at].kernels):
+                symbols[launch_name(launch, None, names)].update(dict.fromkeys(names))
     return {name: list(own) for name, own in symbols.items()}

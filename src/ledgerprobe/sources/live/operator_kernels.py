@@ -1,8 +1,8 @@
-"""What an operator launches outside a graph, where the driver cannot list it.
+"""What an operator launches outside a graph, until a timed step has seen it on the device.
 
-Most launch one kernel. The exceptions here follow PyTorch 2.14, and an engine's profile has those of its own operators.
-Tests hold them against the emulated GPU's log. A product counts as one kernel, although cuBLAS may add a second to
-sum a split.
+Most launch one kernel. The exceptions here are those that a model's passes need, as of PyTorch 2.14, and an engine's
+profile has those of its own operators. Tests hold them against the emulated GPU's log. A product counts as one kernel,
+although cuBLAS may add a memset, and a second kernel to sum a split.
 """
 
 import math
@@ -15,19 +15,12 @@ from ledgerprobe.ledger.rules import operators as rules
 from ledgerprobe.store.records.model import Model
 from ledgerprobe.store.records.program import Extent, ObservedLaunch
 
-_LONGEST_SORT_IN_ONE_BLOCK = 4096
-_LONGEST_SORT_IN_ONE_TILE = 8192  # at most; it depends on the GPU
-_SORTED_ROW_BY_ROW_FROM = 128  # rows
-_REDUCED_IN_MANY_BLOCKS_FROM = 255 * 512 + 1
-_TOP_K_IN_MANY_BLOCKS_FROM = 20_000
+# These choose their kernels by size, so each counts as one, and as a lower bound.
+_SEVERAL = ("sort", "argsort", "topk", "multinomial", "_unique2", "nonzero", "bincount")
 
 
 def _casts_whole_numbers(call: OperatorCall) -> bool:
     return call.operands[0].dtype != call.operands[-1].dtype and "float" not in call.operands[0].dtype
-
-
-def _row_length(call: OperatorCall) -> int:
-    return (1, *call.extents[0].shape)[-1]
 
 
 def _deep_gemm(call: OperatorCall) -> DeviceWork:
@@ -37,31 +30,6 @@ def _deep_gemm(call: OperatorCall) -> DeviceWork:
 
 def _sum(call: OperatorCall) -> DeviceWork:
     return DeviceWork(1 + _casts_whole_numbers(call))
-
-
-def _sort(call: OperatorCall) -> DeviceWork:
-    """Over a vocabulary it is a radix sort, with a pass for each byte of a value, or for each six bits."""
-    length, passes = _row_length(call), call.operands[0].item_bytes
-    if length <= _LONGEST_SORT_IN_ONE_TILE:
-        return DeviceWork(1 + (length > 1), 3, has_more=length > _LONGEST_SORT_IN_ONE_BLOCK)
-    rows = call.extents[0].elements // length
-    if rows >= _SORTED_ROW_BY_ROW_FROM:
-        return DeviceWork(1 + math.ceil(8 * passes / 6), 1)
-    return DeviceWork(3 + passes, 3 + passes) if rows == 1 else DeviceWork(7 + passes, 6 + passes)
-
-
-def _argmax(call: OperatorCall) -> DeviceWork:
-    """Blocks that share a long row count themselves in a semaphore, which is cleared first."""
-    return DeviceWork(1, int(_row_length(call) >= _REDUCED_IN_MANY_BLOCKS_FROM))
-
-
-def _multinomial(call: OperatorCall) -> DeviceWork:
-    """For one sample, three reductions and the checks on them outnumber the draw itself."""
-    if call.extents[-1].shape[-1] > 1:
-        return _several(call)
-    elements, is_one_row = call.extents[0].elements, call.extents[0].elements == _row_length(call)
-    semaphores = (elements >= _REDUCED_IN_MANY_BLOCKS_FROM) + 2 * _argmax(call).copies
-    return DeviceWork(13 - is_one_row, semaphores + is_one_row)
 
 
 def _concatenation(call: OperatorCall) -> DeviceWork:
@@ -87,15 +55,9 @@ def _padding(call: OperatorCall) -> DeviceWork:
     return DeviceWork(1, 1) if source[1:] == target[1:] else DeviceWork(2)
 
 
-def _top_k(call: OperatorCall) -> DeviceWork:
-    """Over a vocabulary, a radix search of three kernels for each byte of a value, and then a sort."""
-    if _row_length(call) < _TOP_K_IN_MANY_BLOCKS_FROM:
-        return DeviceWork(1, has_more=True)
-    return DeviceWork(7 + 3 * call.operands[0].item_bytes + (call.extents[-1].shape[-1] > 1), 2)
-
-
 def _cumulative_sum(call: OperatorCall) -> DeviceWork:
-    return DeviceWork(_casts_whole_numbers(call) + (2 if _row_length(call) == call.extents[0].elements else 1))
+    is_one_row = (1, *call.extents[0].shape)[-1] == call.extents[0].elements
+    return DeviceWork(_casts_whole_numbers(call) + 1 + is_one_row)
 
 
 def _all_or_any(call: OperatorCall) -> DeviceWork:
@@ -115,21 +77,16 @@ _BY_OPERATOR: dict[str, Callable[[OperatorCall], DeviceWork]] = {
     "flashinfer::chunk_gated_delta_rule": _several,
     "deep_gemm::fp8_gemm_nt": _deep_gemm,
     "aten::sum": _sum,
-    "aten::sort": _sort,
-    "aten::argsort": _sort,
-    "aten::argmax": _argmax,
-    "aten::multinomial": _multinomial,
     "aten::index": _indexing,
     "aten::index_put_": _indexing,
     "aten::cat": _concatenation,
     "aten::constant_pad_nd": _padding,
     "aten::pad": _padding,
-    "aten::topk": _top_k,
     "aten::cumsum": _cumulative_sum,
     "aten::all": _all_or_any,
     "aten::any": _all_or_any,
     "aten::where": _where,
-    **dict.fromkeys((f"aten::{name}" for name in ("_unique2", "nonzero", "bincount")), _several),
+    **dict.fromkeys((f"aten::{name}" for name in _SEVERAL), _several),
 }
 
 

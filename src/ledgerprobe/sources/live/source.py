@@ -14,9 +14,16 @@ from ledgerprobe.sources.live.eager_steps import eager_steps
 from ledgerprobe.sources.live.kernels import kernel_set, symbols_of_launches
 from ledgerprobe.sources.live.model_traits import model_traits
 from ledgerprobe.sources.live.sampled.work import SampledWork
+from ledgerprobe.sources.live.step_times import spread_of, unobserved_times
 from ledgerprobe.sources.live.steps_by_size import LiveSteps
 from ledgerprobe.sources.live.steps_in_time import LiveTimeline, in_order_of_a_step, phase_sums
-from ledgerprobe.sources.live.warnings import probe_warnings, size_warnings, term_warnings, weight_warnings
+from ledgerprobe.sources.live.warnings import (
+    probe_warnings,
+    size_warnings,
+    term_warnings,
+    timing_warnings,
+    weight_warnings,
+)
 from ledgerprobe.sources.live.weights_seen import weights_seen
 from ledgerprobe.sources.source import RepeatedLaunch, Source, facts_of, log_warnings
 from ledgerprobe.store.reader import RankLog
@@ -71,6 +78,7 @@ class LiveSource(Source):
             warnings=[
                 *log_warnings(log, bool(phases)),
                 *probe_warnings(log),
+                *timing_warnings(log),
                 *weight_warnings(weights),
                 *counter.depth.warnings(),
                 *size_warnings(log.worker.device, self._memory(1) if facts.layers_started else None),
@@ -85,18 +93,19 @@ class LiveSource(Source):
             symbols=shared[observed],
             requests_admitted=_requests_admitted(log),
             graphs=log.graphs,
-            timed_steps=[timed.step.start_ns for timed in log.timed_steps],
+            timed_steps=log.timed.totals.steps.step_count,
+            timed_starts=log.timed.single_steps().keys(),
             overhead=log.overhead,
         )
 
     def parts(self) -> dict[Hashable, tuple[int, object]]:
         """A later observation can revise the segment runs that were not observed themselves."""
-        timed = [(timed.step.start_ns, len(timed.times)) for timed in self._log.timed_steps]
+        timed = self._log.timed.version
         parts: dict[Hashable, tuple[int, object]] = {
             part: (tally.count, (timed, part[2] is None and len(self._log.fitted_observations)))
             for part, tally in self._log.runs.items()
         }
-        if self._log.samples:  # a phase's sampled work is one part
+        if self._log.samples or timed:  # a phase's sampled work is one part
             parts |= {
                 phase: (tally.count, (timed, len(self._log.samples))) for phase, tally in self._log.phases.items()
             }
@@ -116,11 +125,11 @@ class LiveSource(Source):
 
     def _details(self, phase: Phase) -> PhaseDetails:
         log = self._log
-        times, slowest = log.step_ns[phase], [step.wall_ns for step in log.slowest.get(phase, ())]
+        times, slowest_ns = spread_of(log, phase)
         return PhaseDetails(
             step_times=times,
-            slowest_ns=max(slowest or times, default=None),
-            device_times=next((each for each in log.step_times if each.phase == phase and each.steps > 0), None),
+            slowest_ns=slowest_ns,
+            device_times=unobserved_times(log, phase),
             eager_steps=eager_steps(log, phase),
         )
 
@@ -145,12 +154,12 @@ class LiveSource(Source):
 def _identity_of_observations(log: RankLog) -> Hashable:
     """The reader gives equal records of a run as one object."""
     records = (log.model, *log.paths.values(), *log.programs.values(), *log.observations.values())
-    return log.worker.device, log.worker.stand_ins, *map(id, records)
+    return log.worker.device, log.worker.stand_ins, log.timed.version and id(log), *map(id, records)
 
 
 def _identity_of_steps(log: RankLog) -> Hashable:
     """It is equal for ranks that ran the same steps, whenever they did so."""
-    if log.timed_steps:
+    if log.timed.version:
         return id(log)
     runs = [(part, tally.sizes()) for part, tally in log.runs.items()]
     phases = [(phase, tally.count) for phase, tally in log.phases.items()]

@@ -1,11 +1,13 @@
 """A live rank's steps in time, and their sums."""
 
 from collections.abc import Mapping, Sequence
+from typing import Literal
 
 from ledgerprobe.ledger.figures import Entry, Figures, summed, total
 from ledgerprobe.ledger.steps import HeldStep, PhaseSums, Timeline, TimeSlice
 from ledgerprobe.sources.live.counting import LaunchCounter
 from ledgerprobe.sources.live.sampled.work import SampledWork
+from ledgerprobe.sources.live.step_times import clock_of, device_sums, span_on_device, spread_of
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.program import SEGMENT_TITLES
 from ledgerprobe.store.records.step import NO_WINDOW, PHASES, Phase, Step
@@ -14,13 +16,16 @@ from ledgerprobe.store.records.trace import Batch
 
 
 class LiveTimeline(Timeline):
-    clock = "host"
     under_profiler = False
 
     def __init__(self, counter: LaunchCounter, sampled: SampledWork) -> None:
         self._log, self._counter, self._sampled = counter.log, counter, sampled
         self._kernels: dict[object, int] = {}
         self.compiles = [*self._log.late_compiles, *self._log.kernel_builds]
+
+    @property
+    def clock(self) -> Literal["host", "device"]:
+        return clock_of(self._log)
 
     def span_ns(self) -> tuple[int, int] | None:
         return self._log.span_ns
@@ -53,7 +58,8 @@ class LiveTimeline(Timeline):
         window = self._log.between(since_ns, until_ns)
         if not (window.span_ns and window.history):
             return None
-        slowest_ns = max((step.wall_ns for step in window.history.whole_steps() if step.wall_ns), default=None)
+        longest = [spread_of(window, phase)[1] for phase in window.phases if clock_of(window) == self.clock]
+        slowest_ns = max(filter(None, longest), default=None)
         passes = [self._sums_of(*part, tally) for part, tally in window.runs.items()]
         sampled = [total(self._sampled.entries(phase, window)) for phase in window.phases]
         return TimeSlice(*window.span_ns, phase_sums(window), slowest_ns, summed(passes + sampled))
@@ -63,7 +69,9 @@ class LiveTimeline(Timeline):
         held = []
         for step in steps:
             in_graphs = max((forwards[run.path] for run in step.segment_runs() if run.path in forwards), default=None)
-            held.append(HeldStep(step.start_ns, step.wall_ns, _batch_of(step), in_graphs, step, step.observed))
+            device_ns, _, delay_ns = span_on_device(self._log, step) or (None, None, None)
+            on_host = (step.start_ns, step.wall_ns)
+            held.append(HeldStep(*on_host, _batch_of(step), in_graphs, step, step.observed, device_ns, delay_ns))
         return held
 
     def _sums_of(self, phase: Phase, path: int, observation: int | None, tally: Tally) -> Figures:
@@ -75,6 +83,7 @@ def phase_sums(log: RankLog) -> dict[Phase, PhaseSums]:
     sums = {}
     for phase in PHASES:
         if tally := log.phases.get(phase):
+            device_steps, device_ns = device_sums(log, phase)
             sums[phase] = PhaseSums(
                 steps=tally.count,
                 observed_steps=log.observed_steps[phase],
@@ -84,6 +93,8 @@ def phase_sums(log: RankLog) -> dict[Phase, PhaseSums]:
                 context_tokens=tally.context_tokens[NO_WINDOW],
                 wall_ns=tally.wall_ns,
                 observed_ns=log.observed_ns.get(phase),
+                device_steps=device_steps,
+                device_ns=device_ns,
             )
     return sums
 

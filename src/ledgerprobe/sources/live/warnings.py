@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from ledgerprobe.hardware.gpus import GIB, find_gpu
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.ledger import LayerWeights, Memory
+from ledgerprobe.ledger.rules.kernels import function_name
 from ledgerprobe.store.reader import RankLog
 
 _OTHER_SHARE_TO_WARN = 0.01
@@ -24,6 +25,27 @@ def probe_warnings(log: RankLog) -> Iterator[str]:
     if log.late_compiles:
         names = ", ".join(dict.fromkeys(late.function or "unnamed" for late in log.late_compiles))
         yield f"compiling while serving took {sum(late.wall_ns for late in log.late_compiles) / 1e9:.1f} s: {names}"
+
+
+def timing_warnings(log: RankLog) -> Iterator[str]:
+    timed = log.timed
+    yield from timed.warnings
+    if timed.lost_windows:
+        yield (
+            f"{timed.lost_windows:,} timed steps were not kept, as nothing summed them; "
+            "start the engine with `ledgerprobe run`, or follow its run with `ledgerprobe export --follow`"
+        )
+    if timed.damaged_records:
+        yield f"damaged sums of timed steps were skipped ({timed.damaged_records})"
+    if missed := sum(sum(runs.missed.values()) for runs in timed.totals.runs.values()):
+        launches = sum(runs.runs * len(runs.kernel_ns) for runs in timed.totals.runs.values())
+        yield f"{missed:,} of {launches:,} timed launches were not found in their traces, so have no measured time"
+    if unclaimed := [work for work in timed.totals.unclaimed.values() if work.kernels]:
+        commonest = function_name(max(unclaimed, key=lambda work: work.kernels).name)[:80]
+        yield (
+            f"the timed steps ran {sum(work.kernels for work in unclaimed):,} kernels that no launch claims, such as "
+            f"{commonest}; `--by kernel` lists them under `other`"
+        )
 
 
 def weight_warnings(weights: Sequence[LayerWeights]) -> Iterator[str]:

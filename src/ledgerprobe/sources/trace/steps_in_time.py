@@ -26,7 +26,9 @@ class RecordedTimeline(Timeline):
 
     def fragments(self) -> list[HeldStep]:
         fragments = (step for step in self._steps if step.form == "fragment")
-        return [HeldStep(step.start_ns, step.wall_ns, step.batch, None, step) for step in fragments]
+        return [
+            HeldStep(step.start_ns, step.wall_ns, step.batch, None, step, device_ns=step.wall_ns) for step in fragments
+        ]
 
     def one_step(self, stored: TracedStep) -> tuple[Batch, list[Entry]]:
         return self._recording.batch_of(stored), self._recording.entries([stored])
@@ -52,7 +54,7 @@ class RecordedTimeline(Timeline):
             if step.form == "step":
                 in_graphs = any(activity.is_replay for activity in recording.activities(step))
                 wall_ns = step.wall_ns if step.batch.phase in timed else None
-                held.append(HeldStep(step.start_ns, wall_ns, recording.batch_of(step), in_graphs, step))
+                held.append(HeldStep(step.start_ns, wall_ns, recording.batch_of(step), in_graphs, step, False, wall_ns))
         return held
 
 
@@ -89,4 +91,6 @@ def _sums(recording: PlacedRecording, steps: list[TracedStep]) -> PhaseSums:
         busy_ns=busy_ns,
         idle_ns=idle_ns,
         stall_ns=stall_ns,
+        device_steps=None if wall_ns is None else count,
+        device_ns=wall_ns,
     )

@@ -29,9 +29,17 @@ class SegmentRun(NamedTuple):
     observation: int | None = None
 
 
+class DeviceSpan(NamedTuple):
+    """A step on the device, from CUDA events."""
+
+    ns: int  # from the device's reaching the step until it finished it
+    idle_ns: int | None = None  # before it, if the engine had work waiting
+    delay_ns: int | None = None  # after the host began the step, for which the device was still on earlier work
+
+
 class Step(NamedTuple):
     start_ns: int
-    wall_ns: int
+    wall_ns: int  # on the host
     phase: Phase
     tokens: int
     padded_tokens: int
@@ -40,6 +48,7 @@ class Step(NamedTuple):
     runs: tuple[int | SegmentRun, ...]  # the model's passes; in run format 1, every segment
     admitted: int = 0  # requests that the engine took on in this step, if its adapter counts them
     watched: int = 0  # 1 if the probe observed any of it, whether or not that was stored
+    device: DeviceSpan | None = None
 
     def segment_runs(self) -> list[SegmentRun]:
         return [SegmentRun(entry) if isinstance(entry, int) else SegmentRun(*entry) for entry in self.runs]

@@ -9,10 +9,12 @@ from operator import add, attrgetter
 from typing import Any, NamedTuple
 
 from ledgerprobe.store.records.step import Phase, SegmentRun, Step
+from ledgerprobe.store.records.timing import StepTimes
 
-SLOWEST_KEPT = 10  # of each phase
+SLOWEST_KEPT = 10  # of each phase, by each clock
 _TIME_BITS = 7  # a stored step time is within 0.8% of the real one
 _wall_ns, _admitted = attrgetter("wall_ns"), attrgetter("admitted")
+_device, _device_ns = attrgetter("device"), attrgetter("device.ns")
 
 
 @dataclass
@@ -88,6 +90,9 @@ class Rollup:
     # Runs of format 1 lack these too.
     observed_ns: dict[Phase, int] = field(default_factory=dict)  # the time of the observed steps
     admitted: int = 0
+    device_step_ns: dict[Phase, dict[int, int]] = field(default_factory=dict)  # as `step_ns`, on the device
+    device_times: tuple[StepTimes, ...] = ()  # of the steps that were not observed
+    observed_device_times: tuple[StepTimes, ...] = ()
 
     @property
     def step_count(self) -> int:
@@ -105,6 +110,9 @@ class Totals:
     first_ns: int | None = None
     step_ns: dict[Phase, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
     slowest: dict[Phase, list[Step]] = field(default_factory=dict)
+    device_step_ns: dict[Phase, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+    device_times: dict[Phase, StepTimes] = field(default_factory=dict)  # of the steps that were not observed
+    observed_device_times: dict[Phase, StepTimes] = field(default_factory=dict)
 
     @property
     def step_count(self) -> int:
@@ -116,12 +124,13 @@ class Totals:
         for step in steps:
             alike[step[2:6], step.runs, step.watched].append(step)
         by_phase: dict[Phase, list[Step]] = defaultdict(list)
+        observed: dict[Phase, list[Step]] = defaultdict(list)
+        unobserved: dict[Phase, list[Step]] = defaultdict(list)
         by_path: dict[tuple[Phase, int, int | None], tuple[list[Step], list[Any]]] = defaultdict(lambda: ([], []))
         for group, runs in [(group, self.runs_of(group[0])) for group in alike.values()]:
             by_phase[phase := group[0].phase] += group
-            if group[0].watched or any(run.observation is not None for run in runs):
-                self.observed_steps[phase] += len(group)
-                self.observed_ns[phase] += sum(map(_wall_ns, group))
+            is_observed = group[0].watched or any(run.observation is not None for run in runs)
+            (observed if is_observed else unobserved)[phase] += group
             for path, size, observation in runs:
                 members, sizes = by_path[phase, path, observation]
                 members += group
@@ -129,7 +138,14 @@ class Totals:
         if steps:
             self.admitted += sum(map(_admitted, steps))
             self._extend(steps[0].start_ns, steps[-1].start_ns + steps[-1].wall_ns)
+        for phase, members in observed.items():
+            self.observed_steps[phase] += len(members)
+            self.observed_ns[phase] += sum(map(_wall_ns, members))
+        for sums, own in ((self.device_times, unobserved), (self.observed_device_times, observed)):
+            _add_times(sums, [StepTimes.of(phase, members) for phase, members in own.items()])
         for phase, members in by_phase.items():
+            if spans := [step.device.ns for step in members if step.device]:
+                self.device_step_ns[phase].update(spans)
             self.phases[phase].merge(Tally.of(members))
             self.step_ns[phase].update(map(_wall_ns, members))
             self._keep_slowest(phase, members)
@@ -149,6 +165,10 @@ class Totals:
         self.admitted += rollup.admitted
         for phase, times in rollup.step_ns.items():
             self.step_ns[phase].update(times)
+        for phase, times in rollup.device_step_ns.items():
+            self.device_step_ns[phase].update(times)
+        _add_times(self.device_times, rollup.device_times)
+        _add_times(self.observed_device_times, rollup.observed_device_times)
         for step in rollup.slowest:
             self._keep_slowest(step.phase, [step])
 
@@ -156,14 +176,17 @@ class Totals:
         return step.segment_runs()
 
     def roll_up(self, samples: Iterable[Step] = ()) -> Rollup:
-        tallies = [_stored(phase, None, None, tally) for phase, tally in self.phases.items()]
-        tallies += [_stored(*identity, tally) for identity, tally in self.runs.items()]
+        tallies = [stored_tally(phase, None, None, tally) for phase, tally in self.phases.items()]
+        tallies += [stored_tally(*identity, tally) for identity, tally in self.runs.items()]
         return Rollup(
             *(tuple(tallies), dict(self.observed_steps), self.latest_ns, tuple(samples), self.first_ns),
             step_ns={phase: _coarse(times) for phase, times in self.step_ns.items()},
             slowest=tuple(chain.from_iterable(self.slowest.values())),
             observed_ns=dict(self.observed_ns),
             admitted=self.admitted,
+            device_step_ns={phase: _coarse(times) for phase, times in self.device_step_ns.items()},
+            device_times=tuple(self.device_times.values()),
+            observed_device_times=tuple(self.observed_device_times.values()),
         )
 
     def _extend(self, first_ns: int | None, latest_ns: int) -> None:
@@ -172,7 +195,16 @@ class Totals:
         self.latest_ns = max(self.latest_ns, latest_ns)
 
     def _keep_slowest(self, phase: Phase, steps: list[Step]) -> None:
-        self.slowest[phase] = nlargest(SLOWEST_KEPT, self.slowest.get(phase, []) + steps, key=_wall_ns)
+        steps = self.slowest.get(phase, []) + steps
+        on_host = nlargest(SLOWEST_KEPT, steps, key=_wall_ns)
+        on_device = nlargest(SLOWEST_KEPT, filter(_device, steps), key=_device_ns)
+        self.slowest[phase] = on_host + [step for step in on_device if step not in on_host]
+
+
+def _add_times(sums: dict[Phase, StepTimes], more: Iterable[StepTimes]) -> None:
+    for times in more:
+        if times.steps > 0:
+            sums[times.phase] = sums.get(times.phase, StepTimes(times.phase)).plus(times)
 
 
 def _coarse(times: Counter[int]) -> dict[int, int]:
@@ -184,7 +216,7 @@ def _coarse(times: Counter[int]) -> dict[int, int]:
     return buckets
 
 
-def _stored(phase: Phase, key: int | None, observation: int | None, tally: Tally) -> StoredTally:
+def stored_tally(phase: Phase, key: int | None, observation: int | None, tally: Tally) -> StoredTally:
     sums = (tally.count, tally.tokens, tally.padded_tokens, tally.requests, tally.wall_ns)
     counters = (tally.context_tokens, tally.context_pairs, tally.by_tokens)
     return StoredTally(phase, key, observation, sums, tally.size, counters)

@@ -11,11 +11,11 @@ import prometheus_client
 from prometheus_client.utils import floatToGoString
 
 from ledgerprobe.sources.running import RunningLedger
-from ledgerprobe.sources.timing_traces import read_windows
+from ledgerprobe.sources.timing.windows import read_windows
 from ledgerprobe.store.reader import RankLog, Run
 from ledgerprobe.store.records.step import Phase
 from ledgerprobe.telemetry import names
-from ledgerprobe.telemetry.cumulative import BOUNDS_NS, RisingCounters, StepDurations
+from ledgerprobe.telemetry.cumulative import BOUNDS_NS, RisingCounters, StepDurations, recorded_lengths, step_lengths
 from ledgerprobe.telemetry.identity import RankIdentity, last_step_end_ns, run_name
 from ledgerprobe.telemetry.metrics import Labels, readings
 from ledgerprobe.telemetry.names import Metric
@@ -85,7 +85,7 @@ class ScrapedRun:
         if self._is_read:
             return
         for log, step in self._run.new_steps():
-            self._rank(log).durations[step.phase].add(step.wall_ns)
+            self._rank(log).add_step(step.phase, step_lengths(log, step))
         read_windows(self._run)
         for log in self._run.logs:
             self._rank(log).count_recorded_steps()
@@ -109,7 +109,7 @@ class ScrapedRun:
 class _ScrapedRank:
     def __init__(self, source: RankIdentity, layer_series: int, live: bool) -> None:
         self.ledger = RunningLedger(source.log)
-        self.durations: dict[Phase, StepDurations] = defaultdict(StepDurations)
+        self._durations: dict[tuple[Metric, Phase], StepDurations] = defaultdict(StepDurations)
         self._source = source
         self._layer_series = layer_series
         self._live = live
@@ -117,11 +117,15 @@ class _ScrapedRank:
         self._recorded_steps = 0
         self._stored = _Stored()
 
+    def add_step(self, phase: Phase, lengths: dict[Metric, int]) -> None:
+        for metric, length_ns in lengths.items():
+            self._durations[metric, phase].add(length_ns)
+
     def count_recorded_steps(self) -> None:
         steps = self.ledger.log.traced_steps
         for step in steps[self._recorded_steps :]:
             if step.form == "step" and step.wall_ns is not None:
-                self.durations[step.batch.phase].add(step.wall_ns)
+                self.add_step(step.batch.phase, recorded_lengths(step.wall_ns))
         self._recorded_steps = len(steps)
 
     def add_to(self, scrape: Scrape) -> None:
@@ -156,9 +160,9 @@ class _ScrapedRank:
             if reading.value is not None:
                 suffix = "_total" if reading.metric.kind == "counter" else ""
                 yield reading.metric, reading.labels, [_Value(suffix, self._counters.value_of(reading))]
-        for phase, durations in self.durations.items():
+        for (metric, phase), durations in self._durations.items():
             buckets = zip(_BUCKETS, accumulate(durations.counts), strict=True)
             values = [_Value("_bucket", steps, bucket) for bucket, steps in buckets]
             values += [_Value("_count", sum(durations.counts)), _Value("_sum", durations.sum_ns / 1e9)]
-            yield names.STEP_DURATION, ((names.PHASE, phase),), values
+            yield metric, ((names.PHASE, phase),), values
         yield _TARGET_INFO, tuple(self._source.resource_attributes.items()), [_Value("", 1)]

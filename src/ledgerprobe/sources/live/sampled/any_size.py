@@ -25,7 +25,7 @@ class AnySize:
             by_path = self._steps[segment] = defaultdict(list)
             for step in steps:
                 own = step._replace(launches=[each for each in step.launches if labels[each[0]].segment == segment])
-                names = " ".join(sorted([labels[label].name for label, _ in own.launches]))
+                names = " ".join(sorted([labels[label].operator for label, _ in own.launches]))
                 by_path[f"{ALL_STEPS} {hashlib.sha256(names.encode()).hexdigest()[:12]}"].append(own)
                 by_path[ALL_STEPS].append(own)
 

@@ -1,6 +1,7 @@
 """What each sample launched. Steps differ in this work, so launches are matched by name and not by program."""
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from ledgerprobe.ledger.figures import COLUMNS as LEDGER_COLUMNS
@@ -9,7 +10,7 @@ from ledgerprobe.ledger.rules.operators import touch
 from ledgerprobe.sources.live.counting import LaunchCounter
 from ledgerprobe.sources.live.launch_counts import count_of, launch_name
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, add_costs, counted
-from ledgerprobe.store.records.program import Extent, Observation, ObservedLaunch, Segment
+from ledgerprobe.store.records.program import Extent, Observation, Segment
 from ledgerprobe.store.records.totals import Tally
 
 RUNS = "runs"  # how often the launch was made, which scales its time; it is no column of the ledger
@@ -26,6 +27,12 @@ class Label(NamedTuple):
     known: tuple[str, ...]
     partial: frozenset[str]
     basis: tuple[tuple[str, str], ...]
+    operator: str  # its name without its kernels, which only a timed run knows
+
+    @property
+    def launch(self) -> Hashable:
+        """It is equal for labels that differ only in what is known of the launch."""
+        return self.segment, self.terms, self.operator, self.repeat
 
     def figures(self, values: dict[str, int]) -> Figures:
         return Figures({column: values[column] for column in self.known}, dict(self.basis), set(self.partial))
@@ -36,7 +43,6 @@ class SampledLaunches:
 
     def __init__(self, counter: LaunchCounter) -> None:
         self.labels: list[Label] = []
-        self.examples: list[ObservedLaunch] = []  # one for each label
         self._counter = counter
         self._numbers: dict[Label, int] = {}
         self._by_observation: dict[int, list[tuple[int, Values]]] = {}
@@ -55,7 +61,8 @@ class SampledLaunches:
         forms, launches = self._forms_in(observation), []
         for index, extents in enumerate(observation.extents_by_launch(program)):
             form, follows_the_step = forms[index]
-            identity = (form, extents, follows_the_step and (observation.tokens, observation.requests))
+            seen = self._counter.device_counts.seen(observation, index, extents)
+            identity = (form, extents, follows_the_step and (observation.tokens, observation.requests), seen)
             if identity not in self._costed:
                 self._costed[identity] = self._cost(observation, index, extents)
             launches.append(self._costed[identity])
@@ -83,7 +90,8 @@ class SampledLaunches:
     def _cost(self, observation: Observation, index: int, extents: tuple[Extent, ...]) -> tuple[int, Values]:
         program = self._counter.placed(observation)
         launch, tokens = program.launches[index], observation.tokens
-        traits = LaunchTraits.of(program, index, count_of(observation, index, extents, self._counter.log))
+        counts = count_of(observation, index, extents, self._counter.log, self._counter.device_counts)
+        traits = LaunchTraits.of(program, index, counts)
         step = Tally(1, tokens, tokens, observation.requests, by_tokens=Counter([tokens]))
         figures = counted(traits.counts, True, step)
         add_costs(figures, program.cost(index, extents, observation), [True] * 3, traits, step, program.segment)
@@ -92,14 +100,14 @@ class SampledLaunches:
         label = Label(
             program.segment,
             traits.terms,
-            launch_name(launch, observation.nodes_of(index), None),
+            launch_name(launch, observation.nodes_of(index), counts.timed_kernels),
             repeat,
             tuple(figures.values),
             frozenset(figures.partial),
             tuple(figures.basis.items()),
+            launch_name(launch, observation.nodes_of(index), None),
         )
         if label not in self._numbers:
             self._numbers[label] = len(self.labels)
             self.labels.append(label)
-            self.examples.append(launch)
         return self._numbers[label], tuple([figures.values.get(column, 0) for column in COLUMNS])

@@ -1,24 +1,22 @@
 """A rank's sampled work as entries: over a phase, in one step, and at any size."""
 
-import statistics
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import groupby
 from operator import attrgetter
 
 from ledgerprobe.ledger.entries import forget
-from ledgerprobe.ledger.figures import Entry, Figures
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.sources.live.counting import LaunchCounter
-from ledgerprobe.sources.live.launch_counts import launch_name
-from ledgerprobe.sources.live.launch_times import with_measured_time, with_time
+from ledgerprobe.sources.live.launch_times import has_times, sum_of, unclaimed_entries, with_time
 from ledgerprobe.sources.live.sampled.any_size import AnySize
 from ledgerprobe.sources.live.sampled.launches import COLUMNS, RUNS, SampledLaunches, Values
 from ledgerprobe.sources.live.sampled.mean_step import SampledStep
 from ledgerprobe.sources.live.sampled.sums import FEWEST_DRAWN, SampleSums
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.step import Phase, Sample, Step
-from ledgerprobe.store.records.timing import LaunchTime
+from ledgerprobe.store.records.timed_sums import LaunchTime, TimedRuns, TimedTotals
 
 _NEAREST = 64  # records
 _KERNELS = COLUMNS.index("kernels")
@@ -35,8 +33,13 @@ class SampledWork:
     def entries(self, phase: Phase, window: RankLog | None = None) -> list[Entry]:
         """Over the log's steps of that phase, or over those in a window of it."""
         log, samples = window or self._log, self._samples_of(phase)
-        if phase not in log.phases or not samples:
+        if phase not in log.phases:
             return []
+        if log.has_only_timed_steps:
+            return self._timed_entries(phase, log.timed.totals)
+        unclaimed = list(unclaimed_entries(log, log.timed.totals, phase, log.phases[phase].count))
+        if not samples:
+            return unclaimed
         first, end = self._range_in(samples, log)
         sums = SampleSums(self._launches) if window else self._sums[phase]
         for sample in samples[first + sums.records : end]:
@@ -47,23 +50,28 @@ class SampledWork:
             drawn = SampleSums(self._launches, is_borrowed=True)
             for sample in nearest:
                 drawn.add(sample._replace(stands_for=2))
-        timed = self._times_by_label(phase)
-        is_all_timed = not unobserved and sums.steps == sum(each.step.phase == phase for each in log.timed_steps)
-        return [
-            self._entry(phase, label, figures, timed.get(label, []), is_all_timed)
-            for label, figures in sums.with_unobserved(unobserved, drawn)
-        ]
+        timed, labelled = log.timed.totals, list(sums.with_unobserved(unobserved, drawn))
+        times, own_times = (self._times(phase, timed, by_label) for by_label in (False, True))
+        is_all_timed = not unobserved and phase in timed.steps.phases and timed.steps.phases[phase].count == sums.steps
+        entries = []
+        for label, figures in labelled:
+            time = own_times.get(label) or times.get(self._launches.labels[label].launch)
+            entries.append(self._entry(phase, label, figures, time, is_all_timed and label in own_times))
+        return entries + unclaimed
 
     def step_entries(self, step: Step) -> list[Entry]:
         own, entries = self._standing_for(step), []
-        is_timed = any(each.step.start_ns == step.start_ns for each in self._log.timed_steps)
-        timed = self._times_by_label(step.phase, step.start_ns if is_timed else None)
+        if window := self._log.timed.single_steps().get(step.start_ns):
+            return self._timed_entries(step.phase, TimedTotals.of([window]))
+        times = self._times(step.phase, self._log.timed.totals, by_label=False)
         for label, values in self._launches_in(own):
-            figures = self._launches.labels[label].figures(dict(zip(COLUMNS, values, strict=True)))
+            figures = self._figures(label, values)
             if own[0].start_ns != step.start_ns:
                 figures.basis = dict.fromkeys(figures.basis, "sampled")
-            entries.append(self._entry(step.phase, label, figures, timed.get(label, []), is_timed))
-        return entries
+            entries.append(
+                self._entry(step.phase, label, figures, times.get(self._launches.labels[label].launch), False)
+            )
+        return [*entries, *unclaimed_entries(self._log, self._log.timed.totals, step.phase, 1)]
 
     def kernels_in(self, step: Step) -> int:
         return sum([values[_KERNELS] for _, values in self._launches_in(self._standing_for(step))])
@@ -95,8 +103,9 @@ class SampledWork:
 
     def _samples_of(self, phase: Phase) -> list[Sample]:
         log = self._log
-        if self._follows != (id(log.model), id(log.samples), log.first_ns):
-            self._follows, self._taken = (id(log.model), id(log.samples), log.first_ns), 0
+        follows = (id(log.model), id(log.samples), log.first_ns, self._counter.device_counts.version)
+        if self._follows != follows:
+            self._follows, self._taken = follows, 0
             self._launches = launches = SampledLaunches(self._counter)
             self._by_phase: dict[Phase, list[Sample]] = defaultdict(list)
             self._sums: dict[Phase, SampleSums] = defaultdict(lambda: SampleSums(launches))
@@ -113,31 +122,44 @@ class SampledWork:
         first, end = (bisect_left(samples, edge, key=_start_ns) for edge in (log.first_ns or 0, log.latest_ns))
         return first, end
 
-    def _times_by_label(self, phase: Phase, only_start_ns: int | None = None) -> dict[int, list[LaunchTime]]:
-        times: dict[int, list[LaunchTime]] = defaultdict(list)
-        for timed in self._log.timed_steps:
-            if timed.step.phase == phase and only_start_ns in (None, timed.step.start_ns):
-                for label, time in self._labelled(timed.times):
-                    times[label].append(time)
-        return times
+    def _timed_launches(self, phase: Phase, timed: TimedTotals) -> Iterator[tuple[TimedRuns, int, int, Values]]:
+        """Each with its place in its program, its label and its values in one run."""
+        for runs in timed.runs.values():
+            if runs.tally.phase == phase and not self._log.observations[runs.observation].size:
+                for index, launch in enumerate(self._launches.of(runs.observation)):
+                    yield runs, index, *launch
 
-    def _labelled(self, by_observation: dict[int, list[LaunchTime | None]]) -> Iterator[tuple[int, LaunchTime]]:
-        for observation, times in by_observation.items():
-            if not self._log.observations[observation].size:
-                pairs = zip(self._launches.of(observation), times, strict=True)
-                yield from ((label, time) for (label, _), time in pairs if time)
+    def _times(self, phase: Phase, timed: TimedTotals, by_label: bool) -> dict[Hashable, tuple[LaunchTime, int]]:
+        """By label or by launch, the time in the timed steps and how many runs that sums."""
+        times: dict[Hashable, list[tuple[LaunchTime, int]]] = defaultdict(list)
+        for runs, index, label, _ in self._timed_launches(phase, timed):
+            if (time := runs.time_of(index))[1]:
+                times[label if by_label else self._launches.labels[label].launch].append(time)
+        return {key: sum_of(own) for key, own in times.items()}
 
-    def _entry(self, phase: Phase, number: int, figures: Figures, times: list[LaunchTime], are_all: bool) -> Entry:
-        """`times` are those of the launch in the timed steps, which may be all that `figures` sums."""
-        label = self._launches.labels[number]
-        name, runs = label.name, figures.values[RUNS]
+    def _timed_entries(self, phase: Phase, timed: TimedTotals) -> list[Entry]:
+        """Of the timed steps alone. Those whose sizes were not stored have the bytes of one that launched the same."""
+        sums: dict[int, Figures] = defaultdict(Figures)
+        for runs, _, label, values in self._timed_launches(phase, timed):
+            figures = self._figures(label, values).times(runs.runs)
+            if runs.tally.observation is None:
+                figures.basis |= dict.fromkeys(figures.basis.keys() & BYTE_COLUMNS, "estimated")
+            sums[label].add(figures)
+        times = self._times(phase, timed, by_label=True)
+        entries = [self._entry(phase, label, figures, times.get(label), True) for label, figures in sums.items()]
+        steps = timed.steps.phases[phase].count if phase in timed.steps.phases else 0
+        return [*entries, *unclaimed_entries(self._log, timed, phase, steps)]
+
+    def _figures(self, label: int, values: Values) -> Figures:
+        return self._launches.labels[label].figures(dict(zip(COLUMNS, values, strict=True)))
+
+    def _entry(
+        self, phase: Phase, number: int, figures: Figures, time: tuple[LaunchTime, int] | None, is_own: bool
+    ) -> Entry:
+        """`is_own` says that `time` is of the very runs that `figures` sums, less any that CUPTI lost."""
+        label, runs = self._launches.labels[number], figures.values[RUNS]
         forget(figures, RUNS)
-        if times and are_all:
-            figures = with_measured_time(figures, times)
-        elif times:
-            kernel_ns = round(runs * statistics.median(time.kernel_ns for time in times))
-            copy_ns = round(runs * statistics.median(time.copy_ns for time in times))
-            figures = with_time(figures, kernel_ns, copy_ns, "estimated")
-        if times and times[-1].kernels:
-            name = launch_name(self._launches.examples[number], None, times[-1].kernels)
-        return Entry(phase, label.segment, None, label.terms, name, number, figures)
+        if time and has_times(self._log):
+            basis = "measured" if is_own and time[1] == runs else "estimated"
+            figures = with_time(figures, time[0], basis, runs / time[1])
+        return Entry(phase, label.segment, None, label.terms, label.name, number, figures)

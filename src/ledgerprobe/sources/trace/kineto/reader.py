@@ -204,8 +204,7 @@ def _take(event: Event, source: _Source, activities: dict[Activity, Activity]) -
         size = None if kind == "kernel" else moved_bytes(name, details.bytes)
         activity = Activity(name, kind, grid=details.grid, block=details.block, moved_bytes=size)
         activity, stream = activities.setdefault(activity, activity), (details.stream, thread)
-        node = 0 if details.correlation else details.graph_node or 0
-        timed = DeviceEvent(start, duration, details.correlation, activity, hash(stream), node)
+        timed = DeviceEvent(start, duration, details.correlation, activity, hash(stream), details.graph_node or 0)
         source.devices[details.device or 0].append(timed)
 
 

@@ -1,0 +1,1 @@
+"""Turns the windows of `--kernel-timing` into sums, outside the engine's process."""
