@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-pytest.register_assert_rewrite("tests.support.ledger_checks")
+pytest.register_assert_rewrite("tests.support.ledger_checks", "tests.support.scripted_times")
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,8 +1,6 @@
 """What the ledger says that an operator launches outside a graph, against what the device logged."""
 
-import os
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -57,19 +55,31 @@ class Tensors:
         self.logits, self.wide_logits = torch.empty(4, 50_000, dtype=torch.bfloat16), torch.empty(4, 50_000)
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_kernels_and_copies_equal_the_devices(tmp_path, name):
+def counted_and_logged(run, name, device_log, **options):
     tensors = Tensors()
-    with Path(f"{os.environ['LEDGERPROBE_DEVICE_LOG']}.{os.getpid()}").open() as log:
-        log.seek(0, os.SEEK_END)
-        with Probe(torch.nn.Linear(1, 1), tmp_path) as probe, torch.inference_mode():
-            log.read()
-            with probe.step([1]):
-                CALLS[name](tensors)
-        logged = Counter(line.split("\t")[1] for line in log)
-    totals = report(tmp_path)["totals"]
-    assert (totals["kernels"] or 0, totals["copies"] or 0) == (logged["kernel"], logged["copy"])
+    with Probe(torch.nn.Linear(1, 1), run, **options) as probe, torch.inference_mode():
+        device_log()
+        with probe.step([1]):
+            CALLS[name](tensors)
+    totals, logged = report(run)["totals"], Counter(fields[1] for fields in device_log())
     assert bool(logged) != (name in ("on the host", "empty fill", "hand to a stream", "copy onto itself"))
+    return (totals["kernels"] or 0, totals["copies"] or 0), (logged["kernel"], logged["copy"]), totals["partial"]
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_timed_steps_kernels_and_copies_equal_the_devices(tmp_path, name, device_log):
+    counted, logged, partial = counted_and_logged(tmp_path, name, device_log, kernel_timing=True)
+    assert (counted, "kernels" in partial) == (logged, False)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_without_one_they_are_the_devices_or_are_marked_as_a_lower_bound(tmp_path, name, device_log):
+    counted, logged, partial = counted_and_logged(tmp_path, name, device_log)
+    assert ("kernels" in partial) == name.startswith(("sort", "draw", "top"))
+    if "kernels" in partial:
+        assert all(ours <= theirs for ours, theirs in zip(counted, logged, strict=True))
+    else:  # Blocks that share a long row clear a semaphore first, which no operand shows.
+        assert counted == (logged[0], logged[1] - (name == "argmax of a large vocabulary"))
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.float4_e2m1fn_x2])

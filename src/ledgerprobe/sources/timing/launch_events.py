@@ -38,7 +38,9 @@ class WindowTrace:
         by_call = _grouped(map(_as_copy, events), lambda event: event.correlation)
         self._by_mark: dict[int | None, Events] = defaultdict(list)
         self._incomplete: set[int | None] = set()
-        for call in timeline.calls:
+        self._began_ns = {names[each.name]: each.start_ns for each in ranges}
+        self._launched_ns = {call.correlation: call.start_ns for call in timeline.calls}
+        for call in sorted(timeline.calls, key=lambda call: call.start_ns):
             mark = names[around[call].names[-1]] if call in around else None
             self._by_mark[mark] += by_call.get(call.correlation, ())
             if call.correlation not in by_call and _gives_work(call):
@@ -53,11 +55,19 @@ class WindowTrace:
             if launch.graph is not None and launch.kind != "graph":
                 replays[mark][index] = observation.nodes_of(index)
             elif mark and mark not in self._incomplete:
-                found[index] = self._by_mark[mark]
+                found[index] = self._by_mark[mark] or (self._copy_before(mark) if launch.kind == "copy" else [])
         for mark, nodes in replays.items():
             for index, events in self._join_replay(nodes, self._by_mark[mark]).items():
                 found[index] = events
         return found
+
+    def _copy_before(self, mark: int) -> Events:
+        """`torch.tensor` uploads its numbers first, and only then calls the operator that stands for that."""
+        began_ns, after_ns = self._began_ns.get(mark, 0), self._began_ns.get(mark - 1, 0)
+        for at, event in reversed(list(enumerate(self.unclaimed))):
+            if event.activity.kind == "memcpy" and after_ns <= self._launched_ns[event.correlation] < began_ns:
+                return [self.unclaimed.pop(at)]
+        return []
 
     def _join_replay(self, nodes: dict[int, list[Node] | None], events: Events) -> dict[int, Events]:
         """Nodes that look alike take their events in the order of their ids, as branches may run in either order.

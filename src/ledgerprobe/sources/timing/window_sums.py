@@ -87,11 +87,7 @@ def _sightings(observation: int, program: Program, found: Sequence[Events | None
     distinct: dict[Sighting, int] = {}
     of_launches: list[int | None] = []
     for launch, events in zip(program.launches, found, strict=True):
-        if (
-            events is None
-            or launch.kind not in ("operator", "library", "graph")
-            or (launch.graph is not None and launch.kind != "graph")
-        ):
+        if events is None or (launch.graph is not None and launch.kind != "graph"):
             of_launches.append(None)
             continue
         kernels = tuple(event.activity.name for event in events if event.activity.kind == "kernel")

@@ -11,6 +11,8 @@ _run_batch, _handle_rpc_request = Scheduler.run_batch, Scheduler.handle_rpc_requ
 
 
 def _mark(*fields):
+    if fields[0] == "serving" and "DEVICE_TIMES_WHILE_SERVING" in os.environ:
+        os.environ["LEDGERPROBE_DEVICE_TIMES"] = os.environ["DEVICE_TIMES_WHILE_SERVING"]
     with open(f"{os.environ['LEDGERPROBE_DEVICE_LOG']}.{os.getpid()}", "a") as log:
         print(*fields, sep="\t", file=log)
 

@@ -8,6 +8,8 @@ _finish_requests = GPUModelRunner.finish_requests
 
 
 def _mark(*fields):
+    if fields[0] == "serving" and "DEVICE_TIMES_WHILE_SERVING" in os.environ:
+        os.environ["LEDGERPROBE_DEVICE_TIMES"] = os.environ["DEVICE_TIMES_WHILE_SERVING"]
     with open(f"{os.environ['LEDGERPROBE_DEVICE_LOG']}.{os.getpid()}", "a") as log:
         print(*fields, sep="\t", file=log)
 
