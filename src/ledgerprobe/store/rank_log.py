@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Sized
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -242,7 +243,8 @@ class RankLog(Totals):
         if steps and steps.step_count == 1 and not steps.slowest:
             raise ValueError("a timed step was lost")
         for runs in sums.runs:
-            self._check_launches(runs.observation, runs.kernel_ns)
+            for column in filter(None, runs[2:]):
+                self._check_launches(runs.observation, column)
             observation = self.observations[runs.observation]
             if min(runs.tally.sums[:4]) < 1 or runs.tally.key != observation.key:
                 raise ValueError("impossible tally")
@@ -305,7 +307,7 @@ class RankLog(Totals):
         if self.history is not None:
             self.history.take_rollup(rollup)
 
-    def _check_launches(self, observation: int, items: Sized) -> None:
+    def _check_launches(self, observation: int, items: Any) -> None:
         if len(items) != len(self.programs[self.observations[observation].program].launches):
             raise ValueError("times do not match the program")
 

@@ -62,7 +62,8 @@ class TimedLog:
 
     @property
     def lost_windows(self) -> int:
-        return max(self.last_number - self._windows, 0)
+        """Those that were removed before anything had summed them."""
+        return max(self.last_number - self._windows - self.damaged_records, 0)
 
     @property
     def damaged_records(self) -> int:
@@ -77,7 +78,7 @@ class TimedLog:
         singles = [span for span in self.spans if span.windows == 1 and since_ns <= span.first_ns < until_ns]
         older = inside((span for span in self.spans if span.windows > 1), since_ns, until_ns)
         part.spans = deque(sorted([*older, *singles], key=lambda span: span.first_ns))
-        part.totals = TimedTotals.of(part.spans)
+        part.totals = TimedTotals(part.spans)
         return part
 
     def _forget(self) -> None:

@@ -175,6 +175,6 @@ def test_it_adds_no_line_to_the_engines_output_and_stores_no_made_up_time(tmp_pa
     )
     assert not [*tmp_path.glob("run/trace-*"), *tmp_path.glob("run/window-*")]  # The launcher has summed them.
     (sums,) = tmp_path.glob("run/timed-*")
-    assert {ns for line in sums.read_text().splitlines() for run in json.loads(line)["runs"] for ns in run[2]} == {0}
+    assert [run[2:] for line in sums.read_text().splitlines() for run in json.loads(line)["runs"]] == [[[]] * 4] * 20
     document = report(tmp_path / "run")
     assert (document["ranks"][0]["timed_steps"], document["totals"]["device_ns"]) == (20, None)

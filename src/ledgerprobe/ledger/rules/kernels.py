@@ -13,6 +13,7 @@ from ledgerprobe.ledger.rules.table import RULES, NameRule
 
 _RETURN_TYPE = re.compile(r"^(?:void |(?:std::)?enable_if<.*?>::type )")
 _ANONYMOUS = re.compile(r"\(anonymous namespace\)::|<unnamed>::")
+_MANGLED_ANONYMOUS = "_GLOBAL__N_"
 _MANGLED_PART = re.compile(r"L?(\d+)")
 _LONGEST_NAME_SEARCHED = 8192
 _SECONDS_FOR_A_RULE = 2
@@ -84,4 +85,4 @@ def function_name(name: str) -> str:
         parts.append(name[length.end() : at])
         if not name.startswith("_ZN"):
             break
-    return "::".join(parts)[:300] or name[:300]
+    return "::".join(part for part in parts if not part.startswith(_MANGLED_ANONYMOUS))[:300] or name[:300]

@@ -126,7 +126,7 @@ class LaunchCounter:
 
     def step_entries(self, step: Step) -> list[Entry]:
         own, entries = self.log.timed.single_steps().get(step.start_ns), list[Entry]()
-        times = self._pass_times(TimedTotals.of([own])) if own else None
+        times = self._pass_times(TimedTotals([own])) if own else None
         for path, size, observation in self.log.runs_of(step):
             entries += self.entries_of(step.phase, self.log.paths[path], Tally.of([step], [size]), observation, times)
         if not own:  # A step that shares its observation with a timed one is given that one's times.

@@ -29,7 +29,7 @@ class PassTimes:
         self._sequence_of, self._figures_of = sequence_of, figures_of
         self._alike: dict[Hashable, dict[int | None, list[TimedRuns]]] = defaultdict(lambda: defaultdict(list))
         self._rates: dict[Hashable, list[_Rate]] = {}
-        for runs in timed.runs.values() if has_times(log) else ():
+        for runs in timed.runs if has_times(log) else ():
             if (observation := log.observations[runs.observation]).size:
                 self._alike[runs.tally.phase, sequence_of(observation)][runs.tally.key].append(runs)
 
@@ -97,7 +97,7 @@ def with_time(figures: Figures, time: LaunchTime, basis: str, scale: float = 1) 
 
 def unclaimed_entries(log: RankLog, timed: TimedTotals, phase: Phase, steps: int) -> Iterator[Entry]:
     """In so many steps, of which the timed ones are a sample. Nothing tells of their bytes."""
-    for position, work in enumerate(work for work in timed.unclaimed.values() if work.phase == phase):
+    for position, work in enumerate(work for work in timed.unclaimed if work.phase == phase):
         scale = steps / timed.steps.phases[phase].count
         figures = Figures(
             {"kernels": round(work.kernels * scale), "copies": round(work.copies * scale)},

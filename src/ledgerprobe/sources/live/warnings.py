@@ -37,10 +37,11 @@ def timing_warnings(log: RankLog) -> Iterator[str]:
         )
     if timed.damaged_records:
         yield f"damaged sums of timed steps were skipped ({timed.damaged_records})"
-    if missed := sum(sum(runs.missed.values()) for runs in timed.totals.runs.values()):
-        launches = sum(runs.runs * len(runs.kernel_ns) for runs in timed.totals.runs.values())
+    if missed := sum(sum(runs.missed) for runs in timed.totals.runs):
+        programs = ((runs, log.programs[log.observations[runs.observation].program]) for runs in timed.totals.runs)
+        launches = sum(runs.runs * len(program.launches) for runs, program in programs)
         yield f"{missed:,} of {launches:,} timed launches were not found in their traces, so have no measured time"
-    if unclaimed := [work for work in timed.totals.unclaimed.values() if work.kernels]:
+    if unclaimed := [work for work in timed.totals.unclaimed if work.kernels]:
         commonest = function_name(max(unclaimed, key=lambda work: work.kernels).name)[:80]
         yield (
             f"the timed steps ran {sum(work.kernels for work in unclaimed):,} kernels that no launch claims, such as "

@@ -18,7 +18,7 @@ from ledgerprobe.store.sums_file import SumsFile
 from ledgerprobe.store.timed_log import TimedLog
 from ledgerprobe.store.window_files import remove_window
 
-MOST_BYTES = 16_000_000  # of one rank's sums
+MOST_BYTES = 8_000_000  # of one rank's sums
 _POLL_SECONDS = 1.0
 _EXIT_SECONDS = 1.0
 

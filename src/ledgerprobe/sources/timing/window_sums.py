@@ -64,14 +64,9 @@ def _with_times(
 
 def _timed_runs(window: Window, run: TimedRun, log: RankLog, times: Sequence[LaunchTime | None]) -> TimedRuns:
     path, own = log.observations[run.observation].key, run.observation if run.is_exact else None
-    return TimedRuns(
-        stored_tally(window.step.phase, path, own, Tally.of([window.step], [run.size or None])),
-        run.observation,
-        kernel_ns=tuple(round(time.kernel_ns) if time else 0 for time in times),
-        copy_ns={at: round(time.copy_ns) for at, time in enumerate(times) if time and time.copy_ns},
-        waiting_ns={at: round(time.waiting_ns) for at, time in enumerate(times) if time and time.waiting_ns},
-        missed={at: 1 for at, time in enumerate(times) if time is None},
-    )
+    columns = zip(*[(0, 0, 0, 1) if time is None else (*map(round, time), 0) for time in times], strict=True)
+    tally = stored_tally(window.step.phase, path, own, Tally.of([window.step], [run.size or None]))
+    return TimedRuns(tally, run.observation, *([column if any(column) else () for column in columns] or [()] * 4))
 
 
 def _time_of(events: Events, has_times: bool) -> LaunchTime:

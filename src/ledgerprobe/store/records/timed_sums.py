@@ -1,16 +1,17 @@
 """What windows of `--kernel-timing` come to, once each launch has been given its kernels. These add up."""
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from operator import add
 from typing import NamedTuple
 
 from ledgerprobe.store.records.step import Phase
-from ledgerprobe.store.records.totals import Rollup, StoredTally, Totals, stored_tally
+from ledgerprobe.store.records.totals import Rollup, StoredTally, Tally, Totals, stored_tally
 
 _UNCLAIMED_NAMES = 64  # in each phase
-OTHER_UNCLAIMED = "other kernels"
+_OTHER_UNCLAIMED = "other kernels"
+_SUMMED_AT_ONCE = 1000
 
 
 class LaunchTime(NamedTuple):
@@ -20,14 +21,14 @@ class LaunchTime(NamedTuple):
 
 
 class TimedRuns(NamedTuple):
-    """The timed runs of one path that launched alike. Each figure is a sum, by the launch's place in the program."""
+    """The timed runs of one path that launched alike. A column has a sum for each launch, or is empty if all are 0."""
 
     tally: StoredTally  # Its observation is None unless it is the runs' own.
     observation: int  # theirs, or one of the same launches at another size
     kernel_ns: tuple[int, ...]
-    copy_ns: dict[int, int]
-    waiting_ns: dict[int, int]
-    missed: dict[int, int]  # the runs in which the launch's time is unknown, as CUPTI lost a record
+    copy_ns: tuple[int, ...]
+    waiting_ns: tuple[int, ...]
+    missed: tuple[int, ...]  # the runs in which the launch's time is unknown, as CUPTI lost a record
 
     @property
     def identity(self) -> tuple[Phase, int | None, int]:
@@ -39,15 +40,16 @@ class TimedRuns(NamedTuple):
 
     def time_of(self, launch: int) -> tuple[LaunchTime, int]:
         """With the number of runs that it sums."""
-        time = LaunchTime(self.kernel_ns[launch], self.copy_ns.get(launch, 0), self.waiting_ns.get(launch, 0))
-        return time, self.runs - self.missed.get(launch, 0)
+        kernel_ns, copy_ns, waiting_ns, missed = (column[launch] if column else 0 for column in self[2:])
+        return LaunchTime(kernel_ns, copy_ns, waiting_ns), self.runs - missed
 
-    def plus(self, other: "TimedRuns") -> "TimedRuns":
-        tally = self.tally.tally()
-        tally.merge(other.tally.tally())
-        sparse = (dict(Counter(own) + Counter(theirs)) for own, theirs in zip(self[3:], other[3:], strict=True))
-        kernel_ns = tuple(map(add, self.kernel_ns, other.kernel_ns))
-        return TimedRuns(stored_tally(*self.tally[:3], tally), self.observation, kernel_ns, *sparse)
+
+def _sum_of_runs(alike: Sequence[TimedRuns]) -> TimedRuns:
+    tally = Tally()
+    for runs in alike:
+        tally.merge(runs.tally.tally())
+    columns = (tuple(map(sum, zip(*filter(None, rows), strict=True))) for rows in list(zip(*alike, strict=True))[2:])
+    return TimedRuns(stored_tally(*alike[0].tally[:3], tally), alike[0].observation, *columns)
 
 
 class Unclaimed(NamedTuple):
@@ -92,41 +94,66 @@ class TimedSums:
     warnings: tuple[str, ...] = ()
 
 
-@dataclass
 class TimedTotals:
-    steps: Totals = field(default_factory=Totals)
-    runs: dict[tuple[Phase, int | None, int], TimedRuns] = field(default_factory=dict)
-    unclaimed: dict[tuple[Phase, str], Unclaimed] = field(default_factory=dict)
+    """Spans are added up only when a sum is asked for, as many at once cost far less than one by one."""
 
-    @staticmethod
-    def of(spans: Iterable[TimedSums]) -> "TimedTotals":
-        totals = TimedTotals()
-        for span in spans:
-            totals.add(span)
-        return totals
+    def __init__(self, spans: Iterable[TimedSums] = ()) -> None:
+        self._unsummed = list(spans)
+        self._steps = Totals()
+        self._runs: dict[Hashable, TimedRuns] = {}
+        self._unclaimed: dict[tuple[Phase, str], Unclaimed] = {}
 
     def add(self, span: TimedSums) -> None:
-        if span.steps:
-            self.steps.add_rollup(span.steps)
-        for runs in span.runs:
-            before = self.runs.get(runs.identity)
-            self.runs[runs.identity] = before.plus(runs) if before else runs
-        for work in span.unclaimed:
-            if work[:2] not in self.unclaimed and sum(at == work.phase for at, _ in self.unclaimed) >= _UNCLAIMED_NAMES:
-                work = work._replace(name=OTHER_UNCLAIMED)
-            self.unclaimed[work[:2]] = self.unclaimed.get(work[:2], Unclaimed(*work[:2])).plus(work)
+        self._unsummed.append(span)
+        if len(self._unsummed) >= _SUMMED_AT_ONCE:
+            self._sum()
+
+    @property
+    def steps(self) -> Totals:
+        return self._sum()._steps
+
+    @property
+    def runs(self) -> Collection[TimedRuns]:
+        return self._sum()._runs.values()
+
+    @property
+    def unclaimed(self) -> Collection[Unclaimed]:
+        return self._sum()._unclaimed.values()
+
+    def _sum(self) -> "TimedTotals":
+        spans, self._unsummed = self._unsummed, []
+        rollups = [span.steps for span in spans if span.steps]
+        for rollup in rollups:
+            if rollup.step_count > 1:
+                self._steps.add_rollup(rollup)
+        self._steps.add_steps([rollup.slowest[0] for rollup in rollups if rollup.step_count == 1])
+        alike = defaultdict(list)
+        for span in spans:
+            for runs in span.runs:
+                alike[runs.identity].append(runs)
+            self._add_unclaimed(span.unclaimed)
+        for identity, own in alike.items():
+            self._runs[identity] = _sum_of_runs([self._runs[identity], *own] if identity in self._runs else own)
+        return self
+
+    def _add_unclaimed(self, more: Iterable[Unclaimed]) -> None:
+        known = self._unclaimed
+        for work in more:
+            if work[:2] not in known and sum(phase == work.phase for phase, _ in known) >= _UNCLAIMED_NAMES:
+                work = work._replace(name=_OTHER_UNCLAIMED)
+            known[work[:2]] = known.get(work[:2], Unclaimed(*work[:2])).plus(work)
 
 
 def joined(spans: Sequence[TimedSums]) -> TimedSums:
-    totals = TimedTotals.of(spans)
+    totals = TimedTotals(spans)
     return TimedSums(
         spans[0].first_ns,
         spans[-1].latest_ns,
         sum(span.windows for span in spans),
         spans[-1].last_number,
-        totals.steps.roll_up() if totals.steps.phases else None,
-        tuple(totals.runs.values()),
-        tuple(totals.unclaimed.values()),
+        replace(totals.steps.roll_up(), first_ns=spans[0].first_ns) if totals.steps.phases else None,
+        tuple(totals.runs),
+        tuple(totals.unclaimed),
         tuple({each.observation: each for span in spans for each in span.sightings}.values()),
         one_of_each_topic(warning for span in spans for warning in span.warnings),
     )

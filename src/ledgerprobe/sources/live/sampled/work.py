@@ -62,7 +62,7 @@ class SampledWork:
     def step_entries(self, step: Step) -> list[Entry]:
         own, entries = self._standing_for(step), []
         if window := self._log.timed.single_steps().get(step.start_ns):
-            return self._timed_entries(step.phase, TimedTotals.of([window]))
+            return self._timed_entries(step.phase, TimedTotals([window]))
         times = self._times(step.phase, self._log.timed.totals, by_label=False)
         for label, values in self._launches_in(own):
             figures = self._figures(label, values)
@@ -124,7 +124,7 @@ class SampledWork:
 
     def _timed_launches(self, phase: Phase, timed: TimedTotals) -> Iterator[tuple[TimedRuns, int, int, Values]]:
         """Each with its place in its program, its label and its values in one run."""
-        for runs in timed.runs.values():
+        for runs in timed.runs:
             if runs.tally.phase == phase and not self._log.observations[runs.observation].size:
                 for index, launch in enumerate(self._launches.of(runs.observation)):
                     yield runs, index, *launch
