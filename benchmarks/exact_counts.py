@@ -3,7 +3,8 @@
     python benchmarks/exact_counts.py [STEPS [CASE...]]
 
 The cases and the traffic are those of tests/adapters/vllm/ledgers: three layers of Llama-3-8B's shape, with changing
-batches, chunked prompts, prefix hits and mixed sampling.
+batches, chunked prompts, prefix hits and mixed sampling. `--kernel-timing` is on, as without it a sort counts as one
+kernel.
 """
 
 import json
@@ -20,7 +21,7 @@ def compare(case, steps):
     from tests.support.vllm.starts import start
 
     with TemporaryDirectory() as scratch:
-        directory = start(CASES[case], Path(scratch), busy_steps=steps)
+        directory = start(CASES[case], Path(scratch), busy_steps=steps, options=["--kernel-timing"])
         document, (logged,) = report(directory / "run"), json.loads((directory / "counts.json").read_text())
     overhead = document["ranks"][0]["overhead"]
     print(

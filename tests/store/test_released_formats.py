@@ -34,9 +34,9 @@ def test_a_run_of_format_1_opens_whole(name):
     ("name", "figures", "fingerprint"),
     [
         # vLLM 0.35 with a drafter, whose adapter named each way through input preparation and the sampler
-        ("variants", [31, 3881, 202_191_470_592, 7_397_804_213, 692_731_904], "d12dd1b2684639ea"),
+        ("variants", [31, 3829, 202_191_470_592, 7_397_804_213, 692_731_904], "d12dd1b2684639ea"),
         # SGLang 0.5.23, whose adapter marked each piece of work between steps
-        ("asides", [67, 4217, 158_111_006_720, 5_000_015_528, 645_894_144], "031c2b96706f41b9"),
+        ("asides", [67, 3971, 158_111_006_720, 5_000_015_528, 645_894_144], "031c2b96706f41b9"),
     ],
 )
 def test_a_run_that_lists_all_its_segments_gives_what_its_release_did(tmp_path, name, figures, fingerprint):
@@ -45,6 +45,8 @@ def test_a_run_that_lists_all_its_segments_gives_what_its_release_did(tmp_path, 
     document = report(run := tmp_path / "run")
     sums = [document["totals"][column] for column in ("kernels", *BYTE_COLUMNS)]
     assert [total(document["phases"], "steps"), *sums] == figures
+    # The release derived 3,881 and 4,217 launches. Sorts and their like now count as one, in a lower bound.
+    assert "kernels" in document["totals"]["partial"]
     assert (document["ranks"][0]["fingerprint"], document["totals"]["sampling_error"]) == (fingerprint, {})
     assert diff(run, run, "--fail-on", "bytes=0")["changes"] == []
     assert "sampler" in ledgerprobe("budget", run, "--batch", 8, "--context", 100).stdout

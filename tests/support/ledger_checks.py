@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from ledgerprobe.ledger.figures import total as total_of
 from ledgerprobe.ledger.rules.kernels import function_name
 from ledgerprobe.sources.ledgers import source_of
 from ledgerprobe.store.reader import read_run
@@ -27,30 +28,47 @@ def launches_in(directory, layer, phase="decode"):
     return report(directory / "run", "--by", "kernel", "--layer", layer, "--phase", phase, "--per", "step")["rows"]
 
 
-def assert_counts_equal_the_devices(document, device_counts):
-    assert len(document["ranks"]) == len(device_counts)
-    for rank, logged in enumerate(device_counts):
-        rows = select(document["rows"], rank=rank)
+def assert_counts_equal_the_devices(directory):
+    """In every step, unless the ledger gives its count as a lower bound. Most steps must have no such mark."""
+    document = report(directory / "run")
+    for rank, logged in enumerate(json.loads((directory / "counts.json").read_text())):
         in_all = {column: sum(phase.get(column, 0) for phase in logged.values()) for column in logged["decode"]}
         assert total(select(document["phases"], rank=rank), "steps") == in_all["steps"]
-        assert total(rows, "graph_kernels") == in_all["graph_kernels"]
-        assert total(select(rows, phase="decode"), "kernels") == logged["decode"]["kernels"] > 0
-        for column in ("kernels", "copies"):
-            assert total(rows, column) == pytest.approx(in_all[column], rel=0.02)
+        assert total(select(document["rows"], rank=rank), "graph_kernels") == in_all["graph_kernels"]
+    assert len(document["ranks"]) == rank + 1
+    is_exact = []
+    for number, entries, on_device in _steps_beside_the_devices(directory):
+        ours, copies = total_of(entries), on_device.pop("copy", 0)
+        is_exact.append("kernels" not in ours.partial)
+        if is_exact[-1]:
+            assert ours.get("kernels") == sum(on_device.values()), f"step {number}"
+            assert 0 <= copies - ours.get("copies") <= _hidden_copies(number, entries), f"step {number}"
+        else:
+            assert ours.get("kernels") <= sum(on_device.values()) and ours.get("copies") <= copies, f"step {number}"
+    assert sum(is_exact) > 0.7 * len(is_exact)
 
 
 def assert_each_kernel_equals_the_devices(directory):
     """In every step. Outside graphs the ledger knows a C++ kernel only by its operator, so those go by their number."""
-    for log, logged in zip(
-        read_run([directory / "run"]).ranks, json.loads((directory / "steps.json").read_text()), strict=True
-    ):
+    for number, entries, on_device in _steps_beside_the_devices(directory):
+        ours, theirs = _kernels_in(entries), _by_function(on_device)
+        if "kernels" in total_of(entries).partial:
+            assert all(ours.pop(kind, 0) <= theirs.pop(kind, 0) for kind in ("native", "copy")), f"step {number}"
+        assert 0 <= theirs.pop("copy", 0) - ours.pop("copy", 0) <= _hidden_copies(number, entries), f"step {number}"
+        assert ours == theirs, f"step {number}"
+
+
+def _steps_beside_the_devices(directory):
+    ranks = read_run([directory / "run"]).ranks
+    for log, logged in zip(ranks, json.loads((directory / "steps.json").read_text()), strict=True):
         timeline = source_of(log).facts().timeline
-        assert len(log.history.steps) == len(logged)
         for number, (step, on_device) in enumerate(zip(log.history.steps, logged, strict=True)):
-            ours, theirs = _kernels_in(timeline.one_step(step)[1]), _by_function(on_device)
-            if number == 0:  # a library may clear its workspace at its first call, where no operator shows that
-                assert 0 <= theirs.pop("copy", 0) - ours.pop("copy", 0) <= 1
-            assert ours == theirs, f"step {number}"
+            yield number, timeline.one_step(step)[1], on_device
+
+
+def _hidden_copies(number, entries):
+    """No operand shows that a library clears its workspace at its first call, or a long reduction its semaphore."""
+    return (number == 0) + sum(entry.name == "aten::argmax" for entry in entries)
 
 
 def _by_function(on_device):
@@ -77,7 +95,10 @@ def _kernels_in(entries):
 
 
 def assert_a_long_run_is_within_its_error(document, device_counts):
-    """The model's passes are exact. Of the rest, the ledger must say truly how far it may be off."""
+    """The model's passes are exact. Of the rest, the ledger must say truly how far it may be off.
+
+    The run must have had `--kernel-timing`, without which the kernels of a sort are only a lower bound.
+    """
     (logged,), totals = device_counts, document["totals"]
     in_all = {column: sum(phase[column] for phase in logged.values()) for column in logged["decode"]}
     assert document["ranks"][0]["overhead"]["skipped_observations"] == 0

@@ -77,7 +77,7 @@ def _activity(rank: RecentRank) -> RankActivity:
     host_ns = sum_if_known(sums.wall_ns for sums in phases.values()) if is_live else None
     timed = [sums for sums in phases.values() if sums.device_steps]
     # An earlier release's run has times for only some of the steps of each phase.
-    device_ns = sum((sums.device_ns or 0) * (sums.steps or 0) / (sums.device_steps or 1) for sums in timed)
+    device_ns = sum((sums.device_time_ns or 0) * (sums.steps or 0) / (sums.device_steps or 1) for sums in timed)
     if facts.layers_started:
         # These times are a few layers', and the bytes are all the layers'.
         seconds = host_ns = None

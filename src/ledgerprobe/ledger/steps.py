@@ -46,7 +46,7 @@ class PhaseSums:
     stall_ns: int | None = None
     observed_ns: int | None = None  # the part of `wall_ns` that is the observed steps'
     device_steps: int | None = None  # whose time on the device is known
-    device_ns: int | None = None  # of those. A CPU is its own device.
+    device_time_ns: int | None = None  # of those. A CPU is its own device.
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ Labels = tuple[tuple[str, Value], ...]
 _OF_PHASES = {
     "steps": names.STEPS,
     "wall_ns": names.STEP_TIME,
-    "device_ns": names.STEP_DEVICE_TIME,
+    "device_time_ns": names.STEP_DEVICE_TIME,
     "device_steps": names.DEVICE_STEPS,
     "tokens": names.STEP_TOKENS,
     "padded_tokens": names.STEP_PADDED_TOKENS,
@@ -79,7 +79,7 @@ def _of_device(ledger: RunningLedger) -> Iterator[Reading]:
         if sums.busy_ns is not None:
             values = (sums.busy_ns, sums.steps, sums.idle_ns)
         elif times := unobserved_times(ledger.log, phase):
-            values = (sums.device_ns, times.gaps, times.idle_ns)
+            values = (sums.device_time_ns, times.gaps, times.idle_ns)
         for metric, value in zip(_OF_THE_DEVICE, values, strict=True):
             yield Reading(metric, ((names.PHASE, phase),), value)
 

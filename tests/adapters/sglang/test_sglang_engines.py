@@ -34,7 +34,7 @@ def test_every_request_gets_its_tokens_and_kv_capacity_is_what_the_engine_says(s
 @pytest.mark.engine
 @pytest.mark.matrix
 def test_a_busy_server_that_evicts_has_the_devices_counts(tmp_path):
-    document = report(start(CASES["dense"], tmp_path, busy_requests=BUSY_REQUESTS) / "run")
+    document = report(start(CASES["dense"], tmp_path, busy_requests=BUSY_REQUESTS, options=["--kernel-timing"]) / "run")
     assert_a_long_run_is_within_its_error(document, json.loads((tmp_path / "counts.json").read_text()))
     assert total(document["phases"], "steps") > BUSY_REQUESTS
 

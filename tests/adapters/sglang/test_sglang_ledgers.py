@@ -33,8 +33,8 @@ def attention_backend_of(directory):
 
 
 @for_cases()
-def test_counts_equal_the_devices(directory, device_counts):
-    assert_counts_equal_the_devices(report(directory / "run"), device_counts)
+def test_counts_equal_the_devices(directory):
+    assert_counts_equal_the_devices(directory)
 
 
 @for_cases("dense")

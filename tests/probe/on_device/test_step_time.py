@@ -136,7 +136,7 @@ def test_a_failed_device_costs_only_the_times(tmp_path, script, monkeypatch, cap
 
     monkeypatch.setattr(step_timer, "between", fail)
     (phase,) = report(decodes(tmp_path, script, 1))["phases"]
-    assert (phase["steps"], phase["device_ns"], capfd.readouterr().err) == (20, None, "")
+    assert (phase["steps"], phase["device_time_ns"], capfd.readouterr().err) == (20, None, "")
     assert "the device's is unknown" in ledgerprobe("diff", tmp_path, tmp_path, "--fail-on", "time=5", status=1).stdout
 
 
@@ -147,5 +147,6 @@ def test_durations_that_a_test_gave_are_stored_but_never_shown(tmp_path, script)
             engine.step(1)
     assert all(step.device for step in read_run([tmp_path]).ranks[0].history.steps)
     document = report(tmp_path, "--by", "step")
-    assert {each["device_ns"] for each in (*document["steps"], *document["phases"], document["totals"])} == {None}
+    assert {each["device_ns"] for each in (*document["steps"], document["totals"])} == {None}
+    assert document["phases"][0]["device_time_ns"] is None
     assert document["launches"][0]["device_time"] is None

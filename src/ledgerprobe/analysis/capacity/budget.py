@@ -209,7 +209,7 @@ def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
     if (
         budget.achieved
         and view.sums.observed_ns
-        and view.sums.device_ns
+        and view.sums.device_time_ns
         and not (view.device_ns or _unobserved_decodes(view))
     ):
         yield "the achieved time is a mean that takes in observed steps, which are slower"

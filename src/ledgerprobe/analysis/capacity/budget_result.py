@@ -69,7 +69,9 @@ def _run(budget: Budget) -> Run:
 def _one_step(budget: Budget, rank: int) -> PhaseSums:
     phase, batch, context = budget.shape
     sizes = {"tokens": budget.tokens, "padded_tokens": budget.tokens, "context_tokens": batch * context}
-    times = dict.fromkeys(("wall_ns", "busy_ns", "idle_ns", "stall_ns", "observed_ns", "device_steps", "device_ns"))
+    times = dict.fromkeys(
+        ("wall_ns", "busy_ns", "idle_ns", "stall_ns", "observed_ns", "device_steps", "device_time_ns")
+    )
     return PhaseSums(rank, phase, steps=1, observed_steps=0, requests=batch, **sizes, **times)
 
 

@@ -259,7 +259,7 @@ def _unused_sizes(diff: RankDiff, batch: int | None, context: int | None) -> Ite
 
 def _sides_without_device_time(before: Ledger, after: Ledger) -> list[str]:
     decodes = {"A": before.phases.get("decode"), "B": after.phases.get("decode")}
-    return [side for side, sums in decodes.items() if sums and sums.wall_ns and sums.device_ns is None]
+    return [side for side, sums in decodes.items() if sums and sums.wall_ns and sums.device_time_ns is None]
 
 
 def _emulated_sides(before: Ledger, after: Ledger) -> list[str]:

@@ -54,7 +54,7 @@ class PhaseView:
     def steps_on_device_ns(self) -> float:
         """The same, or failing that with the observed steps', which are slower. On a CPU it is the host's time."""
         sums = self.sums
-        return self.device_ns or (sums.device_ns or 0) * self.steps / (sums.device_steps or self.steps)
+        return self.device_ns or (sums.device_time_ns or 0) * self.steps / (sums.device_steps or self.steps)
 
     @property
     def step_ns(self) -> float:

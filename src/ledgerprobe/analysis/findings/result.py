@@ -13,7 +13,7 @@ from ledgerprobe.ledger.figures import BYTE_COLUMNS
 from ledgerprobe.ledger.ledger import Ledger
 from ledgerprobe.store.records.step import Phase
 
-_TIMES: dict[str, None] = dict.fromkeys(("wall_ns", "observed_ns", "device_ns"))
+_TIMES: dict[str, None] = dict.fromkeys(("wall_ns", "observed_ns", "device_time_ns"))
 
 
 class Adviser:
@@ -30,10 +30,10 @@ class Adviser:
         if key in self._known:
             device_ns, advice = self._known[key]
             # The steps' time differs from rank to rank, but it counts only where kernels or gaps were timed too.
-            if device_ns == sums.device_ns or not (advice.is_timed or sums.busy_ns):
+            if device_ns == sums.device_time_ns or not (advice.is_timed or sums.busy_ns):
                 return advice.for_rank(rank.rank)
         advice = advice_result(PhaseView(rank, phase))
-        self._known[key] = sums.device_ns, advice
+        self._known[key] = sums.device_time_ns, advice
         return advice
 
 

@@ -134,9 +134,9 @@ def _readings(
             yield name, _RankReading(sum(figures.values[column] for column in columns), _weakest(bases))
     if whole_steps and sums.wall_ns is not None:
         yield "wall_ns", _RankReading(sums.wall_ns, "measured")
-    if whole_steps and sums.device_ns is not None and sums.device_ns != sums.wall_ns and sums.device_steps:
-        whole_ns = sums.device_ns * (sums.steps or 0) // sums.device_steps
-        yield "device_ns", _RankReading(whole_ns, "measured" if sums.device_steps == sums.steps else "sampled")
+    if whole_steps and sums.device_time_ns is not None and sums.device_time_ns != sums.wall_ns and sums.device_steps:
+        whole_ns = sums.device_time_ns * (sums.steps or 0) // sums.device_steps
+        yield "device_time_ns", _RankReading(whole_ns, "measured" if sums.device_steps == sums.steps else "sampled")
 
 
 def _weakest(bases: list[str]) -> str:

@@ -27,7 +27,7 @@ _SKEWED = (
     "work_ns",
     "collective_ns",
     "wall_ns",
-    "device_ns",
+    "device_time_ns",
 )
 
 

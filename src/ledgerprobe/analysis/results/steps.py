@@ -49,11 +49,11 @@ class StepSums(Struct, kw_only=True):
         about("The part of `wall_ns` that is the observed steps', which are slower. Those steps are the sample."),
     ]
     device_steps: Annotated[int | None, about("The steps whose time on the device is known.")]
-    device_ns: Annotated[int | None, about("Measured, over those steps. A CPU is its own device.")]
+    device_time_ns: Annotated[int | None, about("Measured, over those steps. A CPU is its own device.")]
 
     @property
     def mean_device_ns(self) -> float | None:
-        return self.device_ns / self.device_steps if self.device_ns is not None and self.device_steps else None
+        return self.device_time_ns / self.device_steps if self.device_time_ns and self.device_steps else None
 
     def divisor(self, per: Per) -> int | None:
         """Returns None where a recording does not say how many steps or tokens there were."""

@@ -22,7 +22,7 @@ def time_slices(rank: Ledger, offset_ns: int) -> list[TimeSlice]:
             steps = sum(sums.steps or 0 for sums in phases)
             if rank.timeline.clock == "device":
                 timed = sum(sums.device_steps or 0 for sums in phases)
-                mean_ns = _mean(sum_if_known(sums.device_ns for sums in phases), timed)
+                mean_ns = _mean(sum_if_known(sums.device_time_ns for sums in phases), timed)
             else:
                 mean_ns = _mean(sum_if_known(sums.wall_ns for sums in phases), steps)
             requests = _mean(sum_if_known(sums.requests for sums in phases), steps)

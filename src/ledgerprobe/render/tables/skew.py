@@ -13,7 +13,7 @@ _FIGURE_NAMES = {
     "work_ns": "GPU time outside collectives",
     "collective_ns": "GPU time in collectives",
     "wall_ns": "time",
-    "device_ns": "GPU time",
+    "device_time_ns": "GPU time",
 }
 
 

@@ -94,7 +94,7 @@ def phase_sums(log: RankLog) -> dict[Phase, PhaseSums]:
                 wall_ns=tally.wall_ns,
                 observed_ns=log.observed_ns.get(phase),
                 device_steps=device_steps,
-                device_ns=device_ns,
+                device_time_ns=device_ns,
             )
     return sums
 

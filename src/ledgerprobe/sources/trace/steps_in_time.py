@@ -92,5 +92,5 @@ def _sums(recording: PlacedRecording, steps: list[TracedStep]) -> PhaseSums:
         idle_ns=idle_ns,
         stall_ns=stall_ns,
         device_steps=None if wall_ns is None else count,
-        device_ns=wall_ns,
+        device_time_ns=wall_ns,
     )

@@ -21,14 +21,15 @@ def busy(tmp_path_factory):
 
 @pytest.mark.parametrize("case", [fresh_start(name) for name in ("dense", "lora", "drafts")])
 def test_passes_equal_the_devices_and_the_rest_is_within_its_error(busy, case):
-    device_counts = json.loads((busy(case) / "counts.json").read_text())
-    assert_a_long_run_is_within_its_error(document := report(busy(case) / "run"), device_counts)
+    directory = busy(case, "--kernel-timing")
+    device_counts = json.loads((directory / "counts.json").read_text())
+    assert_a_long_run_is_within_its_error(document := report(directory / "run"), device_counts)
     assert total(document["phases"], "steps") > STEPS
 
 
 @pytest.mark.engine
 def test_a_drafter_has_few_more_paths_than_graphs(busy):
-    (stream,) = (busy("drafts") / "run").glob("rank-*.jsonl")
+    (stream,) = (busy("drafts", "--kernel-timing") / "run").glob("rank-*.jsonl")
     paths = [record["key"] for record in map(json.loads, stream.read_text().splitlines()) if "key" in record]
     with_graphs = Counter(path["segment"] for path in paths if path["replays"])
     # Its first pass has the model's graph sizes, padded or not, and its later ones have a graph for each batch size.

@@ -1,7 +1,5 @@
 """vLLM's example connector, which moves caches from inside the forward pass, on the emulated GPU."""
 
-import json
-
 import pytest
 
 from tests.support.helpers import report, select, total
@@ -22,7 +20,7 @@ def test_its_stores_and_loads_are_counted_as_they_happen(tmp_path):
     # The connector cannot load a prompt that it stored in chunks, so every step has room for whole prompts.
     settings = {"kv_transfer_config": CONNECTOR, "enable_prefix_caching": False, "max_num_batched_tokens": 8192}
     start(Case(LLAMA_8B, settings), tmp_path)
-    assert_counts_equal_the_devices(report(tmp_path / "run"), json.loads((tmp_path / "counts.json").read_text()))
+    assert_counts_equal_the_devices(tmp_path)
     assert_each_kernel_equals_the_devices(tmp_path)
     rows = report(tmp_path / "run", "--by", "kernel")["rows"]
     stores, loads = (select(rows, "input_prep", name=name) for name in ("aten::index", "aten::index_put_"))
