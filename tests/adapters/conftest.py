@@ -1,7 +1,5 @@
 """Each engine's own conftest gives the two sources of a case, `stored` and `started`."""
 
-import json
-
 import pytest
 
 
@@ -9,8 +7,3 @@ import pytest
 def directory(request, source, case):
     """Holds `run`, `model` and the device's counts."""
     return request.getfixturevalue(source)(case)
-
-
-@pytest.fixture
-def device_counts(directory):
-    return json.loads((directory / "counts.json").read_text())

@@ -92,7 +92,7 @@ def test_a_follower_counts_each_window_once_whoever_sums_it(run, monkeypatch):
     for _ in range(2):
         read_windows(follower)
         timed = follower.ranks[0].timed
-        assert sum(sum(runs.kernel_ns) for runs in timed.totals.runs.values()) == time_in(windows)
+        assert sum(sum(runs.kernel_ns) for runs in timed.totals.runs) == time_in(windows)
         list(follower.new_steps())
 
 
