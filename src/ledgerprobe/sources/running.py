@@ -48,7 +48,7 @@ class Sums:
         """A timed step revises the estimate for all the past. Only new steps take it up, or rates would leap."""
         for before, figures in earlier._beside(self):
             if figures.basis.get("device_ns") == "estimated" and ("device_ns" in before.values or not exact):
-                for column in ("device_ns", "copy_ns"):
+                for column in figures.values.keys() & {"device_ns", "copy_ns", "waiting_ns"}:
                     figures.values[column] = before.values.get(column, 0) + round(figures.values[column] * new_share)
 
     def accrue_sampled(self, earlier: "Sums", new_share: float) -> None:

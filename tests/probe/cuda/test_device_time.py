@@ -48,6 +48,19 @@ def test_timing_is_charged_to_its_own_limit_and_not_to_that_on_observing(tmp_pat
     assert timed["kernel_timing_ns"] > 5 * timed["observing_ns"] > 0
 
 
+def test_a_pass_that_launches_a_little_differently_takes_the_times_of_the_launches_in_common(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_timing, "_FIRST_INTERVAL_NS", 10**12)
+    model, tokens = Decoder(), torch.arange(2)
+    with Probe(model, tmp_path, kernel_timing=True) as probe, torch.inference_mode():
+        for variant in ["timed"] * 2 + ["other"] * 6:
+            with probe.step([1, 1], [9, 9], variant):
+                model(tokens.flip(0) if variant == "other" else tokens)
+    once, whole = (report(tmp_path, "--by", "kernel", *timed)["rows"] for timed in (["--timed"], []))
+    (untimed,) = select(whole, name="aten::flip")
+    assert untimed["device_ns"] is None
+    assert [row["device_ns"] for row in whole if row is not untimed] == [8 * row["device_ns"] for row in once]
+
+
 def with_profiler(probe):
     probe._instruments.timing._uses_profiler = True
     return probe

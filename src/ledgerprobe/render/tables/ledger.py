@@ -50,7 +50,8 @@ def figure_cell(figures: Figures, column: str, per: float = 1) -> Cell:
     value = figures.get(column)
     if value is None:
         return Cell(UNKNOWN)
-    mark = MARKS.get(figures.basis.get(column, ""), "") if value else ""
+    basis = figures.basis.get("device_ns" if column.endswith("_ns") else column, "")  # The times share one.
+    mark = MARKS.get(basis, "") if value else ""
     partial = "+" if column in figures.partial else ""
     return Cell(mark + amount(column, value / per) + partial, value)
 
@@ -106,6 +107,7 @@ def ledger_table(
             cells.append(Cell(UNKNOWN if over is None else f"{over:.2f}", over))
         if has_rates:
             flag = "!" if row.above_peak else ""
+            flag += MARKS.get(figures.basis.get("device_ns", ""), "") if figures.bytes_per_second else ""
             cells.append(Cell(flag + scaled(figures.bytes_per_second, "B"), figures.bytes_per_second))
         cells.append(Cell(shares.cell(figures), shares.of(figures)))
         if row.name is None:

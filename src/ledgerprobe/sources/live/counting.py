@@ -207,9 +207,9 @@ class LaunchCounter:
         else:
             groups = _as_observed(plan, path, tally)
         times = times or self._all_times()
-        if not times.has(phase, samples[0]):
+        if not times.has(phase, path.segment):
             return plan.labels, groups
-        timed = times.added_to(_for_each_launch(groups), (phase, path.id, observation), tally, samples[0])
+        timed = times.added_to(_for_each_launch(groups), (phase, path.id, observation), tally, self.placed(samples[0]))
         labelled = enumerate(zip(plan.labels, timed, strict=True))
         return plan.labels, [(figures, Alike(label[1], (label[0],), (index,))) for index, (label, figures) in labelled]
 
@@ -262,7 +262,7 @@ class LaunchCounter:
         return times
 
     def _pass_times(self, timed: TimedTotals) -> PassTimes:
-        return PassTimes(self.log, timed, self._sequence_of, self._figures_of)
+        return PassTimes(self.log, timed, self.placed, self._figures_of)
 
     def _figures_of(self, runs: TimedRuns) -> list[Figures]:
         """Those of each launch, summed over the timed runs."""

@@ -2,17 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.ledger.rules.kernels import function_name
+from ledgerprobe.sources.live.placed_program import PlacedProgram
 from ledgerprobe.store.reader import RankLog
-from ledgerprobe.store.records.program import Observation
+from ledgerprobe.store.records.program import Observation, Segment
 from ledgerprobe.store.records.step import Phase
 from ledgerprobe.store.records.timed_sums import LaunchTime, TimedRuns, TimedTotals
 from ledgerprobe.store.records.totals import Tally
 
 UNCLAIMED = "unclaimed > "  # and a kernel's name
 _Rate = tuple[LaunchTime, int, float, float]  # with the runs, bytes and FLOPs that it sums
+_NEVER_TIMED: _Rate = (LaunchTime(0), 0, 0, 0)
+
+
+class _Pool(NamedTuple):
+    """The timed runs of one path that launched the same."""
+
+    path: int | None
+    launches: tuple[Hashable, ...]
+    runs: list[TimedRuns]
+
+    @property
+    def mean_tokens(self) -> float:
+        return sum(runs.tally.sums[2] for runs in self.runs) / sum(runs.runs for runs in self.runs)
 
 
 class PassTimes:
@@ -22,44 +37,47 @@ class PassTimes:
         self,
         log: RankLog,
         timed: TimedTotals,
-        sequence_of: Callable[[Observation], Hashable],
+        placed: Callable[[Observation], PlacedProgram],
         figures_of: Callable[[TimedRuns], Sequence[Figures]],
     ) -> None:
-        """`sequence_of` is equal for passes that launch the same, and `figures_of` has an item for each launch."""
-        self._sequence_of, self._figures_of = sequence_of, figures_of
-        self._alike: dict[Hashable, dict[int | None, list[TimedRuns]]] = defaultdict(lambda: defaultdict(list))
-        self._rates: dict[Hashable, list[_Rate]] = {}
+        """`figures_of` has an item for each launch."""
+        self._figures_of = figures_of
+        self._pools: dict[tuple[Phase, Segment], dict[Hashable, _Pool]] = defaultdict(dict)
+        self._rates: dict[int, dict[Hashable, _Rate]] = {}
         for runs in timed.runs if has_times(log) else ():
             if (observation := log.observations[runs.observation]).size:
-                self._alike[runs.tally.phase, sequence_of(observation)][runs.tally.key].append(runs)
+                program, (phase, path) = placed(observation), runs.tally[:2]
+                pool = _Pool(path, program.identities, [])
+                self._pools[phase, program.segment].setdefault(pool[:2], pool).runs.append(runs)
 
-    def has(self, phase: Phase, example: Observation) -> bool:
-        return bool(self._alike) and (phase, self._sequence_of(example)) in self._alike
+    def has(self, phase: Phase, segment: Segment) -> bool:
+        return (phase, segment) in self._pools
 
     def added_to(
-        self, launches: list[Figures], part: tuple[Phase, int, int | None], tally: Tally, example: Observation
+        self, launches: list[Figures], part: tuple[Phase, int, int | None], tally: Tally, program: PlacedProgram
     ) -> list[Figures]:
         """Measured if all the part's runs were timed, and else at the rate of its path's, or of the nearest path's."""
-        phase, path, observation = part
-        by_path = self._alike[phase, self._sequence_of(example)]
-        own = [runs for runs in by_path.get(path, ()) if runs.tally.observation == observation]
+        (phase, path, observation), tokens = part, tally.padded_tokens / tally.count
+        pools, wanted = self._pools[phase, program.segment], set(program.identities)
+        same = pools.get((path, program.identities))
+        own = [runs for runs in same.runs if runs.tally.observation == observation] if same else []
         is_all_timed = sum(runs.runs for runs in own) == tally.count
-        tokens = tally.padded_tokens / tally.count
-        nearest = by_path.get(path) or min(by_path.values(), key=lambda pool: abs(_mean_tokens(pool) - tokens))
+        # At another size a pass may launch a little differently, as when it skips a copy.
+        nearest = same or min(
+            pools.values(), key=lambda pool: (len(wanted.difference(pool.launches)), abs(pool.mean_tokens - tokens))
+        )
         if id(nearest) not in self._rates:
-            self._rates[id(nearest)] = self._rates_of(nearest)
-        by_tokens = tokens / _mean_tokens(nearest)
-        timed = []
-        for index, (figures, (time, runs, moved, flops)) in enumerate(
-            zip(launches, self._rates[id(nearest)], strict=True)
-        ):
+            self._rates[id(nearest)] = dict(zip(nearest.launches, self._rates_of(nearest.runs), strict=True))
+        rates, by_tokens, timed = self._rates[id(nearest)], tally.padded_tokens / nearest.mean_tokens, []
+        for index, (figures, identity) in enumerate(zip(launches, program.identities, strict=True)):
+            time, runs, moved, flops = rates.get(identity, _NEVER_TIMED)
             measured, count = sum_of(each.time_of(index) for each in own) if is_all_timed else (time, 0)
             if count == tally.count:
                 figures = with_time(figures, measured, "measured")
             elif runs:
                 # A decode step waits for its bytes, and a prompt for its arithmetic.
                 work, timed_work = (figures.bytes, moved) if phase == "decode" else (figures.get("flops"), flops)
-                scale = work / timed_work if work and timed_work else by_tokens * tally.count / runs
+                scale = work / timed_work if work and timed_work else by_tokens / runs
                 figures = with_time(figures, time, "estimated", scale)
             timed.append(figures)
         return timed
@@ -108,7 +126,3 @@ def unclaimed_entries(log: RankLog, timed: TimedTotals, phase: Phase, steps: int
             time = LaunchTime(work.kernel_ns, work.copy_ns)
             figures = with_time(figures, time, "measured" if scale == 1 else "estimated", scale)
         yield Entry(phase, "input_prep", None, ("other",), UNCLAIMED + function_name(work.name), position, figures)
-
-
-def _mean_tokens(pool: list[TimedRuns]) -> float:
-    return sum(runs.tally.sums[2] for runs in pool) / sum(runs.runs for runs in pool)

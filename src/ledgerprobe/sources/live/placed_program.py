@@ -1,7 +1,8 @@
 """A program with its launches placed, and what each costs in one observation."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property
 
 from ledgerprobe.ledger.cost import PER_ELEMENT, OperandCost, expert_flops, operand_cost, product_flops
@@ -42,6 +43,16 @@ class PlacedProgram:
             by_launch = enumerate(observation.extents_by_launch(self.program))
             self._costs[sizes] = [self.cost(index, extents, observation) for index, extents in by_launch]
         return self._costs[sizes]
+
+    @cached_property
+    def identities(self) -> tuple[Hashable, ...]:
+        """For each launch, what it has in common with the same launch in another program of the model."""
+        repeats, identities = Counter[Hashable](), []
+        for launch, place in zip(self.launches, self.places, strict=True):
+            kind = (launch.name, place, frozenset(operand.tensor for operand in launch.operands if operand.tensor))
+            identities.append(hash((kind, repeats[kind])))
+            repeats[kind] += 1
+        return tuple(identities)
 
     @cached_property
     def rates(self) -> list[StepRates]:
