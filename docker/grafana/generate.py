@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from gpu_panels import gpu_panels
 from grafana_foundation_sdk.builders.dashboard import Dashboard, Row
 from grafana_foundation_sdk.cog.encoder import JSONEncoder
 from parts import (
@@ -142,6 +143,7 @@ def ledger() -> Dashboard:
                 phased=True,
             ),
         ],
+        "The whole GPU": gpu_panels(),
         "Traces": [
             traces(
                 "Sampled steps",
@@ -309,6 +311,7 @@ def fleet() -> Dashboard:
                 f"{idle} / ({idle} + {busy} > 0)",
             ),
         ],
+        "The whole GPU": gpu_panels(),
         "The probe": [
             of_ranks(
                 "The probe's cost",

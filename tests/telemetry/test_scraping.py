@@ -25,6 +25,7 @@ from tests.support.helpers import BIN, ROOT, clean_environment, ledgerprobe, rep
 from tests.support.plain_model import Decoder
 from tests.support.plain_runs import COLD, WARM, deep_model, imported_run, serve, started_run, stored_vllm_run
 from tests.support.receivers import DASHBOARDS, ON_A_DEVICE, QUERIES, eventually
+from tests.support.stand_in_counters import COUNTER_PANELS, counted_run
 
 pytestmark = pytest.mark.slow
 PLAIN_ENGINE = [sys.executable, Path(__file__).with_name("plain_engine.py")]
@@ -64,14 +65,15 @@ def scrape(address, name, timeout=None):
 
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
-    """vLLM, a cold start, a warm one, two ranks, and a recording."""
+    """vLLM, a cold start, a warm one, two ranks, ranks with counters, and a recording."""
     directory = tmp_path_factory.mktemp("stored")
     for rank in range(2):
         with Probe(model := Decoder(), directory / "pair", name="pair", rank=rank, world_size=2) as probe:
             probe.record("overhead", Overhead(counting_ns=1000))
             serve(probe, model, 3)
     starts = started_run(directory / "cold", COLD), started_run(directory / "warm", WARM, model=deep_model(4))
-    return [stored_vllm_run(directory), *starts, directory / "pair", imported_run(directory)]
+    counted = counted_run(directory / "counted")
+    return [stored_vllm_run(directory), *starts, directory / "pair", counted, imported_run(directory)]
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +98,8 @@ def test_every_panel_has_series_with_the_labels_that_it_shows(scraped, identity)
     board, title, letter = identity
     if title in ON_A_DEVICE or (title, letter) == ("Bandwidth", "B"):
         runs = ["imported.*"]
+    elif title in COUNTER_PANELS:
+        runs = [".*/counted-.*"]
     elif board == "warm-cold":
         runs = [".*/(cold|warm)-.*"]
     else:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,9 +50,11 @@ def report(
     weight: str | None,
 ) -> None:
     """Print the ledger of a run or a recording. Name each node's directory if it spans several."""
+    from ledgerprobe.analysis.report.gpu_use import gpu_counters
     from ledgerprobe.analysis.report.ranks import build_report
     from ledgerprobe.cli.opening import open_run
     from ledgerprobe.sources.ledgers import ledgers_of
+    from ledgerprobe.store.gpu_counters import read_spans
 
     _check_options(format_, by, layer, per, weight)
     run = open_run(runs, life)
@@ -60,7 +63,11 @@ def report(
             raise InputError(f"{runs[0]}: has no timed step; record with `ledgerprobe run --kernel-timing`")
         for log in run.ranks:
             log.keep_timed_steps()
-    chosen = build_report(ledgers_of(run, since, until), rank, phase, layer)
+    ledgers = ledgers_of(run, since, until)
+    chosen = build_report(ledgers, rank, phase, layer)
+    if not timed:  # The counters cannot tell the timed steps from those between them.
+        spans = {log.rank: read_spans(log.directory, log.worker) for log in run.ranks}
+        chosen = replace(chosen, gpu_counters=gpu_counters(ledgers.ranks, spans, rank))
     if (by == "step" or format_ == "perfetto") and chosen.axis is None:
         raise InputError(f"{runs[0]}: has no steps in time, as a plan or a summary has none")
     if format_ in ("table", "markdown"):

@@ -36,6 +36,9 @@ if TYPE_CHECKING:
     help="The share of serving time that observing may take, after a first allowance. "
     f"Beyond it, fewer steps are sampled.  [default: {DEFAULT_MAX_OVERHEAD}]",
 )
+@click.option(
+    "--no-gpu-counters", is_flag=True, help="Do not read the GPUs' DRAM utilisation and energy, which may disturb DCGM."
+)
 @SPAN_INTERVAL
 @LAYER_SERIES
 @click.argument("command", nargs=-1, required=True)
@@ -48,6 +51,7 @@ def run(
     observe: str | None,
     kernel_timing: bool,
     max_overhead: float | None,
+    no_gpu_counters: bool,
     span_interval: float | None,
     layer_series: int,
     command: tuple[str, ...],
@@ -56,6 +60,7 @@ def run(
     from ledgerprobe.emulator.environment import prepare_emulation
     from ledgerprobe.launcher.child import Child, check_command, exit_like
     from ledgerprobe.launcher.environment import probed_environment, unprobed_environment
+    from ledgerprobe.launcher.gpu_counters import record_counters
     from ledgerprobe.store.directory import NotWritable, create_run
 
     check_command(command)
@@ -83,6 +88,8 @@ def run(
 
     environment = probed_environment(directory, observe, kernel_timing, max_overhead)
     child.start(command, emulation.applied_to(environment) if emulation else environment)
+    if not (no_gpu_counters or emulation):
+        record_counters(directory)
     code = child.wait()
     try:
         if export:

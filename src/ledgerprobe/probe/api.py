@@ -15,6 +15,7 @@ import torch
 from ledgerprobe.engines import EngineProfile
 from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.cuda import nvtx_ranges
+from ledgerprobe.probe.cuda.device_uuid import device_uuid
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming
 from ledgerprobe.probe.cuda.step_timer import StepTimer
 from ledgerprobe.probe.emulation import as_emulate_started_it
@@ -90,6 +91,7 @@ class Probe:
             started_ns=time.time_ns(),
             observe=observe,
             emulated=self._is_emulated,
+            device_uuid=device_uuid(device),
         )
         worker = as_emulate_started_it(worker)
         self._writer = writer = StreamWriter(arguments.path("run", run), worker.rank, self.turn_off, self._gauges)

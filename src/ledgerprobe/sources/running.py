@@ -9,6 +9,7 @@ from ledgerprobe.ledger.figures import Figures, summed
 from ledgerprobe.ledger.ledger import RankFacts
 from ledgerprobe.ledger.steps import PhaseSums
 from ledgerprobe.sources.ledgers import source_of
+from ledgerprobe.sources.running_counters import RunningCounters
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.step import Phase
 
@@ -102,6 +103,7 @@ class RunningLedger:
 
     def __init__(self, log: RankLog) -> None:
         self.log = log
+        self.counters = RunningCounters(log)
         self._source, self._known = source_of(log), self._what_is_known()
         self._facts: RankFacts | None = None
         self._whole = Sums()

@@ -12,6 +12,7 @@ from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.step import Step
 from ledgerprobe.store.records.trace import span_of
 from ledgerprobe.telemetry import spans
+from ledgerprobe.telemetry.gpu_metrics import gpu_readings
 from ledgerprobe.telemetry.identity import RankIdentity, has_a_clock, last_step_end_ns, run_name
 from ledgerprobe.telemetry.metric_points import MILLISECOND, RankSeries, count_points
 from ledgerprobe.telemetry.metrics import readings
@@ -190,7 +191,8 @@ class MetricFeed(Feed):
         log = rank.source.log
         previous_ns = rank.mark.position if rank.mark else rank.source.origin_ns + span_of(log.traced_steps)[0]
         time_ns = max(time_ns, previous_ns + MILLISECOND)
-        taken = readings(rank.ledger, self._settings.layer_series, exact)
+        of_gpu = gpu_readings(rank.ledger, time_ns - rank.source.origin_ns, exact)
+        taken = [*readings(rank.ledger, self._settings.layer_series, exact), *of_gpu]
         requests = rank.series.requests(taken, previous_ns, time_ns)
         rank.exact_at = _steps(log) if exact else None
         rank.mark, rank.due_ns = Checkpoint(time_ns, rank.exact_at), time_ns + self._settings.metric_interval_ns

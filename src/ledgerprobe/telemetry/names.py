@@ -43,6 +43,7 @@ LOST = "ledgerprobe.lost"
 FIGURE = "ledgerprobe.figure"
 FIGURE_BASIS = "ledgerprobe.figure_basis"
 LAYERS_PER_SERIES = "ledgerprobe.layers_per_series"
+GPU = "ledgerprobe.gpu"
 
 # Attributes of spans
 KIND = "ledgerprobe.span.kind"
@@ -119,6 +120,12 @@ KV_CAPACITY = _gauge("kv_cache.capacity", "{token}", "Tokens that the KV cache h
 PEAK_BANDWIDTH = _gauge("device.peak_bandwidth", "By/s", "Memory bandwidth on the maker's data sheet")
 LATE_COMPILES = _counter("serving.compiles", "{compile}", "Compiles after start-up")
 LATE_COMPILE_TIME = _counter("serving.compile.time", "s", "Measured time in those compiles")
+
+GPU_TRAFFIC = _counter("gpu.traffic", "By", "The whole device's measured DRAM traffic")
+GPU_TRAFFIC_TIME = _counter("gpu.traffic.time", "s", "The time over which that traffic was measured")
+GPU_ENERGY = _counter("gpu.energy", "J", "The whole device's measured energy")
+GPU_ENERGY_TIME = _counter("gpu.energy.time", "s", "The time over which that energy was measured")
+GPU_TOKEN_SHARE = _gauge("gpu.token_share", "1", "One over the number of ranks that compute the same tokens")
 
 PROBE_TIME = _counter("probe.time", "s", "The probe's own measured time in the engine")
 PROBE_OBSERVED = _counter("probe.observed_steps", "{step}", "Steps that the probe observed")

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from ledgerprobe.ledger.compile_cache import judge_cache
-from ledgerprobe.ledger.ledger import Ledger, RunLedgers
+from ledgerprobe.ledger.ledger import Ledger, RankFacts, RunLedgers
 
 _RANKS_NAMED = 8
 
@@ -18,7 +18,7 @@ class RankPosition(NamedTuple):
     shard: int  # tensor parallel
 
 
-def place_of(ledger: Ledger) -> RankPosition | None:
+def place_of(ledger: RankFacts) -> RankPosition | None:
     """None where the run does not say how the engine was split, as an imported recording does not."""
     settings = ledger.startup.settings if ledger.startup else {}
     try:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ledgerprobe.analysis.report.layout import run_warnings
 from ledgerprobe.analysis.report.skew import Skew, find_skews
+from ledgerprobe.analysis.results.gpu_use import GpuCounters
 from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.ledger import Ledger, RunLedgers
@@ -21,6 +22,7 @@ class Report:
     warnings: list[str]
     skews: list[Skew] = field(default_factory=list)
     axis: TimeAxis | None = None
+    gpu_counters: GpuCounters = field(default_factory=GpuCounters)
 
     def phases_of(self, rank: Ledger) -> list[Phase]:
         return [phase for phase in rank.phases if (rank.rank, phase) in self.phases]

@@ -60,7 +60,7 @@ def report_result(report: Report, by: str, in_launch_order: bool, fold: bool) ->
         places += [_place(rank, layers) for rank in alike]
     places.sort(key=lambda place: place.rank)
     skews = list(map(_skew, report.skews))
-    return results.ReportResult(by, ranks, places, skews, axis_of(report.axis), report.warnings)
+    return results.ReportResult(by, ranks, places, skews, axis_of(report.axis), report.warnings, report.gpu_counters)
 
 
 def page_result(report: Report) -> results.PageResult:

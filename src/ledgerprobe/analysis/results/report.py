@@ -9,6 +9,7 @@ from ledgerprobe.analysis.report.skew import Across
 from ledgerprobe.analysis.results import SCHEMA, Terms, about, one_of
 from ledgerprobe.analysis.results.figures import FigureFields, Row, fields_of
 from ledgerprobe.analysis.results.findings import AdviceResult, Bound, Finding, Verdict
+from ledgerprobe.analysis.results.gpu_use import GpuCounters
 from ledgerprobe.analysis.results.ranks import Rank, Run
 from ledgerprobe.analysis.results.steps import Clock, PhaseSums, RankStepsResult, Step, TimeAxis, TimedPhase, TimeSlice
 from ledgerprobe.analysis.results.steps import Per as Per
@@ -84,6 +85,7 @@ class Report(Struct):
     findings: Annotated[list[Finding], about("By rank, the largest saving first.")]
     launches: list[Launches]
     skew: Annotated[list[Skew], about("Empty for one rank.")]
+    gpu_counters: GpuCounters
     warnings: list[str]
     steps: Annotated[
         list[Step] | UnsetType, about("With --by step: every step that the run holds whole, by rank and then in order.")
@@ -134,6 +136,7 @@ class ReportResult(Struct):
     skews: list[Skew]
     time: TimeAxis | None
     warnings: list[str]
+    gpu_counters: GpuCounters
 
     def document(self, per: Per) -> Report:
         first = self.ranks[0].rank
@@ -154,6 +157,7 @@ class ReportResult(Struct):
             findings=[finding for own in advice for finding in own.findings],
             launches=[phase.launches for phase in phases],
             skew=self.skews,
+            gpu_counters=self.gpu_counters,
             warnings=self.warnings,
         )
 

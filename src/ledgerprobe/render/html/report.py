@@ -13,6 +13,7 @@ from ledgerprobe.render.html.page import render
 from ledgerprobe.render.html.roofline import roofline
 from ledgerprobe.render.html.timeline import timeline_chart
 from ledgerprobe.render.tables.findings import bound_words, evidence_words, finding_blocks, verdict_blocks
+from ledgerprobe.render.tables.gpu_use import GPU_TITLE, gpu_blocks
 from ledgerprobe.render.tables.ledger import figure_cell, marked_bytes
 from ledgerprobe.render.tables.phases import describe_phase
 from ledgerprobe.render.tables.ranks import alike_words, describe_worker, once_for_all_ranks, rank_facts
@@ -42,6 +43,8 @@ def report_page(page: PageResult) -> str:
         title=describe_worker(report.ranks[0].rank, []),
         views=views,
         first_view=next((at for at, view in enumerate(views) if view["is_usual"]), 0),
+        gpu_title=GPU_TITLE,
+        gpu_blocks=gpu_blocks(report.gpu_counters),
         skew=skew_table(report.skews),
         skew_meaning=SKEW_MEANING,
         window=window_words(report.time),

@@ -7,6 +7,7 @@ from ledgerprobe.analysis.results.report import Per, PhaseResult, RankResult, Re
 from ledgerprobe.ledger.figures import Figures, summed
 from ledgerprobe.render.tables.blocks import Block, Facts, Lines, Section
 from ledgerprobe.render.tables.findings import advice_sections
+from ledgerprobe.render.tables.gpu_use import GPU_TITLE, gpu_blocks
 from ledgerprobe.render.tables.ledger import COLUMNS, LEGEND, ledger_table
 from ledgerprobe.render.tables.phases import describe_phase
 from ledgerprobe.render.tables.ranks import alike_words, describe_worker, rank_facts, warning_lines
@@ -33,6 +34,8 @@ def report_sections(report: ReportResult, per: Per, name_width: int) -> Iterator
             names = kernel_names(kernel.name for kernel in unknown)
             lines = [f"  {duration(kernel.device_ns):>8}  {names[kernel.name]}" for kernel in unknown]
             yield Section("Largest kernels with no term, which `import --rules` can name:", [Lines(lines)])
+    if blocks := gpu_blocks(report.gpu_counters):
+        yield Section(GPU_TITLE, blocks, is_main=True)
     if report.skews:
         yield Section("Ranks", [place_table(report.places)], is_main=True)
         yield Section("Skew between ranks", [skew_table(report.skews), Lines([SKEW_MEANING], "quiet")], is_main=True)

@@ -39,6 +39,7 @@ class Worker:
     emulated: bool = False  # its device ran no kernel and took no time
     stand_ins: tuple[int, ...] = ()  # if only the first layers were started: which stands for each of the model's
     start_mark: StartMark | None = None
+    device_uuid: str | None = None  # as NVML writes it
 
     @property
     def device_label(self) -> str:

@@ -1,5 +1,6 @@
 """One run's metrics as they stand at a scrape."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from ledgerprobe.store.reader import RankLog, Run
 from ledgerprobe.store.records.step import Phase
 from ledgerprobe.telemetry import names
 from ledgerprobe.telemetry.cumulative import BOUNDS_NS, RisingCounters, StepDurations
+from ledgerprobe.telemetry.gpu_metrics import gpu_readings
 from ledgerprobe.telemetry.identity import RankIdentity, last_step_end_ns, run_name
 from ledgerprobe.telemetry.metrics import Labels, readings
 from ledgerprobe.telemetry.names import Metric
@@ -152,7 +154,9 @@ class _ScrapedRank:
         return now_ns - (last_ns - first_ns)  # A stored run counts as having just ended.
 
     def _series(self) -> Iterator[tuple[Metric, Labels, list[_Value]]]:
-        for reading in readings(self.ledger, self._layer_series, exact=self.ledger.log.has_ended or not self._live):
+        is_over = self.ledger.log.has_ended or not self._live
+        of_gpu = gpu_readings(self.ledger, self.ledger.log.latest_ns if is_over else math.inf, is_over)
+        for reading in (*readings(self.ledger, self._layer_series, exact=is_over), *of_gpu):
             if reading.value is not None:
                 suffix = "_total" if reading.metric.kind == "counter" else ""
                 yield reading.metric, reading.labels, [_Value(suffix, self._counters.value_of(reading))]

@@ -6,7 +6,7 @@ from functools import cache
 from ledgerprobe.telemetry.identity import Attributes, valid_text
 from ledgerprobe.telemetry.names import Metric
 
-_UNIT_SUFFIXES = {"s": "_seconds", "By": "_bytes", "By/s": "_bytes_per_second", "1": "_ratio"}
+_UNIT_SUFFIXES = {"s": "_seconds", "By": "_bytes", "By/s": "_bytes_per_second", "J": "_joules", "1": "_ratio"}
 
 
 def metric_name(metric: Metric) -> str:

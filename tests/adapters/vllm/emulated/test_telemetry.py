@@ -13,6 +13,7 @@ from tests.support.plain_model import Decoder
 from tests.support.plain_runs import COLD, WARM, deep_model, imported_run, serve, started_run
 from tests.support.receivers import DASHBOARDS, ON_A_DEVICE, QUERIES
 from tests.support.stand_in_collector import rebuilt_rows, reported_rows
+from tests.support.stand_in_counters import COUNTER_PANELS, counted_run
 from tests.support.vllm.engine_runs import EAGER, run_wrapped
 from tests.support.vllm.tiny_models import LAYERS
 
@@ -102,6 +103,7 @@ def ask(sent, tmp_path_factory):
             serve(probe, model, 3)
     with receivers.prometheus(directory) as prometheus:
         variables = {"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": prometheus.otlp}
+        ledgerprobe("export", counted_run(directory / "counted"), env=variables)
         ledgerprobe("export", sent[0], cold, warm, directory / "pair", imported_run(directory), env=variables)
         run_query = prometheus.ask_as_grafana
         receivers.eventually(lambda: run_query("sum(ledgerprobe_device_busy_seconds_total) > 0"))  # sent last
@@ -113,6 +115,8 @@ def test_every_panel_has_series_with_the_labels_that_it_shows(ask, identity):
     (board, title, letter), target = identity, QUERIES[identity]
     recorded = title in ON_A_DEVICE or (title, letter) == ("Bandwidth", "B")
     chosen = {"model": "Decoder"} if board == "warm-cold" else {} if board == "fleet" else {"model": ".*/gpt2"}
+    if title in COUNTER_PANELS:
+        chosen = {"model": "counted"}
     receivers.check_panel(target, ask(target["expr"], **{"run": "imported.*"} if recorded else chosen))
 
 
