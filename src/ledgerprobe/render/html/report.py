@@ -45,7 +45,7 @@ def report_page(page: PageResult) -> str:
         first_view=next((at for at, view in enumerate(views) if view["is_usual"]), 0),
         gpu_title=GPU_TITLE,
         gpu_blocks=gpu_blocks(report.gpu_counters),
-        skew=skew_table(report.skews),
+        skew=skew_table(report),
         skew_meaning=SKEW_MEANING,
         window=window_words(report.time),
         notes={"Warnings": once_for_all_ranks(report.warnings)},

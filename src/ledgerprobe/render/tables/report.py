@@ -38,7 +38,7 @@ def report_sections(report: ReportResult, per: Per, name_width: int) -> Iterator
         yield Section(GPU_TITLE, blocks, is_main=True)
     if report.skews:
         yield Section("Ranks", [place_table(report.places)], is_main=True)
-        yield Section("Skew between ranks", [skew_table(report.skews), Lines([SKEW_MEANING], "quiet")], is_main=True)
+        yield Section("Skew between ranks", [skew_table(report), Lines([SKEW_MEANING], "quiet")], is_main=True)
     yield Section(None, [Lines(_legend(report), "quiet"), warning_lines(report.warnings)])
 
 
