@@ -9,7 +9,7 @@ SGLANG := tests/adapters/sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
 .PHONY: help example setup sglang receivers demo test test-engines test-first-set test-second-set matrix engines atlas \
-	picture stored-runs lint lock dashboards
+	gpu-check picture stored-runs lint lock dashboards
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
@@ -62,6 +62,10 @@ matrix: setup sglang ## Start vLLM and SGLang on the emulated GPU for every kind
 
 engines: setup ## Test each supported release of vLLM and SGLang; or ENGINES=vllm==0.33.0, or ENGINES=vllm for the newest
 	@$(BIN)/python -m tests.releases.check_releases $(UV) $(ENGINES)
+
+# It installs nothing, as a GPU machine may have no network.
+gpu-check: ## Check the probe on this machine's GPU, or else the emulated one, with a PYTHON= that has torch
+	@PYTHONPATH="src:adapters$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(if $(ARCHIVE),-o "$(ARCHIVE)")
 
 atlas: setup sglang ## Write docs/atlas.md and its data, after recording the runs that are missing
 	$(BIN)/python -m atlas

@@ -1,5 +1,6 @@
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +10,7 @@ pytest.register_assert_rewrite("tests.support.ledger_checks")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
+TESTS = Path(__file__).parent
 # These import packages that come with vLLM. Their tests are all `engine` or `slow`, so `make test-engines` runs them.
 NEED_THE_ENGINES_PACKAGES = (
     "tests/adapters/vllm/cpu/test_cpu_platform.py",
@@ -25,6 +27,9 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     if config.getoption("--without-engines") and any(map(collection_path.match, NEED_THE_ENGINES_PACKAGES)):
+        return True
+    # A GPU machine may lack the packages that the other tests import.
+    if config.getoption("markexpr") == "gpu" and collection_path.parent == TESTS and collection_path.name != "gpu":
         return True
     return None  # False would overrule --ignore
 

@@ -9,7 +9,6 @@ from ledgerprobe.doctor.engine_trial import try_engine
 from ledgerprobe.doctor.trials import Check, check
 from ledgerprobe.engines import EngineProfile
 from ledgerprobe.telemetry.destinations import destinations
-from ledgerprobe.telemetry.sender import Sender
 
 _OLDEST_TORCH = (2, 9)
 
@@ -22,7 +21,10 @@ def check_packages(found: dict[str, Any]) -> Iterator[Check]:
         return
     is_recent = tuple(map(int, re.findall(r"\d+", torch)[:2])) >= _OLDEST_TORCH
     yield check("torch", is_recent, f"{torch} on Python {found['python']}" + ", and 2.9 is needed" * (not is_recent))
-    yield Check("GPU", "ok", found["gpu"]) if found["gpu"] else Check("GPU", "skipped", "none is visible")
+    if found["gpu"]:
+        yield Check("GPU", "ok", f"emulated {found['gpu']}" if found["emulated"] else found["gpu"])
+    else:
+        yield Check("GPU", "skipped", "none is visible; --emulate H100 checks all that needs no real one")
     lacks = {"cuda-bindings": "graphs will count operators, not kernels", "nvtx": "there will be no NVTX ranges"}
     for name, result in lacks.items():
         yield Check(name, "ok", packages[name]) if packages[name] else Check(name, "skipped", f"absent: {result}")
@@ -50,6 +52,8 @@ def check_collector(url: str | None) -> Iterator[Check]:
     if not collectors:
         yield Check("collector", "skipped", "none is named, by --otlp or OTEL_* variables")
     for signal, destination in collectors.items():
+        from ledgerprobe.telemetry.sender import Sender  # With no collector, OpenTelemetry need not be installed.
+
         sender = Sender(destination)
         error = sender.send([])  # A request with nothing in it is valid.
         sender.close()

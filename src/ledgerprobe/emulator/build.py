@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ledgerprobe.emulator.home import check_ours
+from ledgerprobe.emulator.toolkit import header_folders
 from ledgerprobe.errors import InputError
 
 LIBRARY = "libcuda.so.1"
@@ -88,7 +89,8 @@ def _compiler() -> list[str]:
 
 
 def _build(compiler: list[str], toolkit: Path, replaced: list[Path], scratch: Path) -> Path:
-    compile_ = [*compiler, "-std=c++17", "-O1", "-fPIC", f"-I{toolkit / 'include'}", f"-I{_SOURCES}"]
+    own, spare = header_folders(toolkit)
+    compile_ = [*compiler, "-std=c++17", "-O1", "-fPIC", f"-I{own}", f"-I{_SOURCES}", f"-idirafter{spare}"]
     _run([*compile_, "-c", *_SOURCES.glob("*.cpp")], scratch)
     objects = sorted(scratch.glob("*.o"))
     answered = _calls_among(_run(["nm", "--defined-only", "--extern-only", *objects], scratch))

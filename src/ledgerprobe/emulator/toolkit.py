@@ -9,7 +9,13 @@ from pathlib import Path
 
 from ledgerprobe.errors import InputError
 
-_HEADERS = ("cuda.h", "cuda_runtime_api.h", "crt/host_defines.h")
+_HEADERS = ("cuda.h", "cuda_runtime_api.h")
+_CRT_HEADER = "crt/host_defines.h"
+
+
+def header_folders(toolkit: Path) -> tuple[Path, Path]:
+    """PyTorch alone brings no nvidia-cuda-crt, but its Triton has a copy of those headers."""
+    return toolkit / "include", toolkit.parent.parent / "triton/backends/nvidia/include"
 
 
 def find_toolkit(command: Sequence[str]) -> Path:
@@ -18,7 +24,9 @@ def find_toolkit(command: Sequence[str]) -> Path:
         listed = subprocess.run([python, "-c", "import sys; print(*sys.path, sep='\\n')"], capture_output=True)
         for entry in filter(None, listed.stdout.splitlines()):
             toolkit = Path(os.fsdecode(entry), "nvidia", "cu13")
-            if all((toolkit / "include" / header).is_file() for header in _HEADERS):
+            own, spare = header_folders(toolkit)
+            has_crt = (own / _CRT_HEADER).is_file() or (spare / _CRT_HEADER).is_file()
+            if has_crt and all((own / header).is_file() for header in _HEADERS):
                 return toolkit
     raise InputError(
         f"--emulate: found no CUDA 13 headers for {command[0]}; its Python environment needs the engine's GPU "

@@ -6,6 +6,7 @@ from functools import reduce
 from importlib import import_module, metadata
 from typing import Any
 
+from ledgerprobe.probe import settings
 from ledgerprobe.probe.messages import cause_of
 
 _PACKAGES = ("torch", "triton", "cuda-bindings", "nvtx", "flashinfer-python")
@@ -13,6 +14,7 @@ _PACKAGES = ("torch", "triton", "cuda-bindings", "nvtx", "flashinfer-python")
 
 def describe(hook_points: dict[str, dict[str, list[str]]]) -> dict[str, Any]:
     found: dict[str, Any] = {"python": platform.python_version(), "gpu": None, "engines": {}}
+    found["emulated"] = settings.is_emulated()
     found["packages"] = {name: _version_of(name) for name in _PACKAGES}
     if found["packages"]["torch"]:
         import torch

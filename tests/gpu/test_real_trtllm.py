@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support.helpers import ledgerprobe, report, select, total
+from tests.gpu.commands import ledgerprobe, needs_a_real_gpu, report, rows_of, total
 
 PYTHON = os.environ.get("LEDGERPROBE_TRTLLM_PYTHON") or (find_spec("tensorrt_llm") and sys.executable)
 MODEL, LAYERS, HIDDEN, INTERMEDIATE, CACHED = "HuggingFaceTB/SmolLM2-135M-Instruct", 30, 576, 1536, 2 * 3 * 64
@@ -21,6 +21,8 @@ if __name__ == "__main__":
 
 
 @pytest.mark.gpu
+@pytest.mark.engine
+@needs_a_real_gpu
 @pytest.mark.skipif(not (PYTHON and shutil.which("nvidia-smi")), reason="needs TensorRT-LLM and a GPU")
 def test_a_real_engine_gives_every_layers_weights_and_cache(tmp_path):
     (tmp_path / "generate.py").write_text(SCRIPT)
@@ -28,8 +30,8 @@ def test_a_real_engine_gives_every_layers_weights_and_cache(tmp_path):
     document = report(tmp_path / "run", "--phase", "decode")
     assert [(phase["steps"], phase["context_tokens"]) for phase in document["phases"]] == [(8, sum(range(21, 29)))]
     for layer in range(LAYERS):
-        rows = select(document["rows"], layer=layer)
-        assert total(select(rows, "mlp_proj"), "weight_bytes") == 8 * 2 * 3 * HIDDEN * INTERMEDIATE
+        rows = rows_of(document, layer=layer)
+        assert total(rows_of(document, "mlp_proj", layer), "weight_bytes") == 8 * 2 * 3 * HIDDEN * INTERMEDIATE
         assert total(rows, "kv_bytes") == 2 * CACHED * (sum(range(21, 29)) + 8)
         assert total(rows, "graph_kernels") > 0
     assert not [warning for warning in document["warnings"] if "has no" in warning or "turned itself off" in warning]
