@@ -1,11 +1,13 @@
 """`doctor` on this machine's real packages."""
 
 import json
+import time
 import venv
 
 import pytest
 
 from ledgerprobe.doctor import accuracy
+from ledgerprobe.doctor.trials import Python, TaskFailed
 from ledgerprobe.probe.selfcheck import installation
 from tests.support.helpers import free_port, ledgerprobe
 from tests.support.plain_model import LAYER_WEIGHT_BYTES, LAYERS, record
@@ -50,13 +52,37 @@ def test_a_missing_hook_is_named():
     assert "gone" in hooks["absent"]
 
 
-@pytest.mark.parametrize(("dram_bytes", "outcome"), [(LAYER_WEIGHT_BYTES * LAYERS * 1.1, "ok"), (10**9, "failed")])
-def test_operand_bytes_are_held_against_ncus(tmp_path, monkeypatch, dram_bytes, outcome):
-    rows = f'''"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"
-"0","gemm","dram__bytes_read.sum","byte","{dram_bytes:.0f}"
-"0","gemm","dram__bytes_write.sum","byte","0"'''
+RIGHT_BYTES = round(LAYER_WEIGHT_BYTES * LAYERS * 1.1)
+STAND_IN_NCU = """#!/bin/sh
+case "$*" in *{counter}read.sum,{counter}write.sum*) ;; *) echo '==ERROR== Failed to find metric' > "$3"; exit 1;; esac
+echo '"ID","Kernel Name","Metric Name","Metric Unit","Metric Value"
+"0","gemm","{counter}read.sum","byte","{read}"
+"0","gemm","{counter}write.sum","byte","0"' > "$3"
+echo null > result.json
+"""
+
+
+@pytest.mark.parametrize(
+    ("counter", "read", "outcome"),
+    [
+        ("dram__bytes_", RIGHT_BYTES, "ok"),
+        ("dram__bytes_", 10**9, "failed"),
+        ("dram__bytes_op_", RIGHT_BYTES, "ok"),
+        ("dram__bytes_", "n/a", "skipped"),
+        ("neither_", RIGHT_BYTES, "skipped"),
+    ],
+)
+def test_operand_bytes_are_held_against_ncus(tmp_path, monkeypatch, counter, read, outcome):
     stand_in = tmp_path / "ncu"
-    stand_in.write_text(f"#!/bin/sh\necho '{rows}' > \"$3\"\necho null > result.json\n")
+    stand_in.write_text(STAND_IN_NCU.format(counter=counter, read=read))
     stand_in.chmod(0o700)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert accuracy.check_bytes("python", tmp_path / "counters", record(tmp_path / "run", [1])).outcome == outcome
+    run = record(tmp_path / "run", [1])
+    assert accuracy.check_bytes(Python("python"), tmp_path / "counters", run).outcome == outcome
+
+
+def test_a_task_that_hangs_is_ended_with_what_it_started(tmp_path):
+    with pytest.raises(TaskFailed, match="did not end"):
+        Python("python", task_seconds=0.5).run(["sh", "-c", "(sleep 1; touch late) & sleep 60"], tmp_path)
+    time.sleep(1)
+    assert not (tmp_path / "late").exists()
