@@ -10,7 +10,7 @@ from pathlib import Path
 from ledgerprobe.errors import InputError
 
 _ROOT = Path(__file__).resolve().parents[1]
-_NEEDED = ("torch", "click", "msgspec", "pydemumble")
+_NEEDED = ("torch", "click", "msgspec", "pydemumble", "rich")
 
 
 def main() -> int:

@@ -18,8 +18,7 @@ from ledgerprobe.doctor.trials import Python, TaskFailed
 from ledgerprobe.emulator.environment import prepare_emulation
 from ledgerprobe.errors import InputError, blaming
 
-_SECONDS_TO_WRITE = 15
-_LONGEST_TASK_SECONDS = 150  # One that hangs must leave time for the others.
+_SECONDS_TO_START, _SECONDS_TO_WRITE = 120, 15
 _NO_REAL_GPU = "This is the emulated GPU. It shows that the checks run, and says nothing of a real GPU or of any time."
 
 
@@ -31,14 +30,16 @@ def run_checks(archive: Path, emulate: str | None, seconds: float) -> bool:
         archive.open("ab").close()
     with TemporaryDirectory() as folder:
         try:
-            python, found = _with_a_gpu(Python(sys.executable, None, _LONGEST_TASK_SECONDS), emulate, Path(folder))
+            python, found = _with_a_gpu(Python(sys.executable, task_seconds=_SECONDS_TO_START), emulate, Path(folder))
         except InputError:
             if not archive.stat().st_size:
                 archive.unlink()
             raise
         if found["emulated"]:
             print(_NO_REAL_GPU)
-        stages, checks = Stages(python._replace(deadline=deadline), found, Path(folder)), []
+        # A task that hangs must leave time for the others.
+        python = python._replace(task_seconds=seconds / 2, deadline=deadline)
+        stages, checks = Stages(python, found, Path(folder)), []
         for check in stages.checks():
             print(f"{check.outcome:<10}{check.name:<21}{check.detail}", flush=True)
             checks.append(check)

@@ -3,7 +3,7 @@
 import statistics
 from contextlib import suppress
 from pathlib import Path
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import torch
@@ -12,18 +12,20 @@ from ledgerprobe import Probe
 from ledgerprobe.probe import settings
 from ledgerprobe.probe.cuda.device_uuid import device_uuid
 
-_BYTES = 2**30
-_SECONDS = 0 if settings.is_emulated() else 12
+_WIDTH = 2**14  # of a square of 4-byte numbers, which is 1 GiB
+_START_UP_SECONDS, _SECONDS = (0, 0) if settings.is_emulated() else (3, 12)
 _STEPS_QUEUED = 20
 
 
 def copy_for_a_while(_directory: Path) -> dict[str, Any]:
     """It records into the launcher's run."""
-    source = torch.randint(256, (_BYTES,), dtype=torch.uint8, device="cuda")
+    model = torch.nn.Linear(_WIDTH, _WIDTH, bias=False, device="cuda", dtype=torch.float32)
+    source = model.weight  # A ledger with no weights counts as one whose bytes are unknown.
     target, steps, powers = torch.empty_like(source), 0, []
-    with Probe.from_environment(torch.nn.Linear(1, 1, device="cuda"), name="copy", engine="gpu-check") as probe:
+    with Probe.from_environment(model, name="copy", engine="gpu-check") as probe:
         gpu = _nvml_handle(source.device)
         torch.cuda.synchronize()
+        sleep(_START_UP_SECONDS)  # The launcher finds the GPU meanwhile, as it does during an engine's start-up.
         began = monotonic()
         while not steps or monotonic() - began < _SECONDS:
             for _ in range(_STEPS_QUEUED):
@@ -34,7 +36,7 @@ def copy_for_a_while(_directory: Path) -> dict[str, Any]:
             torch.cuda.synchronize()
         seconds = monotonic() - began
     known = [watts for watts in powers if watts]
-    return {"bytes_per_second": 2 * _BYTES * steps / seconds, "watts": statistics.median(known) if known else None}
+    return {"bytes_per_second": 2 * source.nbytes * steps / seconds, "watts": statistics.median(known) if known else None}
 
 
 def _nvml_handle(device: torch.device) -> Any:

@@ -26,7 +26,8 @@ def measure(directory: Path) -> dict[str, Any]:
     with Probe(trials["graphed"].model, directory / "windows", engine="gpu-check", kernel_timing=True) as probe:
         step = trials["graphed"].prepare()
         result["before_ns"] = {mode: _median_ns(trials[mode], bare[mode]) for mode in trials}
-        times, ends = [], monotonic() + _SECONDS
+        times: list[int] = []
+        ends = monotonic() + _SECONDS
         while len(times) < _STEPS or monotonic() < ends:
             times.append(trials["graphed"].time(step, probe))
     result["with_windows"] = {"slowest_ns": max(times), "median_ns": statistics.median(times)}

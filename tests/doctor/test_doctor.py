@@ -1,15 +1,18 @@
 """`doctor` on this machine's real packages."""
 
 import json
+import os
 import time
 import venv
+from importlib import import_module
 
 import pytest
 
 from ledgerprobe.doctor import accuracy
 from ledgerprobe.doctor.trials import Python, TaskFailed
+from ledgerprobe.emulator.home import HOME
 from ledgerprobe.probe.selfcheck import installation
-from tests.support.helpers import free_port, ledgerprobe
+from tests.support.helpers import ROOT, free_port, ledgerprobe
 from tests.support.plain_model import LAYER_WEIGHT_BYTES, LAYERS, record
 from tests.support.vllm.starts import offline
 
@@ -33,6 +36,22 @@ def test_where_no_engine_can_be_started_it_looks_for_the_hooks_by_name(tmp_path)
     ledgerprobe("doctor", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "", "LEDGERPROBE_EMULATOR_HOME": "/dev/null/home"})
     checks = outcomes(tmp_path / "ledgerprobe-doctor.json")
     assert (checks["vllm: ledger"][0], checks["vllm"]) == ("skipped", ("ok", "0.36.0; 8 of 8 hooks found"))
+
+
+def test_on_the_emulated_gpu_it_counts_launches_and_shows_no_time(tmp_path, monkeypatch):
+    monkeypatch.setenv(HOME, os.environ.get(HOME, f"{ROOT}/.tools/emulator"))
+    import_module("ledgerprobe.doctor.installation")  # Imported later, it would keep the stand-in below.
+    monkeypatch.setattr("ledgerprobe.engines.installed_profiles", lambda: ())
+    monkeypatch.setattr(accuracy, "MODES", ["graphed"])  # gpu-check's test runs the others.
+    ledgerprobe("doctor", "--emulate", "H100", "-o", tmp_path / "found.json")
+    checks = outcomes(tmp_path / "found.json")
+    assert checks["GPU"] == ("ok", "emulated NVIDIA H100 80GB HBM3")
+    assert [checks[f"graphed: {name}"][0] for name in ("launches", "output", "overhead")] == [
+        "ok",
+        "skipped",
+        "skipped",
+    ]
+    assert "_ns" not in (tmp_path / "found.json").read_text()
 
 
 def test_a_python_without_torch_and_a_collector_that_is_down_fail(tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def measure_dram(run_under: Callable[[Path, Sequence[str]], object], directory: 
         if measurements and all(each.dram_bytes is not None for each in measurements):
             return measurements
         causes.append("ncu has no counter of DRAM bytes for this GPU")
-    raise NoCounters(causes[0])
+    raise NoCounters("; with the counters' other names, ".join(dict.fromkeys(causes)))
 
 
 def _measurements_in(log: Path) -> list[Measurement]:

@@ -1,6 +1,7 @@
 """`installation DIRECTORY HOOK_POINTS_JSON`, `eager|compiled|graphed DIRECTORY` or `counters DIRECTORY`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -10,6 +11,8 @@ def main(task: str, directory: Path, more: list[str]) -> object:
         from ledgerprobe.probe.selfcheck.installation import describe
 
         return describe(json.loads(more[0]))
+    # A pool of compilers takes longer to start than these few kernels take to build.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     import torch
 
     from ledgerprobe.probe.selfcheck.runs import Trial
