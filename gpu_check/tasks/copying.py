@@ -36,7 +36,10 @@ def copy_for_a_while(_directory: Path) -> dict[str, Any]:
             torch.cuda.synchronize()
         seconds = monotonic() - began
     known = [watts for watts in powers if watts]
-    return {"bytes_per_second": 2 * source.nbytes * steps / seconds, "watts": statistics.median(known) if known else None}
+    return {
+        "bytes_per_second": 2 * source.nbytes * steps / seconds,
+        "watts": statistics.median(known) if known else None,
+    }
 
 
 def _nvml_handle(device: torch.device) -> Any:
