@@ -59,7 +59,6 @@ def test_a_real_driver_is_not_loaded_and_the_users_caches_are_not_named(tmp_path
         (["--emulate", "T4"], {}, "the GPUs that can be emulated are A100, L20"),
         (["--emulate", ""], {}, "the GPUs that can be emulated"),
         (["--emulate", "H100:0"], {}, "a whole number from 1 to 64"),
-        (["--emulate", "H100", "--kernel-timing"], {}, "an emulated GPU takes no time"),
         (
             ["--emulate", "H100"],
             {"CXX": "no-such-compiler"},

@@ -35,7 +35,11 @@ QUERIES = {
     for target in panel.get("targets", ())
     if "expr" in target
 }
-ON_A_DEVICE = {"Kernel time per step by term", "Kernel time per step by layer", "Device idle"}
+ON_A_DEVICE = {
+    *(f"{figure} by {row}" for figure in ("Kernel time per step", "Bytes a second") for row in ("term", "layer")),
+    "Device idle",
+}
+ON_THE_HOST = ("ledger", "Step time", "D")  # It is left out where the host is the device.
 
 
 def check_panel(target, series):

@@ -24,7 +24,7 @@ from tests.support import receivers
 from tests.support.helpers import BIN, ROOT, clean_environment, ledgerprobe, report, select, total
 from tests.support.plain_model import Decoder
 from tests.support.plain_runs import COLD, WARM, deep_model, imported_run, serve, started_run, stored_vllm_run
-from tests.support.receivers import DASHBOARDS, ON_A_DEVICE, QUERIES, eventually
+from tests.support.receivers import DASHBOARDS, ON_A_DEVICE, ON_THE_HOST, QUERIES, eventually
 from tests.support.stand_in_counters import COUNTER_PANELS, counted_run
 
 pytestmark = pytest.mark.slow
@@ -102,6 +102,12 @@ def test_every_panel_has_series_with_the_labels_that_it_shows(scraped, identity)
         runs = [".*/counted-.*"]
     elif board == "warm-cold":
         runs = [".*/(cold|warm)-.*"]
+    elif identity == ON_THE_HOST:
+        runs = [".*/vllm-.*"]
+        assert not scraped[0].ask_as_grafana(QUERIES[identity]["expr"], run="imported.*")
+    elif "step_device_" in QUERIES[identity]["expr"] and title != "The probe's cost":
+        runs = [".*/wrapped-.*", "imported.*", ".*"]
+        assert not scraped[0].ask_as_grafana(QUERIES[identity]["expr"], run=".*/vllm-.*")  # Its GPU was emulated.
     else:
         runs = [".*/wrapped-.*", ".*/vllm-.*", ".*"]
     for run in runs:
@@ -127,7 +133,8 @@ def test_the_panels_show_the_reports_figures(scraped, stored, name):
         {"+".join(row["terms"]): total([row]) / sums["tokens"] for row in rows}
     )
     assert panel("Launches per step")[0][1] == pytest.approx(total(rows, "kernels") / sums["steps"])
-    assert panel("Bandwidth")[0][1] == pytest.approx(total(rows) / sums["wall_ns"] * 1e9)
+    on_device = [total(rows) / sums["device_time_ns"] * 1e9] if name == "wrapped" else []
+    assert [value for _, value in panel("Bandwidth")] == pytest.approx(on_device)
 
 
 def test_the_series_are_those_that_arrive_over_otlp(scraped, stored, tmp_path):

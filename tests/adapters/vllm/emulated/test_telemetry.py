@@ -117,6 +117,9 @@ def test_every_panel_has_series_with_the_labels_that_it_shows(ask, identity):
     chosen = {"model": "Decoder"} if board == "warm-cold" else {} if board == "fleet" else {"model": ".*/gpt2"}
     if title in COUNTER_PANELS:
         chosen = {"model": "counted"}
+    elif board == "ledger" and "step_device_" in target["expr"] and identity != receivers.ON_THE_HOST:
+        assert not ask(target["expr"], **chosen)  # The emulated GPU has no time.
+        chosen = {"model": "Decoder"}
     receivers.check_panel(target, ask(target["expr"], **{"run": "imported.*"} if recorded else chosen))
 
 
@@ -137,7 +140,6 @@ def test_the_ledgers_panels_show_the_reports_figures(ask, sent):
         {str(layer): total(select(rows, layer=layer)) / sums["tokens"] for layer in range(LAYERS)}
     )
     assert panel(ask, "ledger", "Launches per step", **vllm) == pytest.approx(total(rows, "kernels") / sums["steps"])
-    assert panel(ask, "ledger", "Bandwidth", **vllm) == pytest.approx(total(rows) / sums["wall_ns"] * 1e9)
     assert panel(ask, "ledger", "Graph share and padding", run="imported.*") == pytest.approx(2 * 41 / (3 * 43))
 
 
