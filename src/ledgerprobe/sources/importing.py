@@ -137,7 +137,7 @@ class _Import:
             append_records(stream, [("dram", samples)])
 
     def _write(self, recording: Recording) -> None:
-        steps = TimelineSteps(recording.timeline or Timeline(), self._rules, self._captures)
+        steps = TimelineSteps(recording.timeline or Timeline(), self._rules, self._captures, not recording.emulated)
         extent = RecordedPeriod.of(recording, steps.marks)
         stream = next((each for each in self._streams.values() if each.is_continued_by(extent)), None)
         if stream:
@@ -172,7 +172,7 @@ class _Import:
             described = _plan_records(planned)
         elif self._plans:
             raise InputError(f"{recording.source}: holds rank {rank}, and the plan's last is {max(self._plans)}")
-        self._streams[rank] = RankStream(self._run, worker, described)
+        self._streams[rank] = RankStream(self._run, replace(worker, emulated=recording.emulated), described)
         return self._streams[rank]
 
 

@@ -66,7 +66,8 @@ class RecordedSteps(PhaseSteps):
         return times
 
     def step_times(self, requests: int) -> list[int]:
-        return [step.wall_ns or 0 for size, steps in self._steps.items() if size[0] == requests for step in steps]
+        alike = (step for size, steps in self._steps.items() if size[0] == requests for step in steps)
+        return [step.wall_ns for step in alike if step.wall_ns is not None]
 
 
 def resized_step(recording: PlacedRecording, shape: Shape) -> list[Entry]:

@@ -40,11 +40,13 @@ _DTYPES = {
 }  # fmt: skip
 _RANK_LABEL = re.compile(r"\[[^]]*\]")  # a merge puts it before each process, as in "[TP01-DP01] 4711"
 _CLOCK_SKEW_NS = 500_000_000  # far more than the device's clock and the host's differ by
+_EMULATED_CONTEXT = 0x454D554C  # The emulated GPU gives every record this number, which no real context has.
 
 
 class _Arguments(msgspec.Struct, gc=False):
     correlation: int | None = None
     device: int | None = None
+    context: int | str | None = None
     stream: int | str | None = None
     grid: tuple[int, ...] | None = None
     block: tuple[int, ...] | None = None
@@ -69,6 +71,7 @@ class _Source:
 
     hosts: dict[object, Timeline] = field(default_factory=lambda: defaultdict(Timeline))  # by process
     devices: dict[int, list[DeviceEvent]] = field(default_factory=lambda: defaultdict(list))
+    emulated: bool = False
 
     @property
     def calls(self) -> list[ApiCall]:
@@ -110,6 +113,7 @@ def read_kineto(source: InputFile) -> list[Recording]:
                 started_ns=_field(trace.header, "baseTimeNanoseconds", int) or 0,
                 process=None if process is None else (trace.header.get("host_name"), process, device),
                 warnings=list(warnings),
+                emulated=each.emulated,
             )
         )
     return recordings
@@ -201,6 +205,7 @@ def _take(event: Event, source: _Source, activities: dict[Activity, Activity]) -
         host.calls.append(ApiCall(start, duration, details.correlation, thread, name, details.kernel))
     else:
         details, kind = _decode_arguments(event.args), _DEVICE_KINDS[event.cat]
+        source.emulated |= details.context == _EMULATED_CONTEXT
         size = None if kind == "kernel" else moved_bytes(name, details.bytes)
         activity = Activity(name, kind, grid=details.grid, block=details.block, moved_bytes=size)
         activity, stream = activities.setdefault(activity, activity), (details.stream, thread)

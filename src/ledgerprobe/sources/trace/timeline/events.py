@@ -71,6 +71,7 @@ class Recording:
     started_ns: int = 0
     process: object = None  # the host's, which tells whether two files are of one worker
     warnings: list[str] = field(default_factory=list)
+    emulated: bool = False  # It was made on the emulated GPU, so its device's times give an order and no more.
 
     @property
     def has_kernels(self) -> bool:

@@ -15,6 +15,7 @@ from ledgerprobe.ledger.rules.kernels import KernelRules
 from ledgerprobe.sources.trace.placing.forward_passes import find_forwards
 from ledgerprobe.sources.trace.placing.kernel_sequence import KernelSequence
 from ledgerprobe.sources.trace.timeline.capture import Captures
+from ledgerprobe.sources.trace.timeline.copy_kernels import with_copy_kernels_as_copies
 from ledgerprobe.sources.trace.timeline.device_time import (
     StepTime,
     cut_overlong,
@@ -54,7 +55,9 @@ class Piece:
 class TimelineSteps:
     """Iterate once, and then ask for the warnings."""
 
-    def __init__(self, timeline: Timeline, rules: KernelRules, captures: Captures | None) -> None:
+    def __init__(self, timeline: Timeline, rules: KernelRules, captures: Captures | None, is_timed: bool) -> None:
+        """Unless `is_timed`, the device's times are made up, and the steps keep none of them."""
+        self._is_timed = is_timed
         self._timeline, self._rules, self._captures = timeline, rules, captures
         self.marks = step_marks(timeline.annotations)
         self.engine = next((mark.engine for mark in self.marks if mark.engine), None) or _engine_of(timeline)
@@ -67,21 +70,22 @@ class TimelineSteps:
             if self._captures:
                 self._counts["unjoined"] += not _join_capture(piece, self._captures)
             self._count(piece)
-            self._stalls += () if time.stalls and piece.lacks_kernels else time.stalls
-            events = [item.event for item in piece.items]
-            times = tuple(event.duration_ns - event.waiting_ns if event else 0 for event in events)
-            stall_ns = sum(length for _, length in time.stalls)
-            start_ns = time.start_ns if any(times) else piece.items[0].order_ns
-            step = TracedStep(
-                *(piece.form, piece.batch, (), times),
-                start_ns=start_ns,
-                wall_ns=time.wall_ns,
-                busy_ns=time.busy_ns,
-                stall_ns=stall_ns,
-                queued_ns=time.queued_ns,
-                waits_ns=_waits(events),
-            )
+            step = self._timed_step(piece, time) if self._is_timed else _untimed_step(piece)
             yield step, _with_streams(piece.items)
+
+    def _timed_step(self, piece: Piece, time: StepTime) -> TracedStep:
+        self._stalls += () if time.stalls and piece.lacks_kernels else time.stalls
+        events = [item.event for item in piece.items]
+        times = tuple(event.duration_ns - event.waiting_ns if event else 0 for event in events)
+        return TracedStep(
+            *(piece.form, piece.batch, (), times),
+            start_ns=time.start_ns if any(times) else piece.items[0].order_ns,
+            wall_ns=time.wall_ns,
+            busy_ns=time.busy_ns,
+            stall_ns=sum(length for _, length in time.stalls),
+            queued_ns=time.queued_ns,
+            waits_ns=_waits(events),
+        )
 
     def _timed_pieces(self) -> Iterator[tuple[Piece, StepTime]]:
         """A timeline of the device alone is read a window at a time, and its last steps are left for the next."""
@@ -90,8 +94,8 @@ class TimelineSteps:
         events, window, is_last = iter(timeline.events), list[DeviceEvent](), False
         while not is_last:
             fresh = list(islice(events, size))
-            window, is_last = window + fresh, len(fresh) != size
-            self._overlong += cut_overlong(window)
+            window, is_last = with_copy_kernels_as_copies(window + fresh), len(fresh) != size
+            self._overlong += cut_overlong(window) if self._is_timed else ()
             mark_waits(window)
             pieces = self._cut(window)
             times = time_steps([piece.items for piece in pieces])
@@ -183,6 +187,11 @@ class TimelineSteps:
         if counts["unjoined"]:
             yield f"{counts['unjoined']} steps replay graphs that the capture trace lacks, or holds at several sizes"
         yield from filter(None, (describe_overlong(self._overlong), describe_stalls(self._stalls, calls)))
+
+
+def _untimed_step(piece: Piece) -> TracedStep:
+    """It starts when the host launched its first work."""
+    return TracedStep(piece.form, piece.batch, (), (None,) * len(piece.items), start_ns=piece.items[0].order_ns)
 
 
 def _waits(events: list[DeviceEvent | None]) -> tuple[int, ...] | None:

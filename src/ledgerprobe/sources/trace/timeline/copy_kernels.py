@@ -1,0 +1,26 @@
+"""Turns back into copies those nodes of a CUDA graph that the driver ran, and the profiler reported, as kernels."""
+
+from ledgerprobe.sources.trace.timeline.events import DeviceEvent
+from ledgerprobe.store.records.trace import Activity
+
+_BODY, _REST = "memcpy128", "memcpy32_post"  # The first moves whole 128-byte pieces, and the second what is left.
+_COPY = Activity("Memcpy (as a kernel)", "memcpy")  # A kernel's record does not say how much it moved.
+
+
+def with_copy_kernels_as_copies(events: list[DeviceEvent]) -> list[DeviceEvent]:
+    """One node may be both kernels. Where nodes are not numbered, two that follow each other are taken as one."""
+    result: list[DeviceEvent] = []
+    bodies: dict[object, int] = {}  # by stream: where its last event is, if that is a copy's first kernel
+    for event in events:
+        name, body = event.activity.name, bodies.pop(event.stream, None)
+        if name == _REST and body is not None and _is_one_node(result[body], event):
+            result[body] = result[body]._replace(duration_ns=result[body].duration_ns + event.duration_ns)
+            continue
+        if name == _BODY:
+            bodies[event.stream] = len(result)
+        result.append(event._replace(activity=_COPY) if name in (_BODY, _REST) else event)
+    return result
+
+
+def _is_one_node(first: DeviceEvent, second: DeviceEvent) -> bool:
+    return (first.correlation, first.graph_node) == (second.correlation, second.graph_node)
