@@ -58,6 +58,9 @@ def place_forward(
             and "routing" not in terms[index]
         ):
             terms[index] = frozenset({"softmax"})
+    for index, (launch, following) in enumerate(pairwise(launches)):
+        if layers[index] is None and _clears_output_of(launch, following):
+            layers[index], terms[index] = layers[index + 1], terms[index] or terms[index + 1]
     return [Place(layer, in_term_order(own or {"other"})) for layer, own in zip(layers, terms, strict=True)]
 
 
@@ -169,6 +172,13 @@ def _mark_cleared_padding(launches: Sequence[ObservedLaunch], terms: list[Terms]
             outputs = {operand.buffer for operand in before.operands if operand.access != "read"}
             if launch.operands[0].buffer in outputs:
                 terms[index] = frozenset({"attention"})
+
+
+def _clears_output_of(launch: ObservedLaunch, following: ObservedLaunch) -> bool:
+    """A kernel that adds to its output atomically seems only to write it, so no data flows from the clearing."""
+    outputs = {operand.buffer for operand in following.operands if operand.access != "read"}
+    is_clearing = launch.name in ("aten::zero_", "aten::zeros")
+    return is_clearing and any(operand.buffer in outputs for operand in launch.operands)
 
 
 def _match_positions(
