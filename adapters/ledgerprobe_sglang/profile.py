@@ -66,6 +66,12 @@ PROFILE = EngineProfile(
         StepMarkPattern(r"step\[DRAFT_EXTEND\w* bs={n}", lambda requests: Batch(requests=requests)),
     ],
     any_step_mark=r"step\[",
+    whole_step_ranges=["scheduler.run_batch"],
+    input_prep_ranges=[
+        "scheduler.process_input_requests",
+        "scheduler.get_next_batch_to_run",
+        "scheduler.process_batch_result",
+    ],
     operator_namespaces=["sglang", "sgl_kernel"],
     rules=Path(__file__).with_name("rules.toml"),
     operator_kernels=libraries.OPERATOR_KERNELS,

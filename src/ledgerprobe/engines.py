@@ -134,6 +134,8 @@ class EngineProfile:
     # Reading runs and traces
     step_marks: Sequence[StepMarkPattern] = ()  # the most telling first
     any_step_mark: str | None = None
+    whole_step_ranges: Collection[str] = field(default=(), kw_only=True)
+    input_prep_ranges: Collection[str] = field(default=(), kw_only=True)
     operator_namespaces: Collection[str] = ()
     rules: Path | None = None
     operator_kernels: Mapping[str, Callable[[OperatorCall], DeviceWork]] = field(default_factory=dict)
@@ -154,3 +156,9 @@ def installed_profiles() -> tuple[EngineProfile, ...]:
         except Exception as error:
             print(f"ledgerprobe: the adapter {entry.name} is left out: {error!r}", file=sys.stderr)
     return tuple(profiles[name] for name in sorted(profiles))
+
+
+@cache
+def input_prep_ranges() -> frozenset[str]:
+    """Those of every engine, since a recording need not say which made it."""
+    return frozenset(name for profile in installed_profiles() for name in profile.input_prep_ranges)

@@ -14,6 +14,7 @@ FEED_FORWARD = frozenset({"activation", "routing", "moe"})
 PRODUCTS = frozenset({"gemm", "moe"})
 ASTRAY = "o"  # the shape of a kernel whose name cannot be right for its place, and whose place says nothing of it
 _NOTHING: Terms = frozenset()
+_LETTERS = {frozenset({"quant"}): "Q", frozenset({"lora"}): "L", frozenset({"routing"}): "U"}  # for idioms
 
 
 class KernelSequence:
@@ -24,6 +25,7 @@ class KernelSequence:
         self.kernels = [activities[index] for index in self.indices]
         families = [kernel_rules.family(kernel.name) for kernel in self.kernels]
         self.shapes = [family.shape for family in families]
+        self.named = [family.terms for family in families]  # by their own names alone
         self.terms = [
             _with_operators(family.terms, kernel) if kernel.operators else family.terms
             for family, kernel in zip(families, self.kernels, strict=True)
@@ -73,13 +75,18 @@ class KernelSequence:
         return at
 
     def _mark_idioms(self) -> None:
-        letters = "".join(
-            "G" if "gemm" in terms else "Q" if terms == {"quant"} else "." if terms or not shape else shape
-            for terms, shape in zip(self.terms, self.shapes, strict=True)
-        )
+        letters = "".join(map(_letter, self.terms, self.shapes))
         for idiom in RULES.idioms:
             for match in re.finditer(idiom.letters, letters):
                 self.terms[match.start() : match.end()] = [idiom.terms] * len(match[0])
+
+
+def _letter(terms: Terms, shape: str) -> str:
+    if "gemm" in terms:
+        return "G"
+    if terms and shape != "T":
+        return _LETTERS.get(terms, ".")
+    return shape or "."
 
 
 def _operators(activity: Activity) -> list[str]:

@@ -1,11 +1,15 @@
 """Gives products and general-purpose kernels their terms by their place, where the layer is as a layer must be."""
 
+import re
+
 from ledgerprobe.ledger.rules.kernels import function_name
 from ledgerprobe.sources.trace.placing.kernel_sequence import ASTRAY, FEED_FORWARD, PRODUCTS, KernelSequence
 from ledgerprobe.sources.trace.placing.layer_bounds import Block
 
 NO_ATTENTION = "no attention kernel is known"
 NO_HEAD = "no product is known for the head"
+# Inductor lists the operators in a kernel's name, and a rotation is a sum of two products.
+_CANNOT_ROTATE = re.compile(r"triton_poi_fused_(?!\d+$)(?!(.*_)?(add|sub|rotary|rope))")
 
 
 def misfit(sequence: KernelSequence, block: Block, is_hybrid: bool, is_overlapped: bool) -> str | None:
@@ -60,12 +64,24 @@ def label_block(sequence: KernelSequence, block: Block, opens_forward: bool) -> 
             sequence.terms[at] = frozenset({"norm"})
     rotates = not recurrent and not sequence.has({"rope"}, start, mixer_end)
     _name_helpers(sequence, projected, mixer_start, "rope" if rotates else mixing)
+    _name_within_attention(sequence, projected, output)
     _name_products(sequence, mixer_start, mixer_end, mixing)
     _name_helpers(sequence, mixer_start, output, mixing)
     _name_products(sequence, start, middle, "attn_proj")
     _name_helpers(sequence, start, middle, "attn_proj")
     for mlp in mlps:
         _label_mlp(sequence, mlp.start, mlp.stop)
+
+
+def _name_within_attention(sequence: KernelSequence, start: int, end: int) -> None:
+    """Beside a kernel that attends, a product is a projection, as those of latent attention are."""
+    if not any("attention" in sequence.named[at] for at in range(start, end)):
+        return
+    for at in range(start, end):
+        if sequence.named[at] == {"gemm"}:
+            sequence.terms[at] = frozenset({"attn_proj"})
+        elif sequence.named[at] == {"input_prep"}:  # Attention that was not given a schedule makes its own.
+            sequence.terms[at] = frozenset({"attention"})
 
 
 def _label_mlp(sequence: KernelSequence, start: int, end: int) -> None:
@@ -102,6 +118,17 @@ def _name_shared_expert(sequence: KernelSequence, start: int, routing: int, end:
                 _name_products(sequence, at, at + 1, "mlp_proj")
 
 
+def shared_angles(sequence: KernelSequence, blocks: list[Block]) -> list[int]:
+    """A compiled model prepares RoPE's angles where it first needs them. They serve every layer, and so are of none."""
+    by_block = ([at for at in range(block.start, block.end) if sequence.terms[at] == {"rope"}] for block in blocks)
+    first, *later = [rotating for rotating in by_block if rotating] or [[]]
+    repeated = {sequence.kernels[at].name for rotating in later for at in rotating}
+    if not repeated:
+        return []
+    once = [at for at in first[:-1] if sequence.kernels[at].name not in repeated]
+    return [at for at in once if _CANNOT_ROTATE.match(sequence.kernels[at].name)]
+
+
 def label_lead(sequence: KernelSequence, start: int, first_layer: int) -> None:
     embedding = sequence.first({"embedding"}, start, first_layer)
     if embedding is None:
@@ -109,11 +136,19 @@ def label_lead(sequence: KernelSequence, start: int, first_layer: int) -> None:
     # A graph holds the model alone, so the general-purpose kernels with which it begins serve the embedding.
     while start < embedding < first_layer and sequence.in_one_replay(embedding) and not sequence.terms[embedding - 1]:
         embedding -= 1
+    if start < embedding < first_layer and _widens_token_ids(sequence, embedding - 1):
+        embedding -= 1
     for at in range(start, first_layer):
         if at < embedding and not sequence.terms[at] & {"collective", "gemm"}:
             sequence.terms[at] = frozenset({"input_prep"})
-        elif not sequence.terms[at] and sequence.shapes[at] not in ("", ASTRAY):
+        elif not sequence.terms[at] and sequence.shapes[at] not in ("", "z", ASTRAY):  # a fill may serve anything
             sequence.terms[at] = frozenset({"embedding"})
+
+
+def _widens_token_ids(sequence: KernelSequence, at: int) -> bool:
+    """For the kernel before the embedding, which outside a graph may first cast its indices to 64 bits."""
+    is_cast = sequence.shapes[at] == "c" and "lambda(long)" in sequence.kernels[at].name
+    return is_cast and not sequence.kernels[at + 1].in_graph
 
 
 def label_tail(sequence: KernelSequence, start: int, end: int) -> str | None:
@@ -129,6 +164,8 @@ def label_tail(sequence: KernelSequence, start: int, end: int) -> str | None:
         sampler += 1
     for at in range(start, end):
         kept = {"collective", "gemm"} if at >= sampler else {"collective", "norm", "residual", "quant"}
+        if sequence.shapes[at] == "c":  # An all-gather's operator also lays out what it gathered.
+            kept -= {"collective"}
         sequence.terms[at] = sequence.terms[at] & kept or frozenset({"sampler" if at >= sampler else "lm_head"})
     return None
 
@@ -136,7 +173,7 @@ def label_tail(sequence: KernelSequence, start: int, end: int) -> str | None:
 def _serves_the_head(sequence: KernelSequence, at: int) -> bool:
     """For a kernel after the head's product. A cast in the head's own graph is the model's, and not the sampler's."""
     is_own_cast = sequence.shapes[at] == "c" and sequence.in_one_replay(at)
-    return is_own_cast or sequence.terms[at] == {"collective"} or sequence.shapes[at] == "g"
+    return is_own_cast or sequence.terms[at] in ({"collective"}, {"lm_head"}) or sequence.shapes[at] == "g"
 
 
 def _name_products(sequence: KernelSequence, start: int, end: int, term: str) -> None:
@@ -156,7 +193,7 @@ def _mark_residuals(sequence: KernelSequence, start: int, end: int, opens_forwar
     """The stream is added to after each branch: by a kernel of its own, or else inside Inductor's norm."""
     terms, shapes, added = sequence.terms, sequence.shapes, opens_forward
     for at in range(max(start - 1, 0), end):
-        last_add = shapes[at] == "a" and (at + 1 == len(terms) or shapes[at + 1] not in ("x", "e"))
+        last_add = shapes[at] == "a" and (at + 1 == len(terms) or shapes[at + 1] not in ("x", "z", "j", "e"))
         if last_add and not terms[at] and at >= start and not _next_norm_adds(sequence, at):
             terms[at] = frozenset({"residual"})
         if shapes[at] == "I" and not added and at >= start:

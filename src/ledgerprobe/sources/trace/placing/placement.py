@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from ledgerprobe.engines import input_prep_ranges
 from ledgerprobe.ledger.entries import Place
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.rules.kernels import KernelRules
 from ledgerprobe.ledger.rules.table import Terms
 from ledgerprobe.sources.trace.placing import layer_roles
 from ledgerprobe.sources.trace.placing.forward_passes import Forward, find_forwards
-from ledgerprobe.sources.trace.placing.kernel_sequence import KernelSequence, operator_terms
+from ledgerprobe.sources.trace.placing.kernel_sequence import MIXING, KernelSequence, operator_terms
 from ledgerprobe.sources.trace.placing.layer_bounds import Block, find_blocks, first_overlapped
 from ledgerprobe.store.records.trace import Activity
 
@@ -40,12 +41,20 @@ def place_in_order(activities: Sequence[Activity], kernel_rules: KernelRules, wh
     placer = _Placer(activities, kernel_rules, ordered=True)
     forwards = find_forwards(placer.sequence)
     target = max(forwards, key=lambda forward: len(forward.mixers), default=None)
+    drafters = [forward for forward in forwards if whole and forward is not target]
+    starts = [_start_of_drafting(placer.sequence, forward) for forward in drafters]
     for forward in forwards:
-        if forward is target or not whole:
+        if forward not in drafters:
             placer.label(forward, numbered=whole)
-        else:
-            placer.set_apart(forward.start, forward.end, "draft", placer.layout.draft)
+    for start, forward in zip(starts, drafters, strict=True):
+        placer.set_apart(start, forward.end, "draft", placer.layout.draft)
     return placer.finish()
+
+
+def _start_of_drafting(sequence: KernelSequence, forward: Forward) -> int:
+    """A drafter prepares its own inputs, from where the sampler before it ends."""
+    sampled = sequence.last({"sampler"}, sequence.last(MIXING, 0, forward.start) or 0, forward.start)
+    return forward.start if sampled is None else sampled + 1
 
 
 class _Placer:
@@ -56,10 +65,13 @@ class _Placer:
         self._layers: list[int | None] = [None] * len(self.sequence)
 
     def set_apart(self, start: int, end: int, term: str, indices: set[int]) -> None:
-        """The terms are those that a live run gives an encoder and a drafter."""
+        """The terms are those that a live run gives an encoder and a drafter. The copies around them are theirs."""
+        sequence = self.sequence
         if start < end:
-            self.sequence.terms[start:end] = [frozenset({term})] * (end - start)
-            indices.update(range(self.sequence.indices[start], self.sequence.indices[end - 1] + 1))
+            for at in range(start, end):
+                sequence.terms[at] = frozenset({"collective" if "collective" in sequence.terms[at] else term})
+            first = sequence.indices[start - 1] + 1 if start else 0
+            indices.update(range(first, sequence.indices[end] if end < len(sequence) else len(self._activities)))
 
     def label(self, forward: Forward, numbered: bool) -> None:
         sequence, blocks = self.sequence, find_blocks(self.sequence, forward)
@@ -72,6 +84,8 @@ class _Placer:
                 self._label_block(block, layer, layer_roles.misfit(sequence, block, is_hybrid, number >= overlapped))
         if numbered:
             self._number(blocks, overlapped)
+            for at in layer_roles.shared_angles(sequence, blocks):
+                self._layers[at] = None
         self.set_apart(forward.start, forward.decoder_start, "input_prep", self.layout.encoder)
         if blocks[0].start - forward.decoder_start <= _LONGEST_PART:
             layer_roles.label_lead(sequence, forward.decoder_start, blocks[0].start)
@@ -113,9 +127,14 @@ class _Placer:
         for index, activity in enumerate(self._activities):
             if index in places:
                 neighbour = places[index] if self._ordered else neighbour
+            if _prepares_inputs(activity):
+                result.append(Place(None, ("input_prep",)))
+            elif index in places:
                 result.append(places[index])
-            elif activity.kind == "call" or index in self.layout.draft:
+            elif activity.kind == "call":
                 result.append(Place(None, ("other",)))
+            elif index in self.layout.draft:
+                result.append(Place(None, ("draft",)))
             else:
                 # A memset comes before the kernel that needs it.
                 beside = places.get(index + 1, neighbour) if self._ordered and activity.kind == "memset" else neighbour
@@ -128,7 +147,15 @@ def _in_order(terms: Terms, shape: str) -> tuple[str, ...]:
     return in_term_order(terms or {"copy" if shape == "c" else "other"})
 
 
+def _prepares_inputs(activity: Activity) -> bool:
+    """An engine's scheduler launches between two steps, where order alone would make it the sampler's work."""
+    return not input_prep_ranges().isdisjoint(activity.operators) and "collective" not in operator_terms(activity)
+
+
 def _terms_of_copy(activity: Activity, beside: tuple[str, ...]) -> tuple[str, ...]:
-    if "collective" in operator_terms(activity):
+    served = operator_terms(activity)
+    if "collective" in served:
         return ("collective",)
-    return beside if beside in (("input_prep",), ("sampler",)) else ("copy",)
+    if beside in (("input_prep",), ("sampler",)):
+        return beside
+    return in_term_order(served & MIXING or {"copy"})

@@ -7,6 +7,7 @@ from functools import lru_cache
 from math import inf
 from typing import NamedTuple
 
+from ledgerprobe.engines import input_prep_ranges
 from ledgerprobe.sources.trace.timeline.events import ApiCall, DeviceEvent, Timeline, by_start
 from ledgerprobe.sources.trace.timeline.operators import OperatorContext, in_context, operators_around
 from ledgerprobe.store.records.timing import LAYER_RANGE
@@ -30,8 +31,8 @@ def in_launch_order(
     for event in events:
         groups[event.correlation].append(event)
     calls = sorted((c for c in timeline.calls if c.launches or c.correlation in groups), key=lambda call: call.start_ns)
-    layers = [marked for marked in timeline.annotations if marked.name.startswith(LAYER_RANGE)]
-    contexts = operators_around((call for call in calls if "Graph" not in call.name), timeline.operators + layers)
+    ranges = [a for a in timeline.annotations if a.name.startswith(LAYER_RANGE) or a.name in input_prep_ranges()]
+    contexts = operators_around((call for call in calls if "Graph" not in call.name), timeline.operators + ranges)
     launched: list[Launched] = []
     known: dict[Activity, Activity] = {}
     previous: OperatorContext | None = None

@@ -1,9 +1,9 @@
 """Recognises the ranges with which engines mark their steps."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -56,7 +56,7 @@ def _any_mark() -> re.Pattern[str]:
     return re.compile("|".join([_OURS, *filter(None, (profile.any_step_mark for profile in installed_profiles()))]))
 
 
-def step_marks(annotations: Iterable[Range]) -> list[StepMark]:
+def step_marks(annotations: Sequence[Range]) -> list[StepMark]:
     """Marks of several kinds that overlap are one step's. Two of one kind never are, whatever their lengths say."""
     marks: list[StepMark] = []
     kinds: set[int] = set()
@@ -73,7 +73,19 @@ def step_marks(annotations: Iterable[Range]) -> list[StepMark]:
         else:
             marks.append(mark)
             kinds, end_ns = {kind}, annotation.start_ns + annotation.duration_ns
-    return marks
+    return _from_their_first_work(marks, annotations)
+
+
+def _from_their_first_work(marks: list[StepMark], annotations: Sequence[Range]) -> list[StepMark]:
+    """An engine may mark only the model's pass, inside a range that begins with the step's input preparation."""
+    names = {name for profile in installed_profiles() for name in profile.whole_step_ranges}
+    starts, widened = [mark.start_ns for mark in marks], list(marks)
+    for whole in annotations:
+        if whole.name in names:
+            first = bisect_left(starts, whole.start_ns)
+            if first < len(starts) and starts[first] < whole.start_ns + whole.duration_ns:
+                widened[first] = marks[first]._replace(start_ns=whole.start_ns)
+    return widened
 
 
 def _read(name: str, start_ns: int) -> tuple[int, StepMark] | None:
