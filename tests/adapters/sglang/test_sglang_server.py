@@ -7,11 +7,12 @@ from huggingface_hub import snapshot_download
 
 from ledgerprobe.emulator.caches import compile_caches
 from ledgerprobe.launcher.server import server_of
-from tests.support.helpers import BIN, checked_json, report, select, total
-from tests.support.sglang.starts import ENVIRONMENT, PYTHON, SCRIPTS
+from tests.support.helpers import BIN, ROOT, checked_json, report, select, total
+from tests.support.sglang.starts import ENVIRONMENT, PYTHON
 from tests.support.vllm.engine_runs import SMOL
 from tests.support.vllm.starts import offline
 
+USE_SERVER = ROOT / "tests/support/use_server.py"
 OPTIONS = "--context-length 512 --max-running-requests 2 --cuda-graph-max-bs-prefill 16 --sampling-backend pytorch"
 
 
@@ -36,7 +37,7 @@ def command():
 def used(command, tmp_path_factory):
     directory = tmp_path_factory.mktemp("server")
     launcher = ("ledgerprobe", "run", "--emulate", "H100", "-o", "run", "--")
-    offline(directory, BIN / "python", SCRIPTS / "use_server.py", *launcher, *command, env=ENVIRONMENT)
+    offline(directory, BIN / "python", USE_SERVER, *launcher, *command, env=ENVIRONMENT)
     return directory
 
 
@@ -64,7 +65,8 @@ def test_a_server_that_is_stopped_leaves_its_whole_ledger(used):
 def test_attach_profiles_it_whether_or_not_the_step_limit_is_reached(used):
     assert [status for status, _ in json.loads((used / "attaches.json").read_text())] == [0, 0]
     whole, cut_short = report(used / "attached"), report(used / "cut-short")
-    assert whole["run"]["engine"] == "sglang"
+    assert (whole["run"]["engine"], whole["run"]["emulated"], whole["ranks"][0]["layers"]) == ("sglang", True, 3)
+    assert whole["totals"]["graph_kernels"] > 0 and whole["totals"]["device_ns"] is None
     assert total(select(whole["phases"], phase="prefill"), "steps") == 3
     assert 0 < total([phase for phase in cut_short["phases"] if phase["steps"]], "steps") <= 10
     assert "Traceback" not in (used / "output.log").read_text()

@@ -29,11 +29,15 @@ VARIABLES_BY_RELEASE = {"1.0.1": {"SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK": 1}}
 
 
 def start(case, directory, probed=True, busy_requests=0, options=()):
-    """Leaves the run, the device's log and the workload's results in the directory."""
+    """Leaves the run, the device's log and the workload's results in the directory.
+
+    Without the probe, SGLang's own profiler watches the workload, and leaves `traces`.
+    """
     write_model(directory / "model", case.config)
     settings = SETTINGS_BY_RELEASE.get(release_of("sglang"), {}) | case.engine
     variables = ENVIRONMENT | VARIABLES_BY_RELEASE.get(release_of("sglang"), {}) | case.env
     engine = (PYTHON, SCRIPTS / "serve.py", json.dumps(settings), busy_requests)
+    engine += () if probed else (directory / "traces",)
     command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", *options, "--")
     without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN")
     offline(directory, *command, *without_probe, *engine, env=variables)

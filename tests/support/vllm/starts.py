@@ -46,11 +46,25 @@ def offline(directory, *command, env=None):
     return log.read_text()
 
 
+def profiler_config(traces):
+    return {
+        "profiler": "torch",
+        "torch_profiler_dir": str(traces),
+        "torch_profiler_with_stack": False,
+        "torch_profiler_record_shapes": True,
+        "torch_profiler_dump_cuda_time_total": False,
+    }
+
+
 def start(case, directory, probed=True, busy_steps=0, options=()):
-    """Leaves the run, the device's log and the workload's results in the directory."""
+    """Leaves the run, the device's log and the workload's results in the directory.
+
+    Without the probe, vLLM's own profiler watches the workload, and leaves `traces`.
+    """
     write_model(directory / "model", case.config)
     write_model(directory / "drafter", EAGLE_DRAFTER)
-    engine = (python_of("vllm"), SERVE, json.dumps(case.engine), busy_steps)
+    settings = case.engine if probed else case.engine | {"profiler_config": profiler_config(directory / "traces")}
+    engine = (python_of("vllm"), SERVE, json.dumps(settings), busy_steps)
     command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", *options, "--")
     without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN")
     path = f"{python_of('vllm').parent}{os.pathsep}{ENVIRONMENT['PATH']}"  # its builds need its `ninja`

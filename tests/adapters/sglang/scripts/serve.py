@@ -1,6 +1,7 @@
-"""serve.py ENGINE_JSON BUSY_REQUESTS: stock SGLang serves with the model in the working directory.
+"""serve.py ENGINE_JSON BUSY_REQUESTS [TRACES]: stock SGLang serves with the model in the working directory.
 
-The workload is a short fixed one, or else that many requests to a busy server.
+The workload is a short fixed one, or else that many requests to a busy server. With TRACES, SGLang's own
+profiler watches it and writes to that directory.
 """
 
 import asyncio
@@ -88,10 +89,14 @@ async def serve_busily(engine, requests):
 
 
 if __name__ == "__main__":
-    busy_requests = int(sys.argv[2])
+    busy_requests, traces = int(sys.argv[2]), sys.argv[3:]
     engine = sglang.Engine(model_path="model", **DEFAULTS | (BUSY if busy_requests else {}) | json.loads(sys.argv[1]))
+    if traces:
+        engine.start_profile(output_dir=traces[0], with_stack=False, record_shapes=True)
     engine.collective_rpc("mark", text="serving")
     answers = engine.loop.run_until_complete(serve_busily(engine, busy_requests)) if busy_requests else serve(engine)
     engine.collective_rpc("mark", text="served")
+    if traces:
+        engine.stop_profile()
     engine.shutdown()
     Path("results.json").write_text(json.dumps(answers))

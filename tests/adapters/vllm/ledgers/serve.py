@@ -104,12 +104,16 @@ if __name__ == "__main__":
     lora = adapter(arguments["max_lora_rank"]) if arguments.get("enable_lora") else None
     if lora:
         llm.llm_engine.add_lora(lora)
+    if "profiler_config" in arguments:
+        llm.start_profile()
     llm.collective_rpc("mark", args=("serving",))
     if busy_steps:
         answers = serve_busily(llm.llm_engine, lora, busy_steps)
     else:
         answers = serve_twice(llm) if "kv_transfer_config" in arguments else serve(llm, lora)
     llm.collective_rpc("mark", args=("served",))
+    if "profiler_config" in arguments:
+        llm.stop_profile()
     llm.llm_engine.engine_core.shutdown()
     peak_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     Path("results.json").write_text(json.dumps({"asked_and_given": answers, "peak_bytes": peak_bytes}))

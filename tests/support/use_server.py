@@ -18,7 +18,7 @@ with subprocess.Popen(command) as process:
             assert process.poll() is None
             time.sleep(0.5)
         server.send_workload()
-        with suppress(HTTPError):  # the grammar may refuse the emulated GPU's token
+        with suppress(HTTPError):  # Only SGLang has this route, and its grammar may refuse the emulated GPU's token.
             params = {"max_new_tokens": 4, "regex": "[ -~]+"}
             server.call("/generate", {"text": "A grammar makes sampling wait", "sampling_params": params})
         attach = ["ledgerprobe", "attach", server.url, "--send-requests"]

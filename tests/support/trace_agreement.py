@@ -1,0 +1,135 @@
+"""Holds an engine's own trace, once imported, against the live ledger of the same workload, launch by launch.
+
+Each kernel, copy and memset of the trace is paired with the live launch that made it. The pairing uses only names and
+order, within steps that the device's own log cuts, so nothing that the importer decides can help it.
+
+A pair agrees if its layer and its whole set of terms are equal. `other` and `gemm` are terms like any other, so they do
+not agree with a real one. Whatever finds no partner, on either side, disagrees.
+"""
+
+import gzip
+import json
+from collections import Counter
+from difflib import SequenceMatcher
+from itertools import islice
+from typing import NamedTuple
+
+from ledgerprobe.ledger.entries import Place
+from ledgerprobe.ledger.rules.kernels import function_name
+from ledgerprobe.sources.ledgers import ledgers_of
+from ledgerprobe.sources.trace.recording import PlacedRecording
+from ledgerprobe.store.reader import read_run
+from ledgerprobe.store.records.program import COMBO
+from tests.support.helpers import ledgerprobe
+
+LEAST_AGREEMENT = 0.99
+_COPY, _LIBRARY_CALL = "a copy or memset", "a library's call"
+
+
+class Named(NamedTuple):
+    key: str  # what both sides can call it
+    place: Place
+    name: str
+    operator: str | None = None  # of the trace's work outside graphs
+
+
+class Pair(NamedTuple):
+    name: str
+    live: Place | None
+    traced: Place | None
+
+
+def pairs_by_rank(live_run, imported_run, traced_start):
+    """`traced_start` is the directory of the start that was traced, which has the device's count for each step."""
+    ledgers, logs = ledgers_of(read_run([live_run])).ranks, read_run([imported_run]).ranks
+    device_steps = json.loads((traced_start / "steps.json").read_text())
+    ranks = zip(ledgers, logs, device_steps, strict=True)
+    return [list(_pairs_of_rank(*rank, traced_start / "traces")) for rank in ranks]
+
+
+def agreement(pairs):
+    return sum(pair.live == pair.traced for pair in pairs) / len(pairs)
+
+
+def assert_the_trace_gives_the_live_ledger(probed_start, traced_start, run):
+    ledgerprobe("import", traced_start / "traces", "-o", run)
+    for pairs in pairs_by_rank(probed_start / "run", run, traced_start):
+        faults = Counter(pair for pair in pairs if pair.live != pair.traced)
+        listed = "\n".join(f"{count} x {pair}" for pair, count in faults.most_common(20))
+        assert agreement(pairs) >= LEAST_AGREEMENT, listed
+
+
+def _in_order_of_capture(log, traces):
+    """Each activity with its place. A graph's branches run side by side, and the probe lists one after the other."""
+    recording = PlacedRecording(log)
+    imported = [
+        (activity, place)
+        for step in log.traced_steps
+        for activity, place in zip(recording.activities(step), recording.places(step), strict=True)
+        if activity.kind != "call"
+    ]
+    events = json.loads(gzip.decompress((traces / log.worker.source).read_bytes()))["traceEvents"]
+    events = [event for event in events if event.get("cat") in ("kernel", "gpu_memcpy", "gpu_memset")]
+    events.sort(key=lambda event: (event["args"]["correlation"], event["ts"]))
+    assert [event["name"] for event in events] == [activity.name for activity, _ in imported]
+    nodes = [(event["args"]["correlation"], event["args"].get("graph node id", 0)) for event in events]
+    return [imported[at] for at in sorted(range(len(nodes)), key=nodes.__getitem__)]
+
+
+def _pairs_of_rank(ledger, log, device_steps, traces):
+    traced = _in_order_of_capture(log, traces)
+    lengths = [sum(step.values()) for step in device_steps]
+    assert len(traced) == sum(lengths)
+    known = {name for activity, _ in traced for name in (function_name(activity.name), *activity.operators)}
+    rest = iter(traced)
+    for step, length in zip(ledger.timeline.held_steps(), lengths, strict=True):
+        live = [each for entry in ledger.timeline.one_step(step.stored)[1] for each in _live_launches(entry, known)]
+        operators = {each.name.removesuffix(COMBO) for each in live}
+        yield from _paired(live, [_traced_launch(*each, operators) for each in islice(rest, length)])
+
+
+def _live_launches(entry, known):
+    """A graph's nodes are listed. Outside the model's passes an operator is taken once, whatever it launches."""
+    operator, _, listed = entry.name.removesuffix(COMBO).partition(" > ")
+    kernels, copies = (entry.figures.get(column) or 0 for column in ("kernels", "copies"))
+    if entry.figures.get("graph_kernels"):
+        names = [_own_name(name) for name in (listed or operator).split(", ")]
+    else:
+        names = [operator if operator in known else _LIBRARY_CALL]
+    keys = [_COPY] * copies + (names + names[-1:] * kernels)[:kernels]
+    if entry.segment in ("input_prep", "sampler"):
+        keys = keys[-1:]
+    return [Named(key, Place(entry.layer, entry.terms), entry.name) for key in keys]
+
+
+def _traced_launch(activity, place, live_operators):
+    name, operator = function_name(activity.name), None
+    if not activity.in_graph:
+        operator = next((each for each in (*activity.operators, name) if each in live_operators), _LIBRARY_CALL)
+    return Named((operator or _own_name(name)) if activity.kind == "kernel" else _COPY, place, name, operator)
+
+
+def _own_name(function):
+    """The driver and the profiler spell an anonymous namespace differently."""
+    return function.rpartition("::")[2]
+
+
+def _paired(live, traced):
+    """A live step lists its launches by segment, so the longest stretches with the same names are paired first."""
+    live_keys, traced_keys = [each.key for each in live], [each.key for each in traced]
+    partners = {}
+    while (match := SequenceMatcher(None, live_keys, traced_keys, autojunk=False).find_longest_match()).size:
+        for offset in range(match.size):
+            partners[match.b + offset] = match.a + offset
+            live_keys[match.a + offset], traced_keys[match.b + offset] = "taken live", "taken traced"
+    # An operator's further work lies beside the kernel that was paired.
+    forwards, backwards = range(1, len(traced)), range(len(traced) - 2, -1, -1)
+    for at, beside in [*((at, at - 1) for at in forwards), *((at, at + 1) for at in backwards)]:
+        is_same_operator = traced[at].operator and traced[at].operator == traced[beside].operator
+        if is_same_operator and at not in partners and beside in partners:
+            partners[at] = partners[beside]
+    for at, each in enumerate(traced):
+        partner = live[partners[at]] if at in partners else None
+        yield Pair(f"{partner and partner.name} | {each.name}", partner and partner.place, each.place)
+    for at in sorted(set(range(len(live))) - set(partners.values())):
+        yield Pair(live[at].name, live[at].place, None)
