@@ -217,7 +217,10 @@ def _layers_by_weights(
     layers = [known.get(index) for index in range(len(launches))]
     for index in set(range(len(launches))) - known.keys():
         layer = _latest(known[other] for other in earlier[index])
-        layers[index] = _only(known[other] for other in later[index]) if layer is None else layer
+        sums_the_embedding = terms[index] == {"collective"} and any("embedding" in terms[at] for at in earlier[index])
+        if layer is None and not sums_the_embedding:
+            layer = _only(known[other] for other in later[index])
+        layers[index] = layer
     for index in range(1, len(launches)):
         # With no operands a node is outside the data flow, but it was captured after the launch before it.
         if launches[index].kind == "node" and index not in known:
