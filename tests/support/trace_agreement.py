@@ -5,16 +5,20 @@ order, within steps that the device's own log cuts, so nothing that the importer
 
 A pair agrees if its layer and its whole set of terms are equal. `other` and `gemm` are terms like any other, so they do
 not agree with a real one. Whatever finds no partner, on either side, disagrees.
+
+One live launch may be an operator that quantises in one kernel and multiplies in the next, which a trace shows apart.
+Those kernels agree if they are in its layer and have just its terms between them.
 """
 
 import gzip
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from difflib import SequenceMatcher
 from itertools import islice
 from typing import NamedTuple
 
 from ledgerprobe.ledger.entries import Place
+from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.rules.kernels import function_name
 from ledgerprobe.sources.ledgers import ledgers_of
 from ledgerprobe.sources.trace.recording import PlacedRecording
@@ -31,6 +35,8 @@ class Named(NamedTuple):
     place: Place
     name: str
     operator: str | None = None  # of the trace's work outside graphs
+    within: tuple[str, ...] = ()  # all the operators around that work
+    entry: int | None = None  # equal for the kernels of one live launch
 
 
 class Pair(NamedTuple):
@@ -83,12 +89,13 @@ def _pairs_of_rank(ledger, log, device_steps, traces):
     known = {name for activity, _ in traced for name in (function_name(activity.name), *activity.operators)}
     rest = iter(traced)
     for step, length in zip(ledger.timeline.held_steps(), lengths, strict=True):
-        live = [each for entry in ledger.timeline.one_step(step.stored)[1] for each in _live_launches(entry, known)]
+        entries = ledger.timeline.one_step(step.stored)[1]
+        live = [each for number, entry in enumerate(entries) for each in _live_launches(entry, number, known)]
         operators = {each.name.removesuffix(COMBO) for each in live}
         yield from _paired(live, [_traced_launch(*each, operators) for each in islice(rest, length)])
 
 
-def _live_launches(entry, known):
+def _live_launches(entry, number, known):
     """A graph's nodes are listed. Outside the model's passes an operator is taken once, whatever it launches."""
     operator, _, listed = entry.name.removesuffix(COMBO).partition(" > ")
     kernels, copies = (entry.figures.get(column) or 0 for column in ("kernels", "copies"))
@@ -99,14 +106,16 @@ def _live_launches(entry, known):
     keys = [_COPY] * copies + (names + names[-1:] * kernels)[:kernels]
     if entry.segment in ("input_prep", "sampler"):
         keys = keys[-1:]
-    return [Named(key, Place(entry.layer, entry.terms), entry.name) for key in keys]
+    return [Named(key, Place(entry.layer, entry.terms), entry.name, entry=number) for key in keys]
 
 
 def _traced_launch(activity, place, live_operators):
     name, operator = function_name(activity.name), None
     if not activity.in_graph:
         operator = next((each for each in (*activity.operators, name) if each in live_operators), _LIBRARY_CALL)
-    return Named((operator or _own_name(name)) if activity.kind == "kernel" else _COPY, place, name, operator)
+    return Named(
+        (operator or _own_name(name)) if activity.kind == "kernel" else _COPY, place, name, operator, activity.operators
+    )
 
 
 def _own_name(function):
@@ -115,6 +124,23 @@ def _own_name(function):
 
 
 def _paired(live, traced):
+    partners = _partners(live, traced)
+    by_entry = defaultdict(list)
+    for at, partner in partners.items():
+        by_entry[live[partner].entry].append(traced[at].place)
+    for at, each in enumerate(traced):
+        if at not in partners:
+            yield Pair(each.name, None, each.place)
+            continue
+        partner, place = live[partners[at]], each.place
+        if partner.name.endswith(COMBO):
+            terms = {term for other in by_entry[partner.entry] for term in other.terms}
+            place = Place(place.layer, in_term_order(terms))
+        yield Pair(f"{partner.name} | {each.name}", partner.place, place)
+    yield from (Pair(each.name, each.place, None) for each in live if each.entry not in by_entry)
+
+
+def _partners(live, traced):
     """A live step lists its launches by segment, so the longest stretches with the same names are paired first."""
     live_keys, traced_keys = [each.key for each in live], [each.key for each in traced]
     partners = {}
@@ -125,11 +151,11 @@ def _paired(live, traced):
     # An operator's further work lies beside the kernel that was paired.
     forwards, backwards = range(1, len(traced)), range(len(traced) - 2, -1, -1)
     for at, beside in [*((at, at - 1) for at in forwards), *((at, at + 1) for at in backwards)]:
-        is_same_operator = traced[at].operator and traced[at].operator == traced[beside].operator
-        if is_same_operator and at not in partners and beside in partners:
+        if at not in partners and beside in partners and _is_part_of(traced[at], traced[beside]):
             partners[at] = partners[beside]
-    for at, each in enumerate(traced):
-        partner = live[partners[at]] if at in partners else None
-        yield Pair(f"{partner and partner.name} | {each.name}", partner and partner.place, each.place)
-    for at in sorted(set(range(len(live))) - set(partners.values())):
-        yield Pair(live[at].name, live[at].place, None)
+    return partners
+
+
+def _is_part_of(work, beside):
+    is_nested = beside.within and work.within[: len(beside.within)] == beside.within
+    return is_nested or (work.operator and work.operator == beside.operator)

@@ -146,6 +146,12 @@ def test_the_kernels_around_attention_are_known(one_step, mixer, name, terms):
     assert places_of(step, name) == in_each_layer(terms)
 
 
+def test_a_copy_inside_a_products_operator_is_no_second_product(one_step):
+    laid_out = [(CAST, "acme::scaled_gemm"), (GEMM, "acme::scaled_gemm")]
+    step = one_step(model([new for name in layer() for new in (laid_out if name == GEMM else [name])]))
+    assert places_of(step, CAST) == places_of(step, GEMM)[:-1] == places_of(one_step(model()), GEMM)[:-1]
+
+
 def test_capping_the_logits_is_the_heads_work(one_step):
     step = one_step(model(head=(GEMM, "softcap_inplace_logits_kernel", FILL, ARGMAX)))
     assert [terms for _, _, terms in step[-4:]] == ["lm_head", "lm_head", "sampler", "sampler"]

@@ -30,6 +30,9 @@ class KernelSequence:
             _with_operators(family.terms, kernel) if kernel.operators else family.terms
             for family, kernel in zip(families, self.kernels, strict=True)
         ]
+        for at, shape in enumerate(self.shapes):
+            if shape and not self.named[at] and self.terms[at] == {"gemm"}:  # A product's operator also lays out data.
+                self.shapes[at] = "g"
         if ordered:
             self._mark_idioms()
         # Plain attention is two products around a softmax.
