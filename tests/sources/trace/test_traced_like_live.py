@@ -157,6 +157,21 @@ def test_capping_the_logits_is_the_heads_work(one_step):
     assert [terms for _, _, terms in step[-4:]] == ["lm_head", "lm_head", "sampler", "sampler"]
 
 
+@pytest.mark.parametrize(
+    ("mark", "is_inside", "terms"),
+    [
+        ("step[DECODE bs=2]", True, "lm_head"),
+        ("step[DECODE bs=2]", False, "sampler"),
+        ("execute_context_0(0)_generation_2(2)", True, "sampler"),
+    ],
+)
+def test_a_cast_of_the_logits_is_the_heads_inside_a_mark_of_the_model_alone(placed, mark, is_inside, terms):
+    trace = launch(Trace().mark(mark), model(head=(GEMM, CAST)))
+    trace.events[0]["dur"] = trace.now + (1 if is_inside else -1)
+    (step,) = placed(launch(trace, [ARGMAX]))
+    assert places_of(step, CAST) == [(None, terms)]
+
+
 def test_laying_out_the_gathered_logits_is_the_heads_work(one_step):
     gathering = [(name, "vllm::all_gather") for name in ("ncclDevKernel_AllGather", CAST)]
     step = one_step(model(head=(GEMM, *gathering, ARGMAX)))

@@ -13,6 +13,7 @@ MIXING = frozenset({"attention", "kv_write", "linear_attention"})
 FEED_FORWARD = frozenset({"activation", "routing", "moe"})
 PRODUCTS = frozenset({"gemm", "moe"})
 ASTRAY = "o"  # the shape of a kernel whose name cannot be right for its place, and whose place says nothing of it
+MODEL_RANGE = "ledgerprobe model"  # among a launch's operators, if the engine marked it as the model's own
 _NOTHING: Terms = frozenset()
 _LETTERS = {frozenset({"quant"}): "Q", frozenset({"lora"}): "L", frozenset({"routing"}): "U"}  # for idioms
 

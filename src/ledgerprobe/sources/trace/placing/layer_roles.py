@@ -3,7 +3,13 @@
 import re
 
 from ledgerprobe.ledger.rules.kernels import function_name
-from ledgerprobe.sources.trace.placing.kernel_sequence import ASTRAY, FEED_FORWARD, PRODUCTS, KernelSequence
+from ledgerprobe.sources.trace.placing.kernel_sequence import (
+    ASTRAY,
+    FEED_FORWARD,
+    MODEL_RANGE,
+    PRODUCTS,
+    KernelSequence,
+)
 from ledgerprobe.sources.trace.placing.layer_bounds import Block
 
 NO_ATTENTION = "no attention kernel is known"
@@ -171,8 +177,9 @@ def label_tail(sequence: KernelSequence, start: int, end: int) -> str | None:
 
 
 def _serves_the_head(sequence: KernelSequence, at: int) -> bool:
-    """For a kernel after the head's product. A cast in the head's own graph is the model's, and not the sampler's."""
-    is_own_cast = sequence.shapes[at] == "c" and sequence.in_one_replay(at)
+    """For a kernel after the head's product. A cast in the model's own graph or range is not the sampler's."""
+    is_models = sequence.in_one_replay(at) or MODEL_RANGE in sequence.kernels[at].operators
+    is_own_cast = sequence.shapes[at] == "c" and is_models
     return is_own_cast or sequence.terms[at] in ({"collective"}, {"lm_head"}) or sequence.shapes[at] == "g"
 
 

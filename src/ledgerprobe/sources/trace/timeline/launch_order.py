@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ledgerprobe.engines import input_prep_ranges
 from ledgerprobe.sources.trace.timeline.events import ApiCall, DeviceEvent, Timeline, by_start
 from ledgerprobe.sources.trace.timeline.operators import OperatorContext, in_context, operators_around
+from ledgerprobe.sources.trace.timeline.step_marks import model_ranges
 from ledgerprobe.store.records.timing import LAYER_RANGE
 from ledgerprobe.store.records.trace import Activity
 
@@ -32,6 +33,7 @@ def in_launch_order(
         groups[event.correlation].append(event)
     calls = sorted((c for c in timeline.calls if c.launches or c.correlation in groups), key=lambda call: call.start_ns)
     ranges = [a for a in timeline.annotations if a.name.startswith(LAYER_RANGE) or a.name in input_prep_ranges()]
+    ranges += model_ranges(timeline.annotations)
     contexts = operators_around((call for call in calls if "Graph" not in call.name), timeline.operators + ranges)
     launched: list[Launched] = []
     known: dict[Activity, Activity] = {}

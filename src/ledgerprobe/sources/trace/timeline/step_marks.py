@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ledgerprobe.engines import StepMarkPattern, installed_profiles
 from ledgerprobe.sources.plan.layer_names import NVTX_PREFIX
+from ledgerprobe.sources.trace.placing.kernel_sequence import MODEL_RANGE
 from ledgerprobe.sources.trace.timeline.events import Range
 from ledgerprobe.store.records.step import PHASES, Phase, phase_of
 from ledgerprobe.store.records.trace import Batch
@@ -86,6 +87,13 @@ def _from_their_first_work(marks: list[StepMark], annotations: Sequence[Range]) 
             if first < len(starts) and starts[first] < whole.start_ns + whole.duration_ns:
                 widened[first] = marks[first]._replace(start_ns=whole.start_ns)
     return widened
+
+
+def model_ranges(annotations: Iterable[Range]) -> list[Range]:
+    """The marks of the engines that mark only the model's pass. They get one name, whatever the step's size."""
+    patterns = [each.any_step_mark for each in installed_profiles() if each.whole_step_ranges and each.any_step_mark]
+    marked = (each for each in annotations if any(re.match(pattern, each.name) for pattern in patterns))
+    return [each._replace(name=MODEL_RANGE) for each in marked]
 
 
 def _read(name: str, start_ns: int) -> tuple[int, StepMark] | None:
