@@ -113,9 +113,9 @@ def _traced_launch(activity, place, live_operators):
     name, operator = function_name(activity.name), None
     if not activity.in_graph:
         operator = next((each for each in (*activity.operators, name) if each in live_operators), _LIBRARY_CALL)
-    return Named(
-        (operator or _own_name(name)) if activity.kind == "kernel" else _COPY, place, name, operator, activity.operators
-    )
+    key = (operator or _own_name(name)) if activity.kind == "kernel" else _COPY
+    within = tuple(each for each in activity.operators if "::" in each)  # An engine's own ranges are no operators.
+    return Named(key, place, name, operator, within)
 
 
 def _own_name(function):
