@@ -6,7 +6,7 @@ order, within steps that the device's own log cuts, so nothing that the importer
 A pair agrees if its layer and its whole set of terms are equal. `other` and `gemm` are terms like any other, so they do
 not agree with a real one. Whatever finds no partner, on either side, disagrees.
 
-One live launch may be an operator that quantises in one kernel and multiplies in the next, which a trace shows apart.
+One live launch may be an operator whose kernels share its terms out, as one that quantises and then multiplies does.
 Those kernels agree if they are in its layer and have just its terms between them.
 """
 
@@ -36,6 +36,7 @@ class Named(NamedTuple):
     name: str
     operator: str | None = None  # of the trace's work outside graphs
     within: tuple[str, ...] = ()  # all the operators around that work
+    is_same_call: bool = False  # as the work before it
     entry: int | None = None  # equal for the kernels of one live launch
 
 
@@ -96,15 +97,15 @@ def _pairs_of_rank(ledger, log, device_steps, traces):
 
 
 def _live_launches(entry, number, known):
-    """A graph's nodes are listed. Outside the model's passes an operator is taken once, whatever it launches."""
+    """A graph's nodes are listed. An operator outside graphs is taken once, whatever it launches."""
     operator, _, listed = entry.name.removesuffix(COMBO).partition(" > ")
     kernels, copies = (entry.figures.get(column) or 0 for column in ("kernels", "copies"))
-    if entry.figures.get("graph_kernels"):
+    if in_graph := entry.figures.get("graph_kernels"):
         names = [_own_name(name) for name in (listed or operator).split(", ")]
     else:
         names = [operator if operator in known else _LIBRARY_CALL]
     keys = [_COPY] * copies + (names + names[-1:] * kernels)[:kernels]
-    if entry.segment in ("input_prep", "sampler"):
+    if not in_graph and (operator in known or entry.segment in ("input_prep", "sampler")):
         keys = keys[-1:]
     return [Named(key, Place(entry.layer, entry.terms), entry.name, entry=number) for key in keys]
 
@@ -115,7 +116,7 @@ def _traced_launch(activity, place, live_operators):
         operator = next((each for each in (*activity.operators, name) if each in live_operators), _LIBRARY_CALL)
     key = (operator or _own_name(name)) if activity.kind == "kernel" else _COPY
     within = tuple(each for each in activity.operators if "::" in each)  # An engine's own ranges are no operators.
-    return Named(key, place, name, operator, within)
+    return Named(key, place, name, operator, within, activity.same_operator and bool(within))
 
 
 def _own_name(function):
@@ -132,30 +133,50 @@ def _paired(live, traced):
         if at not in partners:
             yield Pair(each.name, None, each.place)
             continue
-        partner, place = live[partners[at]], each.place
-        if partner.name.endswith(COMBO):
-            terms = {term for other in by_entry[partner.entry] for term in other.terms}
-            place = Place(place.layer, in_term_order(terms))
+        partner = live[partners[at]]
+        place = Place(each.place.layer, in_term_order({t for other in by_entry[partner.entry] for t in other.terms}))
         yield Pair(f"{partner.name} | {each.name}", partner.place, place)
     yield from (Pair(each.name, each.place, None) for each in live if each.entry not in by_entry)
 
 
 def _partners(live, traced):
     """A live step lists its launches by segment, so the longest stretches with the same names are paired first."""
-    live_keys, traced_keys = [each.key for each in live], [each.key for each in traced]
+    calls = _by_call(traced)
+    live_keys = [each.key for each in live]
+    traced_keys = [next((traced[at].key for at in call if traced[at].key != _COPY), _COPY) for call in calls]
     partners = {}
     while (match := SequenceMatcher(None, live_keys, traced_keys, autojunk=False).find_longest_match()).size:
         for offset in range(match.size):
-            partners[match.b + offset] = match.a + offset
+            partners |= dict.fromkeys(calls[match.b + offset], match.a + offset)
             live_keys[match.a + offset], traced_keys[match.b + offset] = "taken live", "taken traced"
-    # An operator's further work lies beside the kernel that was paired.
+    # A launch's further work lies beside the kernel that was paired.
     forwards, backwards = range(1, len(traced)), range(len(traced) - 2, -1, -1)
     for at, beside in [*((at, at - 1) for at in forwards), *((at, at + 1) for at in backwards)]:
-        if at not in partners and beside in partners and _is_part_of(traced[at], traced[beside]):
+        if (
+            at not in partners
+            and beside in partners
+            and _is_part_of(traced[at], traced[beside], live[partners[beside]])
+        ):
             partners[at] = partners[beside]
     return partners
 
 
-def _is_part_of(work, beside):
+def _by_call(traced):
+    """The indices of each call of an operator, whose work may come from several operators inside it."""
+    calls = []
+    for at, work in enumerate(traced):
+        is_same_operator = (
+            at and work.operator not in (None, _LIBRARY_CALL) and work.operator == traced[at - 1].operator
+        )
+        if is_same_operator and (work.is_same_call or work.within != traced[at - 1].within):
+            calls[-1].append(at)
+        else:
+            calls.append([at])
+    return calls
+
+
+def _is_part_of(work, beside, launch):
+    if work.operator is None:  # A live launch names each kind of its graph's kernels once.
+        return work.key in map(_own_name, launch.name.removesuffix(COMBO).partition(" > ")[2].split(", "))
     is_nested = beside.within and work.within[: len(beside.within)] == beside.within
-    return is_nested or (work.operator and work.operator == beside.operator)
+    return is_nested or work.operator == beside.operator

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from ledgerprobe.ledger.rules.kernels import KernelRules
 from ledgerprobe.sources.trace.recording import PlacedRecording
 from ledgerprobe.sources.trace.timeline.copy_kernels import with_copy_kernels_as_copies
 from ledgerprobe.sources.trace.timeline.events import DeviceEvent
@@ -150,6 +151,28 @@ def test_a_copy_inside_a_products_operator_is_no_second_product(one_step):
     laid_out = [(CAST, "acme::scaled_gemm"), (GEMM, "acme::scaled_gemm")]
     step = one_step(model([new for name in layer() for new in (laid_out if name == GEMM else [name])]))
     assert places_of(step, CAST) == places_of(step, GEMM)[:-1] == places_of(one_step(model()), GEMM)[:-1]
+
+
+@pytest.mark.parametrize(("kernel", "terms"), [("flash::flash_fwd_splitkv_kernel", "attention"), (FLASH, "copy")])
+def test_the_copies_around_split_kv_attention_are_its_own(placed, kernel, terms):
+    names = model(layer(ROPE, WRITE, CAST, kernel, CAST), layer(ROPE, WRITE, kernel, COPY))
+    (step,) = placed(launch(Trace().decode(2).replay([(name, None, None) for name in names]), []))
+    assert places_of(step, CAST) + places_of(step, COPY) == [(0, terms), *in_each_layer(terms)]
+
+
+def test_an_all_reduce_that_norms_opens_the_next_layer(one_step):
+    fused = "comm::oneshotAllreduceFusionKernel<(unsigned char)2, bf16, true, (QuantType)0, float4>()"
+    halves = [(name, "acme::allreduce_norm") for name in ("comm::twoshotAllreduceKernel<2>()", "comm::rmsNormLamport")]
+    body = [GEMM, ROPE, WRITE, FLASH, GEMM, fused, *MLP[1:-1], *halves]
+    step = one_step([EMBED, fused, *body * LAYERS, GEMM, ARGMAX])
+    assert places_of(step, fused) == [(0, "norm+collective"), *in_each_layer("norm+residual+collective")]
+    assert [layer for layer, _ in places_of(step, halves[1][0])] == [*range(1, LAYERS), None]
+    assert KernelRules().family(fused.replace("true", "false")).terms == {"collective"}
+
+
+@pytest.mark.parametrize(("name", "terms"), [("triton_poi_fused_0", "rope"), ("triton_poi_fused_mul_0", "embedding")])
+def test_compiled_work_beside_the_embedding_prepares_the_angles(one_step, name, terms):
+    assert places_of(one_step([EMBED, name, *model()[1:]]), name) == [(None, terms)]
 
 
 def test_capping_the_logits_is_the_heads_work(one_step):

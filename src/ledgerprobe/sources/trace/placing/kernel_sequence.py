@@ -73,7 +73,9 @@ class KernelSequence:
         return not (self.terms[at] or self.shapes[at])
 
     def start_of_norm(self, at: int, limit: int) -> int:
-        """An unfused norm is several kernels."""
+        """An unfused norm is several kernels, and so may be the operator that sums the ranks' parts for it."""
+        if at > limit and self.kernels[at].same_operator and "collective" in self.terms[at] & self.terms[at - 1]:
+            return at - 1
         while at > limit and self.shapes[at] in set("pmrsaxc") and self.terms[at - 1] == self.terms[at]:
             at -= 1
         return at
@@ -88,7 +90,7 @@ class KernelSequence:
 def _letter(terms: Terms, shape: str) -> str:
     if "gemm" in terms:
         return "G"
-    if terms and shape != "T":
+    if terms and shape not in ("T", "F"):
         return _LETTERS.get(terms, ".")
     return shape or "."
 

@@ -15,6 +15,7 @@ from ledgerprobe.sources.trace.placing.layer_bounds import Block
 NO_ATTENTION = "no attention kernel is known"
 NO_HEAD = "no product is known for the head"
 # Inductor lists the operators in a kernel's name, and a rotation is a sum of two products.
+_COMBO = re.compile(r"triton_poi_fused_\d+$")  # It lists none in a kernel that holds independent pieces of work.
 _CANNOT_ROTATE = re.compile(r"triton_poi_fused_(?!\d+$)(?!(.*_)?(add|sub|rotary|rope))")
 
 
@@ -148,7 +149,11 @@ def label_lead(sequence: KernelSequence, start: int, first_layer: int) -> None:
         if at < embedding and not sequence.terms[at] & {"collective", "gemm"}:
             sequence.terms[at] = frozenset({"input_prep"})
         elif not sequence.terms[at] and sequence.shapes[at] not in ("", "z", ASTRAY):  # a fill may serve anything
-            sequence.terms[at] = frozenset({"embedding"})
+            # What does not depend on the embedding can only be made from the positions.
+            is_angles = "embedding" in sequence.named[embedding] and _COMBO.match(sequence.kernels[at].name)
+            sequence.terms[at] = frozenset({"rope" if is_angles else "embedding"})
+    if sequence.has({"embedding"}, start, first_layer) and "collective" in sequence.terms[first_layer]:
+        sequence.terms[first_layer] -= {"residual"}  # The embedding's all-reduce starts the stream, and adds zeros.
 
 
 def _widens_token_ids(sequence: KernelSequence, at: int) -> bool:

@@ -123,6 +123,8 @@ class _Placer:
                 sequence.indices, self._layers, sequence.terms, sequence.shapes, strict=True
             )
         }
+        # Where FlashAttention 2 need not transpose its output, it copies it.
+        split_kv = {index for index, shape in zip(sequence.indices, sequence.shapes, strict=True) if shape == "F"}
         neighbour = places[sequence.indices[0]] if places and self._ordered else Place(None, ("other",))
         for index, activity in enumerate(self._activities):
             if index in places:
@@ -135,6 +137,8 @@ class _Placer:
                 result.append(Place(None, ("other",)))
             elif index in self.layout.draft:
                 result.append(Place(None, ("draft",)))
+            elif activity.kind == "memcpy" and activity.in_graph and index - 1 in split_kv:
+                result.append(neighbour)
             else:
                 # A memset comes before the kernel that needs it.
                 beside = places.get(index + 1, neighbour) if self._ordered and activity.kind == "memset" else neighbour
