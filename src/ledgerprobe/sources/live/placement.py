@@ -58,6 +58,9 @@ def place_forward(
             and "routing" not in terms[index]
         ):
             terms[index] = frozenset({"softmax"})
+    for index, (launch, following) in enumerate(pairwise(launches)):
+        if layers[index] is None and _clears_output_of(launch, following):
+            layers[index], terms[index] = layers[index + 1], terms[index] or terms[index + 1]
     return [Place(layer, in_term_order(own or {"other"})) for layer, own in zip(layers, terms, strict=True)]
 
 
@@ -171,6 +174,13 @@ def _mark_cleared_padding(launches: Sequence[ObservedLaunch], terms: list[Terms]
                 terms[index] = frozenset({"attention"})
 
 
+def _clears_output_of(launch: ObservedLaunch, following: ObservedLaunch) -> bool:
+    """A kernel that adds to its output atomically seems only to write it, so no data flows from the clearing."""
+    outputs = {operand.buffer for operand in following.operands if operand.access != "read"}
+    is_clearing = launch.name in ("aten::zero_", "aten::zeros")
+    return is_clearing and any(operand.buffer in outputs for operand in launch.operands)
+
+
 def _match_positions(
     launches: Sequence[ObservedLaunch], flow: Flow, terms: list[Terms], settling: bool
 ) -> list[tuple[int, PositionRule, frozenset[int]]]:
@@ -207,7 +217,10 @@ def _layers_by_weights(
     layers = [known.get(index) for index in range(len(launches))]
     for index in set(range(len(launches))) - known.keys():
         layer = _latest(known[other] for other in earlier[index])
-        layers[index] = _only(known[other] for other in later[index]) if layer is None else layer
+        sums_the_embedding = terms[index] == {"collective"} and any("embedding" in terms[at] for at in earlier[index])
+        if layer is None and not sums_the_embedding:
+            layer = _only(known[other] for other in later[index])
+        layers[index] = layer
     for index in range(1, len(launches)):
         # With no operands a node is outside the data flow, but it was captured after the launch before it.
         if launches[index].kind == "node" and index not in known:

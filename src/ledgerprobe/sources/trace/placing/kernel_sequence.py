@@ -13,7 +13,9 @@ MIXING = frozenset({"attention", "kv_write", "linear_attention"})
 FEED_FORWARD = frozenset({"activation", "routing", "moe"})
 PRODUCTS = frozenset({"gemm", "moe"})
 ASTRAY = "o"  # the shape of a kernel whose name cannot be right for its place, and whose place says nothing of it
+MODEL_RANGE = "ledgerprobe model"  # among a launch's operators, if the engine marked it as the model's own
 _NOTHING: Terms = frozenset()
+_LETTERS = {frozenset({"quant"}): "Q", frozenset({"lora"}): "L", frozenset({"routing"}): "U"}  # for idioms
 
 
 class KernelSequence:
@@ -24,10 +26,14 @@ class KernelSequence:
         self.kernels = [activities[index] for index in self.indices]
         families = [kernel_rules.family(kernel.name) for kernel in self.kernels]
         self.shapes = [family.shape for family in families]
+        self.named = [family.terms for family in families]  # by their own names alone
         self.terms = [
             _with_operators(family.terms, kernel) if kernel.operators else family.terms
             for family, kernel in zip(families, self.kernels, strict=True)
         ]
+        for at, shape in enumerate(self.shapes):
+            if shape and not self.named[at] and self.terms[at] == {"gemm"}:  # A product's operator also lays out data.
+                self.shapes[at] = "g"
         if ordered:
             self._mark_idioms()
         # Plain attention is two products around a softmax.
@@ -67,19 +73,26 @@ class KernelSequence:
         return not (self.terms[at] or self.shapes[at])
 
     def start_of_norm(self, at: int, limit: int) -> int:
-        """An unfused norm is several kernels."""
+        """An unfused norm is several kernels, and so may be the operator that sums the ranks' parts for it."""
+        if at > limit and self.kernels[at].same_operator and "collective" in self.terms[at] & self.terms[at - 1]:
+            return at - 1
         while at > limit and self.shapes[at] in set("pmrsaxc") and self.terms[at - 1] == self.terms[at]:
             at -= 1
         return at
 
     def _mark_idioms(self) -> None:
-        letters = "".join(
-            "G" if "gemm" in terms else "Q" if terms == {"quant"} else "." if terms or not shape else shape
-            for terms, shape in zip(self.terms, self.shapes, strict=True)
-        )
+        letters = "".join(map(_letter, self.terms, self.shapes))
         for idiom in RULES.idioms:
             for match in re.finditer(idiom.letters, letters):
                 self.terms[match.start() : match.end()] = [idiom.terms] * len(match[0])
+
+
+def _letter(terms: Terms, shape: str) -> str:
+    if "gemm" in terms:
+        return "G"
+    if terms and shape not in ("T", "F"):
+        return _LETTERS.get(terms, ".")
+    return shape or "."
 
 
 def _operators(activity: Activity) -> list[str]:

@@ -1,14 +1,15 @@
 """Recognises the ranges with which engines mark their steps."""
 
 import re
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
 from ledgerprobe.engines import StepMarkPattern, installed_profiles
 from ledgerprobe.sources.plan.layer_names import NVTX_PREFIX
+from ledgerprobe.sources.trace.placing.kernel_sequence import MODEL_RANGE
 from ledgerprobe.sources.trace.timeline.events import Range
 from ledgerprobe.store.records.step import PHASES, Phase, phase_of
 from ledgerprobe.store.records.trace import Batch
@@ -56,7 +57,7 @@ def _any_mark() -> re.Pattern[str]:
     return re.compile("|".join([_OURS, *filter(None, (profile.any_step_mark for profile in installed_profiles()))]))
 
 
-def step_marks(annotations: Iterable[Range]) -> list[StepMark]:
+def step_marks(annotations: Sequence[Range]) -> list[StepMark]:
     """Marks of several kinds that overlap are one step's. Two of one kind never are, whatever their lengths say."""
     marks: list[StepMark] = []
     kinds: set[int] = set()
@@ -73,7 +74,26 @@ def step_marks(annotations: Iterable[Range]) -> list[StepMark]:
         else:
             marks.append(mark)
             kinds, end_ns = {kind}, annotation.start_ns + annotation.duration_ns
-    return marks
+    return _from_their_first_work(marks, annotations)
+
+
+def _from_their_first_work(marks: list[StepMark], annotations: Sequence[Range]) -> list[StepMark]:
+    """An engine may mark only the model's pass, inside a range that begins with the step's input preparation."""
+    names = {name for profile in installed_profiles() for name in profile.whole_step_ranges}
+    starts, widened = [mark.start_ns for mark in marks], list(marks)
+    for whole in annotations:
+        if whole.name in names:
+            first = bisect_left(starts, whole.start_ns)
+            if first < len(starts) and starts[first] < whole.start_ns + whole.duration_ns:
+                widened[first] = marks[first]._replace(start_ns=whole.start_ns)
+    return widened
+
+
+def model_ranges(annotations: Iterable[Range]) -> list[Range]:
+    """The marks of the engines that mark only the model's pass. They get one name, whatever the step's size."""
+    patterns = [each.any_step_mark for each in installed_profiles() if each.whole_step_ranges and each.any_step_mark]
+    marked = (each for each in annotations if any(re.match(pattern, each.name) for pattern in patterns))
+    return [each._replace(name=MODEL_RANGE) for each in marked]
 
 
 def _read(name: str, start_ns: int) -> tuple[int, StepMark] | None:
