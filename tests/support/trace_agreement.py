@@ -63,6 +63,7 @@ def assert_the_trace_gives_the_live_ledger(probed_start, traced_start, run):
     for pairs in pairs_by_rank(probed_start / "run", run, traced_start):
         faults = Counter(pair for pair in pairs if pair.live != pair.traced)
         listed = "\n".join(f"{count} x {pair}" for pair, count in faults.most_common(20))
+        print(f"{agreement(pairs):.2%} of {len(pairs)} launches agree")  # `pytest -rP` shows it.
         assert agreement(pairs) >= LEAST_AGREEMENT, listed
 
 

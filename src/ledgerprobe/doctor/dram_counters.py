@@ -44,11 +44,6 @@ def measure_dram(run_under: Callable[[Path, Sequence[str]], object], directory: 
 
 
 def _measurements_in(log: Path) -> list[Measurement]:
-    renamed = log.with_name("renamed.csv")
-    renamed.write_bytes(log.read_bytes().replace(_OTHER.encode(), _USUAL.encode()))
     inputs = Inputs(lambda _: None)
-    try:
-        inputs.read([renamed])
-    finally:
-        renamed.unlink()
+    inputs.read([log])
     return [measurement for file in inputs.counters for measurement in file.measurements]

@@ -17,6 +17,8 @@ NCU = {
     "long": '==PROF== Connected\n"ID","Kernel Name","Grid Size","Metric Name","Metric Unit","Metric Value"\n'
     '"0","void act_and_mul_kernel<x>()","(4, 1, 1)","dram__bytes_read.sum","Kbyte","1.28"\n'
     '"0","void act_and_mul_kernel<x>()","(4, 1, 1)","dram__bytes_write.sum","byte","1,000"\n',
+    "under Blackwell's other names": "ID,Kernel Name,Grid Size,dram__bytes_op_read.sum,dram__bytes_op_write.sum\n"
+    ",,,Kbyte,byte\n0,act_and_mul_kernel,4x1x1,1.28,1000\n",
     "wide": "ID,Kernel Name,Grid Size,dram__bytes.sum\n,,,Kbyte\n0,act_and_mul_kernel,4x1x1,2.28\n",
     "edited": "Kernel Name, ID, Grid Size, Dram Bytes.sum\n---, --, ---, ---\n, , , Kbyte\n"
     '"act_and_mul_kernel", 0.0, "(4, 1, 1)", 2.28\n, Total, , 2.28\n',

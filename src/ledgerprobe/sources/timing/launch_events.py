@@ -1,6 +1,5 @@
 """Finds what the device ran for each launch of a window, in the window's trace."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby
@@ -11,13 +10,13 @@ from ledgerprobe.ledger.rules.kernels import function_name
 from ledgerprobe.sources.input_file import InputFile
 from ledgerprobe.sources.trace.kineto.reader import read_kineto
 from ledgerprobe.sources.trace.timeline.device_time import mark_waits
+from ledgerprobe.sources.trace.timeline.copy_kernels import as_copy
 from ledgerprobe.sources.trace.timeline.events import ApiCall, DeviceEvent
 from ledgerprobe.sources.trace.timeline.operators import operators_around
 from ledgerprobe.store.records.program import Node, Observation, Program
 from ledgerprobe.store.records.timing import MARK
 
 Events = list[DeviceEvent]
-_COPY_KERNEL = re.compile(r"(memcpy|memset)\d+(?:_\w+)?")  # as the driver may run a graph's copy
 _Item = TypeVar("_Item")
 
 
@@ -35,7 +34,7 @@ class WindowTrace:
         ranges = [each for each in (*timeline.operators, *timeline.annotations) if each.name in names]
         around = operators_around(timeline.calls, ranges)
         # Work that no call of the window launched is an earlier step's.
-        by_call = _grouped(map(_as_copy, events), lambda event: event.correlation)
+        by_call = _grouped(map(as_copy, events), lambda event: event.correlation)
         self._by_mark: dict[int | None, Events] = defaultdict(list)
         self._incomplete: set[int | None] = set()
         self._began_ns = {names[each.name]: each.start_ns for each in ranges}
@@ -94,12 +93,6 @@ class WindowTrace:
 
 def _gives_work(call: ApiCall) -> bool:
     return (call.launches and "HostFunc" not in call.name) or "Memcpy" in call.name or "Memset" in call.name
-
-
-def _as_copy(event: DeviceEvent) -> DeviceEvent:
-    if event.activity.kind == "kernel" and (match := _COPY_KERNEL.fullmatch(event.activity.name)):
-        return event._replace(activity=event.activity._replace(kind="memcpy" if match[1] == "memcpy" else "memset"))
-    return event
 
 
 def _by_node(events: Events) -> list[Events]:

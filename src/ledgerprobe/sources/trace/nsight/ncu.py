@@ -101,7 +101,9 @@ def _measurement(table: Table, fields: _Fields) -> Measurement:
         value = next((table.whole(*fields[name]) for name in map(plain, names) if name in fields), None)
         return None if value is None or value < 0 else value
 
-    read, written = amount("dram__bytes_read.sum"), amount("dram__bytes_write.sum")
+    # Some Blackwell GPUs have only the second name of each.
+    read = amount("dram__bytes_read.sum", "dram__bytes_op_read.sum")
+    written = amount("dram__bytes_write.sum", "dram__bytes_op_write.sum")
     grid, block = dimensions(text("grid size")), dimensions(text("block size"))
     return Measurement(
         Activity(text(*_NAMES), "kernel", grid=grid, block=block),

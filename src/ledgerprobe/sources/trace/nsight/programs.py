@@ -13,7 +13,8 @@ from ledgerprobe.sources.input_file import with_numbers_in_order
 INSTALLED = ("/usr/local/cuda*/nsight-*", "/opt/nvidia/nsight-*/*", "/usr/local/NVIDIA-Nsight-Compute*")
 _IN_AN_INSTALLATION = {"ncu": ["ncu"], "nsys": ["bin/nsys", "host/target-linux-*/nsys"]}
 _METRICS = (
-    "dram__bytes_read.sum,dram__bytes_write.sum,dram__bytes.sum,gpu__time_duration.sum,device__attribute_display_name"
+    "dram__bytes_read.sum,dram__bytes_write.sum,dram__bytes_op_read.sum,dram__bytes_op_write.sum,dram__bytes.sum,"
+    "gpu__time_duration.sum,device__attribute_display_name"
 )
 
 

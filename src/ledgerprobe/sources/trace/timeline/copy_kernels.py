@@ -1,10 +1,20 @@
 """Turns back into copies those nodes of a CUDA graph that the driver ran, and the profiler reported, as kernels."""
 
+import re
+
 from ledgerprobe.sources.trace.timeline.events import DeviceEvent
 from ledgerprobe.store.records.trace import Activity
 
 _BODY, _REST = "memcpy128", "memcpy32_post"  # The first moves whole 128-byte pieces, and the second what is left.
-_COPY = Activity("Memcpy (as a kernel)", "memcpy")  # A kernel's record does not say how much it moved.
+_KERNEL = re.compile(r"(memcpy|memset)\d+(?:_\w+)?")
+# A kernel's record does not say how much it moved.
+_COPIES = {"memcpy": Activity("Memcpy (as a kernel)", "memcpy"), "memset": Activity("Memset (as a kernel)", "memset")}
+
+
+def as_copy(event: DeviceEvent) -> DeviceEvent:
+    """Any other event is returned as it is."""
+    match = event.activity.kind == "kernel" and _KERNEL.fullmatch(event.activity.name)
+    return event._replace(activity=_COPIES[match[1]]) if match else event
 
 
 def with_copy_kernels_as_copies(events: list[DeviceEvent]) -> list[DeviceEvent]:
@@ -18,7 +28,7 @@ def with_copy_kernels_as_copies(events: list[DeviceEvent]) -> list[DeviceEvent]:
             continue
         if name == _BODY:
             bodies[event.stream] = len(result)
-        result.append(event._replace(activity=_COPY) if name in (_BODY, _REST) else event)
+        result.append(as_copy(event) if name.startswith("mem") else event)
     return result
 
 
