@@ -1,5 +1,6 @@
 """The engines that run on the emulated GPU: a few layers each, with the sizes of a public model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from tests.support.engine_cases import parametrisers
@@ -119,6 +120,9 @@ class Case:
     engine: dict = field(default_factory=dict)
     gpus: str = "H100"
     env: dict = field(default_factory=dict)
+    workload: str = "mixed"  # a function of tests/adapters/vllm/ledgers/workloads.py
+    drafter: dict = field(default_factory=lambda: EAGLE_DRAFTER)
+    write_files: Callable | None = None  # into the model's folder, beside its config
 
 
 CASES = {

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from tests.support.engine_releases import python_of
 from tests.support.helpers import BIN, ROOT, clean_environment
-from tests.support.vllm.cases import EAGLE_DRAFTER
 from tests.support.vllm.device_log import write_counts
 
 SERVE = ROOT / "tests/adapters/vllm/ledgers/serve.py"
@@ -62,9 +61,11 @@ def start(case, directory, probed=True, busy_steps=0, options=()):
     Without the probe, vLLM's own profiler watches the workload, and leaves `traces`.
     """
     write_model(directory / "model", case.config)
-    write_model(directory / "drafter", EAGLE_DRAFTER)
+    write_model(directory / "drafter", case.drafter)
+    if case.write_files:
+        case.write_files(directory / "model")
     settings = case.engine if probed else case.engine | {"profiler_config": profiler_config(directory / "traces")}
-    engine = (python_of("vllm"), SERVE, json.dumps(settings), busy_steps)
+    engine = (python_of("vllm"), SERVE, json.dumps(settings), busy_steps or case.workload)
     command = ("ledgerprobe", "run", "--emulate", case.gpus, "-o", "run", *options, "--")
     without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN")
     path = f"{python_of('vllm').parent}{os.pathsep}{ENVIRONMENT['PATH']}"  # its builds need its `ninja`

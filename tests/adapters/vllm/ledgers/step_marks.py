@@ -3,8 +3,9 @@
 import os
 
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker
 
-_finish_requests = GPUModelRunner.finish_requests
+_finish_requests, _execute_dummy_batch = GPUModelRunner.finish_requests, Worker.execute_dummy_batch
 
 
 def _mark(*fields):
@@ -21,9 +22,16 @@ def _mark_step(runner, scheduled):
     return _finish_requests(runner, scheduled)
 
 
+def _mark_idle_step(worker, *args, **kwargs):
+    _mark("step", "idle")
+    return _execute_dummy_batch(worker, *args, **kwargs)
+
+
 GPUModelRunner.finish_requests = _mark_step
+Worker.execute_dummy_batch = _mark_idle_step
 
 
 class StepMarks:
     def mark(self, text):
-        _mark(text, self.rank)
+        parallel = self.parallel_config
+        _mark(text, parallel.data_parallel_index * parallel.world_size + self.rank % parallel.world_size)
