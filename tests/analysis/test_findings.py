@@ -167,7 +167,7 @@ def test_many_tokens_are_compute_bound(reported):
         (lambda k: k[:2] + named("vllm::rms_norm_kernel<bf16>()") * 2 + k[2:], "small_launches", 3),
         (lambda k: k[:7] + named("vllm::scaled_fp8_quant_kernel<bf16>()") + k[7:], "separate_quant", 1),
         (lambda k: k[:6] + named("ncclDevKernel_AllReduce_Sum()") + k[6:], "separate_all_reduce", 1),
-        (lambda k: k[:5] + named(ELEMENTWISE.format("direct_copy_kernel")) + k[5:], "copies", 1),
+        (lambda k: k[:2] + named(ELEMENTWISE.format("direct_copy_kernel")) + k[2:], "copies", 1),
         (lambda k: k[:8] + named(*map(ELEMENTWISE.format, ("silu_kernel", "MulFunctor"))) + k[9:], "unfused", 1),
     ],
 )
@@ -180,7 +180,7 @@ def test_each_waste_is_found_and_priced(reported, change, kind, launches):
 
 
 def test_findings_are_ranked_by_time_and_share_no_launch(reported):
-    kernels = with_layers(lambda k: k[:5] + named(ELEMENTWISE.format("direct_copy_kernel")) + k[5:])
+    kernels = with_layers(lambda k: k[:2] + named(ELEMENTWISE.format("direct_copy_kernel")) + k[2:])
     findings = reported(timed(kernels[:-1] + named(SORT) * 9 + kernels[-1:], 20, 0, graph=True))["findings"]
     assert [(f["kind"], f["saves_at_most"]["launches"]) for f in findings] == [("sorting_sampler", 9), ("copies", 4)]
 

@@ -93,7 +93,7 @@ def test_top_and_the_budget_divide_by_the_devices_time(tmp_path, script):
     # The first steps are observed, and the device waits for the host in them.
     assert float(line.partition(" GB/s")[0].split()[-1]) == pytest.approx(rate / 1e9, rel=0.15)
     budget = json.loads(ledgerprobe("budget", run, "--format", "json").stdout)
-    assert budget["budget"]["achieved"]["bytes_per_second"] == pytest.approx(rate, rel=0.01)
+    assert budget["budget"]["achieved"]["tokens_per_second"] == pytest.approx(1 / 0.014, rel=0.01)
 
 
 def test_the_devices_wait_for_the_host_and_the_host_time_that_it_hides(tmp_path, script):
