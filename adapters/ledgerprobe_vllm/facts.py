@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from enum import Enum
 from functools import partial
 from operator import attrgetter
@@ -63,10 +64,11 @@ def draft_model(worker: Any) -> torch.nn.Module | None:
     return worker.get_draft_model() if worker.vllm_config.speculative_config else None
 
 
-def kv_connector() -> Any:
-    from vllm.distributed import kv_transfer
+def expert_replicas(worker: Any) -> Any:
+    """The group of the replicas that share this one's experts, if any do."""
+    from vllm.distributed import get_dp_group
 
-    return kv_transfer.get_kv_transfer_group() if kv_transfer.has_kv_transfer_group() else None
+    return get_dp_group() if worker.parallel_config.data_parallel_size > 1 else None
 
 
 def layers_in_python(worker: Any) -> Any:
@@ -88,25 +90,28 @@ def with_drafter(model: torch.nn.Module, drafter: torch.nn.Module | None) -> tor
     return both
 
 
-def cache_layers(config: Any) -> Iterator[CacheLayer]:
+def cache_layers(config: Any, model: torch.nn.Module) -> Iterator[CacheLayer]:
     layers = config.compilation_config.static_forward_context
+    # A layer's name in vLLM need not have its number, as a drafter's and Falcon-H1's Mamba layers' do not.
+    paths = {id(module): path for path, module in model.named_modules()}
     for name, layer in layers.items():
         # A layer that reads another's cache has no specification of its own.
         owner = layers.get(getattr(layer, "kv_sharing_target_layer_name", None), layer)
         spec = _cache_spec(owner, config)
+        cache = CacheLayer(name, window=getattr(layer, "sliding_window", None), path=paths.get(id(layer)))
         if spec is None:
+            if "encoder" in str(getattr(layer, "attn_type", "")).lower():
+                sizes = {"heads": layer.num_heads, "kv_heads": layer.num_kv_heads}
+                yield replace(cache, **sizes, key_size=layer.head_size, value_size=layer.head_size, is_causal=False)
             continue
         page_bytes = getattr(spec, "real_page_size_bytes", spec.page_size_bytes)
         if not hasattr(spec, "num_kv_heads"):
-            yield CacheLayer(name, bytes_per_request=page_bytes)
+            yield replace(cache, bytes_per_request=page_bytes)
             continue
-        if name.startswith("draft_model."):  # its layers are numbered as the model's are, and its FLOPs are not theirs
-            yield CacheLayer(name, bytes_per_token=page_bytes // spec.block_size)
-            continue
-        yield CacheLayer(
-            name,
+        yield replace(
+            cache,
             bytes_per_token=page_bytes // spec.block_size,
-            window=getattr(layer, "sliding_window", None),
+            is_borrowed=owner is not layer,
             heads=getattr(layer, "num_heads", 0),
             kv_heads=spec.num_kv_heads,
             key_size=spec.head_size,
@@ -133,6 +138,7 @@ def expert_layers(model: torch.nn.Module) -> Iterator[ExpertLayer]:
                 width=getattr(moe, "intermediate_size_per_partition_unpadded", None)
                 or moe.intermediate_size_per_partition,
                 gated=moe.is_act_and_mul,
+                replicas=getattr(moe, "dp_size", 1),
             )
 
 
@@ -152,6 +158,7 @@ def engine_settings(worker: Any, gaps: Gaps) -> dict[str, str]:
         **{name: attrgetter(f"{part}.{name}") for part, names in _SETTINGS.items() for name in names},
         "data_parallel_size": lambda config: _replicas(config.parallel_config),
         "transformers_backend": lambda config: config.model_config.using_transformers_backend(),
+        "runner": attrgetter("model_config.runner_type"),
         "compile_mode": attrgetter("compilation_config.mode"),
         "fusion": _fusions,
     }

@@ -31,6 +31,9 @@ STEP_HOOKS = (
     ),
     HookPoint("models", "compute_logits", "the head is sampled with the sampler", "before_head", "after_head"),
     HookPoint("drafter", "propose", "the drafter's own bookkeeping counts as the sampler", "before_drafts"),
+    HookPoint("drafter", "on_multi_step_decode_begin", None, "before_later_drafts"),
+    HookPoint("encoder", "embed_multimodal", "an encoder's FLOPs are unknown", "before_encoder", "after_encoder"),
+    HookPoint("replicas", "cpu_all_reduce_", "shared experts' work is estimated", after="after_agreement"),
 )
 
 # Their callbacks are methods of `WorkerLife`. Only the first is needed for a ledger.
@@ -60,6 +63,3 @@ LIFE_HOOKS = (
         for moves_weights in ("reload_weights", "update_weights", "finish_weight_update", "wake_up")
     ),
 )
-
-# A KV connector moves caches from inside the forward pass.
-CONNECTOR_CALLS = ("start_load_kv", "wait_for_layer_load", "save_kv_layer")

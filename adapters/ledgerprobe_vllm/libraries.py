@@ -22,6 +22,9 @@ TABLE_OPERATORS = {
     for name in ("lora_shrink", "lora_expand", "fused_moe_lora", "fused_moe_lora_shrink", "fused_moe_lora_expand")
 }
 
+# Offloading hands this tables of addresses on the host.
+ADDRESS_COPIES = {"_C_cache_ops::swap_blocks_batch"}
+
 
 def _flash_attention_3(call: OperatorCall) -> DeviceWork:
     """It plans its tiles unless it is given a plan. Then it combines its splits, or else resets the given plan."""

@@ -57,6 +57,7 @@ PROFILE = EngineProfile(
     kv_cache_attribute="kv_cache",
     library_calls=libraries.CALLS,
     table_operators=libraries.TABLE_OPERATORS,
+    address_copies=libraries.ADDRESS_COPIES,
     distribution="vllm",
     hook_points=places_of((*STEP_HOOKS, *LIFE_HOOKS)),
     server=ServerProfile(

@@ -5,11 +5,14 @@ from typing import Any
 
 from ledgerprobe.adapter import Gaps, Phase, Probe, phase_of
 
+_TOKENS, _REQUESTS, _IS_DUMMY = 0, 5, 6  # rows of the table that data-parallel replicas agree on
+
 
 class Steps:
     """Every step passes through these, so each does as little as it can."""
 
-    def __init__(self, probe: Probe, gaps: Gaps) -> None:
+    def __init__(self, probe: Probe, gaps: Gaps, replica: int = 0) -> None:
+        self._replica = replica
         self._probe = probe
         self._gaps = gaps
         self._phase: Phase | None = None  # during a step
@@ -30,7 +33,21 @@ class Steps:
     def begin_idle(self, *_args: Any, **_kwargs: Any) -> None:
         """An idle data-parallel replica runs a one-token batch to keep in step with the others."""
         self._phase, self._tokens, self._requests, self._is_drafting = "unknown", 1, 1, False
-        self._probe.begin_step("unknown", (), [0])
+        self._probe.begin_idle_step()
+        self._probe.segment("input_prep")
+
+    def after_agreement(self, table: Any, *_args: Any, **_kwargs: Any) -> None:
+        """Replicas that share experts first tell each other the sizes of their batches."""
+        if self._phase and not self._is_drafting:
+            own = None if self._phase == "unknown" else (self._tokens, self._requests)
+            if shared := self._gaps.read("the other replicas' tokens", lambda: shared_batch(table, self._replica, own)):
+                self._probe.share_experts(*shared)
+
+    def before_encoder(self, *_args: Any, **inputs: Any) -> None:
+        if self._phase:
+            self._probe.segment("encoder", tuple(inputs), encoder_size(inputs))
+
+    def after_encoder(self, *_args: Any, **_kwargs: Any) -> None:
         self._probe.segment("input_prep")
 
     def before_pass(self, context: Any) -> None:
@@ -83,6 +100,10 @@ class Steps:
         self._is_drafting = True
         self._probe.segment("draft", None)
 
+    def before_later_drafts(self, *_args: Any, **_kwargs: Any) -> None:
+        """The drafter has caught up with the step's tokens, and goes on with one for each request."""
+        self._probe.draft_from(self._requests)
+
     def end(self, *_args: Any, **_kwargs: Any) -> None:
         self._phase, self._is_sampling = None, False
         self._probe.end_step()
@@ -111,3 +132,29 @@ def sizes_of(scheduled: Any) -> tuple[Phase, list[int], list[int]]:
     else:
         decodes = list(compress(of_running, outputs)).count(1)
     return phase_of(len(cached) - decodes, decodes), tokens + of_running, cached
+
+
+def shared_batch(table: Any, replica: int, own: tuple[int, int] | None) -> tuple[int, int] | None:
+    """The tokens and requests of all replicas, from a table with a column for each. An idle one has `own` as None.
+
+    The table is no interface of vLLM's, so it is trusted only while this replica's column says what we know.
+    """
+    rows = table.tolist()
+    if table.dim() != 2:
+        return None
+    batches = list(zip(rows[_TOKENS], rows[_REQUESTS], rows[_IS_DUMMY], strict=True))
+    is_idle = [bool(is_dummy) and requests == 1 for _, requests, is_dummy in batches]
+    if not (is_idle[replica] if own is None else batches[replica][:2] == own):
+        raise ValueError("the table that its replicas agree on has other rows")
+    is_idle[replica] = own is None
+    serving = [batch for batch, idle in zip(batches, is_idle, strict=True) if not idle]
+    return sum(batch[0] for batch in serving), sum(batch[1] for batch in serving)
+
+
+def encoder_size(inputs: dict[str, Any]) -> tuple[int, int, int]:
+    """Its rows, its pictures or clips, and the pairs of rows within those. Its work is linear in these."""
+    groups = (value if isinstance(value, list | tuple) else [value] for value in inputs.values())
+    tensors = [[each for each in group if getattr(each, "ndim", 0)] for group in groups]
+    rows = max((sum(each.numel() // each.shape[-1] for each in own) for own in tensors), default=0) or 1
+    items = min((len(own) if len(own) > 1 else len(own[0]) for own in tensors if own), default=0) or 1
+    return rows, items, rows * rows // items

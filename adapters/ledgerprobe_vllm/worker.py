@@ -9,7 +9,8 @@ import vllm.forward_context
 
 from ledgerprobe.adapter import CacheEvidence, Gaps, Hooks, Probe, Startup, give_up, scrub
 from ledgerprobe_vllm import facts
-from ledgerprobe_vllm.hook_table import CONNECTOR_CALLS, LIFE_HOOKS, STEP_HOOKS
+from ledgerprobe_vllm.connector import hook_connector
+from ledgerprobe_vllm.hook_table import LIFE_HOOKS, STEP_HOOKS
 from ledgerprobe_vllm.profile import PROFILE
 from ledgerprobe_vllm.steps import Steps
 
@@ -72,7 +73,7 @@ class WorkerLife:
         """vLLM settles the size of an extensible cache after its warm-up, and only then makes a KV connector."""
         self._record_capacity()
         if self._probe:
-            self._hook_connector(self._probe)
+            hook_connector(self._probe, self._gaps)
 
     def _record_capacity(self) -> None:
         if self._probe and self._startup:
@@ -95,9 +96,10 @@ class WorkerLife:
     def _start_probe(self) -> Probe:
         worker, read = self._worker, self._gaps.read
         rank, world_size = read("each worker's rank", lambda: facts.rank_and_world_size(worker)) or (0, 1)
+        model = self._model_with_drafter()
         self._probe = probe = Probe.from_environment(
-            self._model_with_drafter(),
-            caches=read("KV bytes", lambda: list(facts.cache_layers(worker.vllm_config))),
+            model,
+            caches=read("KV bytes", lambda: list(facts.cache_layers(worker.vllm_config, model))),
             name=read("the model's name", lambda: scrub(str(worker.model_config.model))),
             engine=PROFILE,
             engine_version=read("the engine's version", lambda: vllm.__version__),
@@ -120,17 +122,14 @@ class WorkerLife:
         models = [model for model in (worker.get_model(), self._draft_model()) if hasattr(model, "compute_logits")]
         drafter = gaps.read("the drafter's term", lambda: facts.drafter(worker))
         owners = {"worker": worker, "context": vllm.forward_context, "models": models, "drafter": drafter}
-        gaps.add_hooks(probe.hooks, STEP_HOOKS, Steps(probe, gaps), **owners)
+        owners["encoder"] = worker.get_model() if hasattr(worker.get_model(), "embed_multimodal") else None
+        owners["replicas"] = replicas = gaps.read("the other replicas' tokens", lambda: facts.expert_replicas(worker))
+        gaps.add_hooks(probe.hooks, STEP_HOOKS, Steps(probe, gaps, replicas.rank_in_group if replicas else 0), **owners)
         if STEP_HOOKS[0].function in probe.hooks.missing:
             raise AttributeError(f"this vLLM's worker has no {STEP_HOOKS[0].function}")
         if drafter:
             probe.warn("under speculative decoding, contexts are upper bounds, and a drafter's KV bytes are estimated")
-        self._hook_connector(probe)
-
-    def _hook_connector(self, probe: Probe) -> None:
-        connector = self._gaps.read("a KV connector's work apart from the layers'", facts.kv_connector)
-        for name in CONNECTOR_CALLS if connector else ():
-            probe.keep_out_of_passes(connector, name)
+        hook_connector(probe, gaps)
 
     def _draft_model(self) -> Any:
         return self._gaps.read("a drafter's weights", lambda: facts.draft_model(self._worker))

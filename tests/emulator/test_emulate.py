@@ -27,7 +27,6 @@ WORKER = "\x1b[0;36m(Worker_TP0 pid=12)\x1b[0;0m ERROR 01-02 03:04:05 [executor.
         (LLAMA_8B, ["--python", "absent"], "--python absent: is neither a Python nor a virtual environment"),
         (LLAMA_8B, ["--python", sys.executable, "--engine", "SGLang"], "has no SGLang installed"),
         (LLAMA_8B, ["--enforce-eager"], "No such option"),
-        (LLAMA_8B | {"model_type": "new"}, ["--layers", 3], "--layers cannot scale this model: the architecture 'new'"),
         ({"name": "no model"}, [], "is not a model's config"),
     ],
 )

@@ -7,13 +7,17 @@ from pathlib import Path
 import pytest
 
 from ledgerprobe.model.architecture import read_architecture
-from ledgerprobe.model.first_layers import first_layers
+from ledgerprobe.model.first_layers import first_layers as with_any_kinds
 from ledgerprobe.sources.config.reader import read_config
 from tests.support.public_models import DEEPSEEK_V3, LLAMA_8B
 
 CORPUS = Path(os.environ.get("LEDGERPROBE_CORPUS", "unset"))
 PUBLISHED = sorted([*CORPUS.glob("configs/*.json"), *CORPUS.glob("model-directories/*/config.json")])
 ALTERNATING = LLAMA_8B | {"sliding_window": 128, "layer_types": ["sliding_attention", "full_attention"] * 16}
+
+
+def first_layers(config, at_least):
+    return with_any_kinds(config, at_least, lambda each: read_architecture(each).layers)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ledgerprobe.cli.common import PATH, new_directory, tell
-from ledgerprobe.errors import InputError, blaming
+from ledgerprobe.errors import InputError
 
 if TYPE_CHECKING:
     from ledgerprobe.launcher.weightless.start import Stage
@@ -53,14 +53,13 @@ def emulate(
     from ledgerprobe.launcher.weightless.attempt import attempt_in
     from ledgerprobe.launcher.weightless.failure import refused_calls
     from ledgerprobe.launcher.weightless.installed_engine import find_engine
+    from ledgerprobe.launcher.weightless.layer_choice import choose_layers
     from ledgerprobe.launcher.weightless.start import ENGINE_LOG, WeightlessStart
-    from ledgerprobe.model.first_layers import FirstLayers, first_layers
+    from ledgerprobe.model.first_layers import FirstLayers
     from ledgerprobe.sources.config.reader import model_name, read_config
     from ledgerprobe.sources.ledgers import source_of
 
     gpus, config = parse_gpus(gpu, "--gpu"), read_config(model)
-    with blaming(f"{model}: --layers cannot scale this model", ValueError):
-        started = first_layers(config, layers) if layers else FirstLayers(config, ())
     if not config.get("model_type"):
         raise InputError(f"{model}: is not a model's config, as it has no model_type")
     installed = find_engine(engine, python)
@@ -70,8 +69,10 @@ def emulate(
     stop_on_signals_as_on_ctrl_c()
     with attempt_in(directory):
         tell(f"starting {installed.title} on an emulated {gpus.name}; its output is in {directory / ENGINE_LOG}")
+        chosen = choose_layers(config, layers, installed.python) if layers else None
+        started = chosen or FirstLayers(config, ())
         if layers:
-            tell(_describe_layers(started.stand_ins, layers))
+            tell(_describe_layers(chosen and chosen.stand_ins, layers))
         start = WeightlessStart(installed, engine_args, model_name(model), started, tp, top_p)
         with _progress() as show:
             run = start.record(directory, emulation, show)
@@ -85,7 +86,9 @@ def emulate(
     tell(f"recorded {steps:,} steps; to see them: ledgerprobe report {shlex.quote(str(directory))}")
 
 
-def _describe_layers(stand_ins: tuple[int, ...], asked: int) -> str:
+def _describe_layers(stand_ins: tuple[int, ...] | None, asked: int) -> str:
+    if stand_ins is None:
+        return "it gets all of the model's layers, as transformers cannot build it to show which are alike"
     if not stand_ins:
         return "it gets all of the model's layers, as none could be left out"
     count = max(stand_ins) + 1

@@ -44,7 +44,7 @@ def cost(launch: Launch, sizes: Sizes, basis: str, fitted: OperandCost | None = 
     """
     own, rates = fitted or operand_cost(launch), launch.rates
     flops = own.flops
-    if flops and launch.is_padded and sizes.tokens and sizes.padded_tokens:
+    if flops and launch.is_padded and sizes.tokens is not None and sizes.padded_tokens:
         flops = flops * sizes.tokens // sizes.padded_tokens
     cache_use = (
         (rates.bytes_per_context_token, sizes.context_tokens.get(rates.window, 0)),
@@ -126,6 +126,8 @@ def _add_experts(figures: Figures, experts: Experts, steps_by_tokens: Mapping[in
 
 def _experts_read(experts: Experts, tokens: int) -> tuple[int, float, int]:
     """On this rank: the fewest, the number expected under uniform routing, and the most."""
+    if not tokens:
+        return 0, 0, 0
     if experts.per_token is None:
         return 1, experts.held, experts.held
     shared, elsewhere = experts.shared, experts.total - experts.held

@@ -50,6 +50,8 @@ def activations_of(entries: Iterable[Entry]) -> int | None:
 
 def knows_bytes(entries: Sequence[Entry]) -> bool:
     """Whether the layers' weights are known, without which a sum of bytes says little of the step."""
+    if any("weight_bytes" in doubt.columns for entry in entries for doubt in entry.figures.doubts):
+        return False
     kinds = [[entry for entry in entries if term in entry.terms] for term in PRODUCTS - {"gemm"}]
     return all(any(e.figures.get("weight_bytes") for e in own) for own in [*filter(None, kinds), entries])
 

@@ -11,10 +11,11 @@ from ledgerprobe.store.records.program import Segment
 from ledgerprobe.store.records.step import Phase
 
 TERMS = (
-    "input_prep", "embedding", "norm", "residual", "attn_proj", "rope", "kv_write", "attention", "linear_attention",
-    "softmax", "mlp_proj", "activation", "routing", "moe", "gemm", "lora", "quant", "collective", "lm_head", "sampler",
-    "draft", "copy", "other",
+    "input_prep", "kv_transfer", "encoder", "embedding", "norm", "residual", "attn_proj", "rope", "kv_write",
+    "attention", "linear_attention", "softmax", "mlp_proj", "activation", "routing", "moe", "gemm", "lora", "quant",
+    "collective", "lm_head", "sampler", "draft", "copy", "other",
 )  # fmt: skip
+OTHER_MODELS = frozenset({"draft", "encoder"})  # These say whose a launch is, and stand before its own terms.
 BYTE_COLUMNS = ("weight_bytes", "activation_bytes", "kv_bytes")
 COLUMNS = (
     "kernels", "graph_kernels", "host_launches", "copies", *BYTE_COLUMNS, "dram_bytes", "flops", "device_ns", "copy_ns",
@@ -29,6 +30,15 @@ _STUDENTS_T = 2.131  # for 95% confidence from that many groups
 _Group = TypeVar("_Group", bound=Hashable)
 
 
+class Doubt(NamedTuple):
+    """What a check found wrong with a launch."""
+
+    check: str
+    detail: str
+    columns: tuple[str, ...] = ()  # that cannot be trusted
+    is_too_low: bool = False  # They then stay, as a part of the whole.
+
+
 @dataclass
 class Figures:
     """Sums over some launches. A column that `values` lacks is unknown."""
@@ -40,11 +50,23 @@ class Figures:
     exact_parts: dict[str, int] = field(default_factory=dict)  # of the estimated columns, how much is not estimated
     # For each sampled column, how far each random group of the sample pulls its value. Unlike errors, these add up.
     deviations: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    doubts: frozenset[Doubt] = frozenset()
+
+    def doubt(self, doubt: Doubt) -> None:
+        self.doubts |= {doubt}
+        self.partial.update(doubt.columns)
+        for column in () if doubt.is_too_low else doubt.columns:
+            for table in (self.values, self.basis, self.exact_parts, self.deviations):
+                table.pop(column, None)
+            if column == "weight_bytes":
+                self.weight_spread = (0, 0)
 
     def add(self, other: "Figures") -> None:
         if self.values and other.values:
             self.partial |= self.values.keys() ^ other.values.keys()
         self.partial |= other.partial
+        if other.doubts:
+            self.doubts |= other.doubts
         if "estimated" in self.basis.values() or "estimated" in other.basis.values():
             estimated = {name for each in (self, other) for name, basis in each.basis.items() if basis == "estimated"}
             self.exact_parts = {name: self.exact_part(name) + other.exact_part(name) for name in estimated}
@@ -91,7 +113,9 @@ class Figures:
             exact_parts = {column: round(value * factor) for column, value in exact_parts.items()}
             below, above = round(below * factor), round(above * factor)
         deviations = {column: tuple(each * factor for each in own) for column, own in self.deviations.items()}
-        return Figures(values, dict(self.basis), set(self.partial), (below, above), exact_parts, deviations)
+        return Figures(
+            values, dict(self.basis), set(self.partial), (below, above), exact_parts, deviations, self.doubts
+        )
 
     @property
     def bytes(self) -> int | None:
@@ -158,4 +182,4 @@ def group(entries: Iterable[Entry], by: Callable[[Entry], _Group]) -> dict[_Grou
 
 
 def in_term_order(terms: Iterable[str]) -> tuple[str, ...]:
-    return tuple(sorted(set(terms), key=TERMS.index))
+    return tuple(sorted(set(terms), key=lambda term: (term not in OTHER_MODELS, TERMS.index(term))))

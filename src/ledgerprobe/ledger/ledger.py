@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from ledgerprobe.ledger.checks import Check
 from ledgerprobe.ledger.compile_cache import CacheVerdict
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.steps import PhaseDetails, PhaseSteps, PhaseSums, Shape, Timeline
@@ -107,6 +108,7 @@ class Ledger(RankFacts):
     memory: Callable[[int], Memory | None]  # at a context length
     steps_by_size: Mapping[Phase, PhaseSteps]
 
+    checks: Sequence[Check] = ()  # A prediction has none.
     model: Architecture | None = None  # by a config
     ranks: int | None = None  # that the engine had
     layers_found: int | None = None  # where layers had to be found among the launches, for want of their names
@@ -120,6 +122,12 @@ class Ledger(RankFacts):
     timed_steps: int | None = None  # those whose kernels were timed
     timed_starts: Collection[int] = ()  # of those among them that are held whole
     overhead: Overhead | None = None
+
+    def failed_check(self, phase: Phase | None = None) -> Check | None:
+        """The first that puts figures in doubt, which nothing may then be built on."""
+        failed = [check for check in self.checks if not check.holds and phase in (None, check.phase)]
+        doubted = {(e.phase, doubt.check) for e in self.entries for doubt in e.figures.doubts} if failed else set()
+        return next((check for check in failed if (check.phase, check.name) in doubted), None)
 
 
 @dataclass(frozen=True)

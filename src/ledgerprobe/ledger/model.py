@@ -1,6 +1,7 @@
 """Says which layer a tensor or module is in, and what it is for."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from ledgerprobe.ledger.rules import operators as rules
 from ledgerprobe.store.records.model import (
@@ -10,20 +11,33 @@ from ledgerprobe.store.records.model import (
     ExpertLayer,
     Model,
     NamedTensor,
+    encoders_of,
     stack_of_layers,
 )
 from ledgerprobe.store.records.program import ObservedLaunch, Operand
 
 
 class ModelIndex:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, of_drafter: bool = False) -> None:
+        """Layers are the model's own, or with `of_drafter` its drafter's."""
         self.model = model
         self._tensors = {tensor.names[0]: tensor for tensor in model.tensors if tensor.names}
         self._caches = {cache.module: cache for cache in model.caches}
         self._experts = {layer.module: layer for layer in model.experts}
-        self._attention = {self.layer_of_module(cache.module): cache for cache in model.caches if cache.heads}
-        self._stack = stack_of_layers(model.tensors)
+        self._stack = stack_of_layers(model.tensors, of_drafter)
+        self._of_drafter = of_drafter
+        self.layers = {layer for layer, _ in self.layer_parameters()}
+        self._attention = {self.layer_of_cache(cache): cache for cache in model.caches if cache.heads}
+        self._encoders = encoders_of(model.tensors)
         self.caches_known = model.caches_known
+        self.has_drafter = any(name.startswith(DRAFTER) for name in self._tensors)
+
+    @cached_property
+    def drafter(self) -> "ModelIndex":
+        return ModelIndex(self.model, of_drafter=True)
+
+    def is_in_encoder(self, tensor: NamedTensor) -> bool:
+        return tensor.kind == "parameter" and tensor.names[0].startswith(self._encoders)
 
     def tensor(self, operand: Operand) -> NamedTensor | None:
         return self._tensors.get(operand.tensor or "")
@@ -48,13 +62,16 @@ class ModelIndex:
         return next(iter(layers)) if len(layers := self.layers_of(tensor)) == 1 else None
 
     def layer_of_cache(self, cache: CacheLayer) -> int | None:
-        """None for a drafter's, whose layers are another stack."""
-        return self.layer_of_module(cache.module) if not cache.module.startswith(DRAFTER) else None
+        return self.layer_of_module(cache.module)
 
-    @staticmethod
-    def layer_of_module(module: str | None) -> int | None:
-        match = NUMBERED.match(module or "")
-        return int(match["number"]) if match else None
+    def layer_of_module(self, module: str) -> int | None:
+        """None for one of another stack. An engine may number a drafter's layers on from the model's last."""
+        cache = self._caches.get(module)
+        name = (cache and cache.path) or module
+        match = NUMBERED.match(name)
+        if not match or name.startswith(DRAFTER) != self._of_drafter:
+            return None
+        return int(match["number"]) if int(match["number"]) in self.layers or not self.layers else None
 
     def cache_of(self, launch: ObservedLaunch) -> CacheLayer | None:
         """By scope, since layers may share one allocation; without a scope, by the tensor's owner."""
@@ -72,7 +89,7 @@ class ModelIndex:
         return bool(cache and cache.bytes_per_request)
 
     def attention_of(self, layer: int | None) -> CacheLayer | None:
-        return self._attention.get(layer)
+        return None if layer is None else self._attention.get(layer)
 
     def layer_parameters(self) -> Iterable[tuple[int, NamedTensor]]:
         for tensor in self._tensors.values():

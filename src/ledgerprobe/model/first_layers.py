@@ -1,12 +1,12 @@
 """Cuts a model down to its first layers, and says which of them stands for each layer of the whole."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ledgerprobe.model.architecture import read_architecture
 from ledgerprobe.model.settings import TEXT_SECTIONS, ConfigJson
 
-_COUNTS = ("num_hidden_layers", "n_layer")
+_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
 _PATTERN = "hybrid_override_pattern"  # a letter for each layer
 
 
@@ -15,20 +15,22 @@ class FirstLayers(NamedTuple):
     stand_ins: tuple[int, ...]  # for each layer of the whole model; empty if none could be left out
 
 
-def first_layers(config: ConfigJson, at_least: int) -> FirstLayers:
+def first_layers(
+    config: ConfigJson, at_least: int, kinds_of: Callable[[ConfigJson], Sequence[Hashable]]
+) -> FirstLayers:
     """The fewest that will do. Their numbers stay, so a config's lists of modules and of layers still hold.
 
-    Raises ValueError for a config that we do not understand.
+    `kinds_of` gives equal values for layers that are alike, and raises ValueError for a config that it cannot read.
     """
-    layers = read_architecture(config).layers
+    layers = list(kinds_of(config))
     places = _places(layers)
     for count in range(at_least, len(layers)):
         started = {place: number for number, place in enumerate(_places(layers[:count]))}
         if started.keys() >= set(places):
             shallow = _cut(config, len(layers), count)
-            if read_architecture(shallow).layers != layers[:count]:
-                raise ValueError("its first layers change when the others are left out")
-            return FirstLayers(shallow, (*range(count - 1), *(started[place] for place in places[count - 1 :])))
+            with suppress(ValueError):
+                if list(kinds_of(shallow)) == layers[:count]:  # Some models count a kind of layer from their end.
+                    return FirstLayers(shallow, (*range(count - 1), *(started[at] for at in places[count - 1 :])))
     return FirstLayers(config, ())
 
 

@@ -9,7 +9,7 @@ from ledgerprobe.model.families import FAMILIES
 ConfigJson = dict[str, Any]
 
 TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
-TRY_EMULATE = "`ledgerprobe emulate` without --layers records most models, and `budget` and `size` take its run"
+TRY_EMULATE = "`ledgerprobe emulate` records any model that the engine serves, and `budget` and `size` take its run"
 _OTHER_NAMES = {
     "n_embd": "hidden_size", "n_layer": "num_hidden_layers", "n_head": "num_attention_heads",
     "n_positions": "max_position_embeddings", "n_inner": "intermediate_size", "torch_dtype": "dtype",

@@ -18,7 +18,7 @@ from ledgerprobe.probe.cuda import nvtx_ranges
 from ledgerprobe.probe.cuda.device_uuid import device_uuid
 from ledgerprobe.probe.cuda.kernel_timing import KernelTiming, WindowLimit
 from ledgerprobe.probe.cuda.step_timer import StepTimer
-from ledgerprobe.probe.emulation import as_emulate_started_it
+from ledgerprobe.probe.emulation import as_emulate_started_it, refused_calls
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import cause_of, leave_cause, say
 from ledgerprobe.probe.observe.self_test import tested_observer
@@ -32,7 +32,7 @@ from ledgerprobe.store.records.model import CacheLayer, ExpertLayer, Model, Work
 from ledgerprobe.store.records.overhead import Overhead
 from ledgerprobe.store.records.program import Segment
 from ledgerprobe.store.records.startup import Startup
-from ledgerprobe.store.records.step import NO_WINDOW, Phase, Step, measure_context, phase_of
+from ledgerprobe.store.records.step import NO_WINDOW, Context, Phase, Step, measure_context, phase_of
 from ledgerprobe.store.writer import StreamWriter
 
 
@@ -73,7 +73,8 @@ class Probe:
         self._origin_ns = perf_counter_ns()
         self._phase: Phase | None = None  # of the latest step
         self._in_step = self._is_instrumented = self._has_served = False
-        self._admitted = 0
+        self._admitted = self._idle = 0
+        self._shared: tuple[int, int] | None = None
         self._refused: set[str] = set()
         self._capture_began: tuple[int, int] | None = None  # when, and after how many graphs
         self._capture_ns: int | None = None
@@ -91,7 +92,7 @@ class Probe:
             emulated=device.type == "cuda" and settings.is_emulated(),
             device_uuid=device_uuid(device),
         )
-        worker = as_emulate_started_it(worker)
+        worker, self._is_emulated = as_emulate_started_it(worker), worker.emulated
         self._writer = writer = StreamWriter(arguments.path("run", run), worker.rank, self.turn_off, self._gauges)
         writer.add("worker", worker)
         self._limit = ObservationLimit(share, lambda: writer.serving_ns)
@@ -118,6 +119,7 @@ class Probe:
         self._runs.observer.direct_calls.library_calls.update(self._profile.library_calls)
         self._runs.graphs.replay_outside_pass = ReplayedPasses(self, self._runs).replay
         self._runs.observer.table_operators.update(self._profile.table_operators)
+        self._runs.observer.address_copies.update(self._profile.address_copies)
         self.map_model(model)
         atexit.register(self.pause)  # before the writer closes, as the engine may exit between two steps
         if nvtx_ranges.is_listened_to():
@@ -217,9 +219,29 @@ class Probe:
                 rechecks, timing = self._instruments.begin_step(phase, sizes, phase == self._phase)
                 now_ns = perf_counter_ns()
             self._phase, self._in_step, self._start_ns = phase, True, now_ns - self._origin_ns
+            self._idle, self._shared = 0, None
             self._runs.begin_step(self._start_ns, phase, total, requests, rechecks, timing)
             if self._timer and not self._runs.starting_up:
                 self._timer.begin_step()
+        except Exception as error:
+            self._fail(error)
+
+    def begin_idle_step(self) -> None:
+        """For a replica with no request, which runs a made-up token to keep in step with the others."""
+        self.begin_step("unknown", (), [0])
+        self._idle, self._contexts = 1, tuple([Context(window, 0, 0) for window in self._windows])
+
+    def share_experts(self, tokens: int, requests: int) -> None:
+        """In this step, the replicas whose tokens this rank's experts serve have so many between them."""
+        try:
+            self._shared = (arguments.count("shared tokens", tokens), arguments.count("shared requests", requests))
+        except Exception as error:
+            self._fail(error)
+
+    def draft_from(self, tokens: int) -> None:
+        """The drafter's later passes in this step each run so many tokens, and not the step's."""
+        try:
+            self._runs.draft_tokens = arguments.count("draft_from's tokens", tokens)
         except Exception as error:
             self._fail(error)
 
@@ -256,14 +278,24 @@ class Probe:
         except Exception as error:
             self.turn_off(error)
 
-    def keep_out_of_passes(self, owner: Any, name: str) -> bool:
-        """For a function that the engine calls inside a pass, but whose work is not the model's."""
+    def keep_out_of_passes(self, owner: Any, name: str, segment: Segment = "input_prep") -> bool:
+        """For a function whose work belongs to that sampled segment, even when the engine calls it inside a pass."""
         runs = self._runs
 
         def rejoin(*_args: Any, **_kwargs: Any) -> None:
-            runs.rejoin_pass()
+            runs.rejoin_segment()
 
-        return self.hooks.add(owner, name, lambda *_, **__: runs.leave_pass(), rejoin, rejoin)
+        return self.hooks.add(owner, name, lambda *_, **__: runs.leave_segment(segment), rejoin, rejoin)
+
+    def note_transfer(self, name: str, moved_bytes: int | None) -> None:
+        """For cache that is moved by address or over a network, whose size no operand shows. None is unknown."""
+        runs = self._runs
+        try:
+            if self.active and runs.samples.is_open and not runs.starting_up:
+                moved = moved_bytes and arguments.count("note_transfer's bytes", moved_bytes)
+                runs.samples.recording_of("kv_transfer").add_transfer(arguments.text("name", name), moved)
+        except Exception as error:
+            self._fail(error)
 
     def end_step(self) -> None:
         self.pause()
@@ -274,7 +306,8 @@ class Probe:
                     self._timer.end_step(self._start_ns)
                 times = (self._start_ns, perf_counter_ns() - self._origin_ns - self._start_ns)
                 marks = (self._admitted, int(runs.was_watched))
-                step = Step(*times, self._phase, *runs.sizes, self._contexts, tuple(runs.noted), *marks)
+                work = (self._contexts, tuple(runs.noted), *marks, None, self._idle, self._shared)
+                step = Step._make((*times, self._phase, *runs.sizes, *work))
                 if runs.samples.is_open:
                     runs.samples.write()
                 self._writer.add_step(step)
@@ -413,7 +446,7 @@ class Probe:
             limit.skipped,
             writer.dropped_steps,
         )
-        return {"overhead": overhead}
+        return {"overhead": overhead, "refused": refused_calls()} if self._is_emulated else {"overhead": overhead}
 
     def _timed_steps(self, steps: list[Step], is_last: bool) -> list[Step]:
         """On the writer's thread. The same code runs on the emulated GPU, where what it reads means nothing."""

@@ -139,8 +139,10 @@ def _layer(name: str, layer: object, kind: type[_Layer]) -> _Layer:
         raise _wrong(f"each of {name}", f"a {kind.__name__}", layer)
     fields: dict[str, Any] = {"module": text(f"{kind.__name__}.module", layer.module)}
     for field, value in vars(layer).items():
-        if field == "gated":
+        if field in ("gated", "is_causal", "is_borrowed"):
             fields[field] = bool(value)
+        elif field == "path":
+            fields[field] = value and text("CacheLayer.path", value)
         elif field != "module" and (value is not None or kind is ExpertLayer):
             fields[field] = count(f"{kind.__name__}.{field}", value)
     return kind(**fields)

@@ -1,5 +1,6 @@
 """What any engine's process needs on the emulated GPU."""
 
+import ctypes
 import json
 import os
 from contextlib import suppress
@@ -28,3 +29,10 @@ def prepare_emulated_process() -> None:
 def as_emulate_started_it(worker: Worker) -> Worker:
     """The engine was given a config in a folder of ours, and so knows neither the model's name nor its depth."""
     return replace(worker, **json.loads(os.environ.get(settings.EMULATED_MODEL, "{}")))
+
+
+def refused_calls() -> list[str]:
+    """Those that the emulated GPU lacked so far. It stands in for the driver, under the driver's name."""
+    text = ctypes.create_string_buffer(1 << 14)
+    ctypes.CDLL("libcuda.so.1").emulated_refusals(text, ctypes.c_size_t(len(text)))
+    return text.value.decode().splitlines()

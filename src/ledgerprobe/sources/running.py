@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ledgerprobe.ledger.figures import Figures, summed
+from ledgerprobe.ledger.checks import doubted
+from ledgerprobe.ledger.figures import Doubt, Figures, summed
 from ledgerprobe.ledger.ledger import RankFacts
 from ledgerprobe.ledger.steps import PhaseSums
 from ledgerprobe.sources.ledgers import source_of
@@ -58,6 +59,13 @@ class Sums:
             for column in figures.deviations.keys() & before.values.keys():
                 figures.values[column] = before.values[column] + round(figures.values[column] * new_share)
 
+    def with_doubt(self, phase: Phase, doubt: Doubt) -> "Sums":
+        sums = Sums(self.by_terms.copy(), self._in_each_of.copy())
+        tables: list[dict[Any, Figures]] = [sums.by_terms, sums._in_each_of]
+        for table in tables:
+            table |= {row: doubted(figures, doubt) for row, figures in table.items() if row[0] == phase}
+        return sums
+
     def _beside(self, other: "Sums") -> Iterator[tuple[Figures, Figures]]:
         """Each of the other's figures, after ours for the same launches."""
         yield from ((self.by_terms.get(key) or Figures(), theirs) for key, theirs in other.by_terms.items())
@@ -65,7 +73,7 @@ class Sums:
 
     def _form(self) -> object:
         rows = (*self.by_terms.items(), *self._in_each_of.items())
-        return [(key, figures.values.keys(), figures.basis, figures.partial) for key, figures in rows]
+        return [(key, figures.values.keys(), figures.basis, figures.partial, figures.doubts) for key, figures in rows]
 
     def by_layer(self, together: int = 1) -> dict[tuple[Phase, int | None], Figures]:
         """`together` neighbouring layers are summed under the first one's number."""
@@ -168,7 +176,14 @@ class RunningLedger:
             self._whole = Sums()
             for part in parts.values():
                 self._whole.add(part.sums)
-        return self._whole
+        whole, by_phase = self._whole, self._whole.by_phase()
+        for phase, phase_sums in self._source.phases().items():
+            if doubt := self._source.doubt_of(phase_sums, by_phase[phase]):
+                whole = whole.with_doubt(phase, doubt)
+        return whole
+
+    def checked_in(self, sums: PhaseSums) -> list[str]:
+        return self._source.checked_in(sums)
 
     def _follow(self) -> None:
         if self._known != self._what_is_known():

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from ledgerprobe.ledger.compile_cache import BUILT_IN_ADVANCE, judge_cache
-from ledgerprobe.ledger.figures import Figures
+from ledgerprobe.ledger.figures import Doubt, Figures
 from ledgerprobe.ledger.ledger import KernelUse, Ledger, ModelTraits, NumberFormats, RankFacts, format_of_size
 from ledgerprobe.ledger.steps import PhaseSums
 from ledgerprobe.model.architecture import Architecture
@@ -40,6 +40,14 @@ class Source(Protocol):
     def parts(self) -> dict[Hashable, tuple[int, object]]:
         """For following a run that grows: each part's count of steps, and what else its figures depend on."""
         return {None: (1, self)}
+
+    def checked_in(self, sums: PhaseSums) -> list[str]:
+        """The checks that a phase could fail."""
+        return []
+
+    def doubt_of(self, sums: PhaseSums, whole: Figures) -> Doubt | None:
+        """What only the sum over a phase shows."""
+        return None
 
     def launches_in(self, part: Any) -> Iterable[RepeatedLaunch]:
         for entry in self.ledger({}).entries:

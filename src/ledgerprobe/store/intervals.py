@@ -59,10 +59,14 @@ def _encoded(interval: Rollup) -> _Encoded:
 def _decoded(line: bytes) -> Rollup:
     fields = json.loads(line, object_hook=_with_number_keys)["interval"]
     tallies = tuple(StoredTally(*row)._replace(size=tuple(row[4])) for row in fields["tallies"])
-    slowest = tuple(Step(*row)._replace(device=row[-1] and DeviceSpan(*row[-1])) for row in fields["slowest"])
+    slowest = tuple(_step(Step(*row)) for row in fields["slowest"])
     times = {name: tuple(StepTimes(*row) for row in fields[name]) for name in ("device_times", "observed_device_times")}
     return Rollup(**fields | times | {"tallies": tallies, "slowest": slowest})
 
 
 def _with_number_keys(table: dict[str, Any]) -> dict[Any, Any]:
     return {int(key) if key.isdecimal() else key: value for key, value in table.items()}
+
+
+def _step(plain: Step) -> Step:
+    return plain._replace(device=plain.device and DeviceSpan(*plain.device))

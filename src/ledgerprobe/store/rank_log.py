@@ -48,6 +48,7 @@ class Line(msgspec.Struct):
     traced_step: TracedStep | None = None
     dram: tuple[DramSample, ...] = ()
     warning: str | None = None
+    refused: tuple[str, ...] = ()
     closed: bool = False
 
     def __post_init__(self) -> None:
@@ -91,6 +92,7 @@ class RankLog(Totals):
     traced_steps: list[TracedStep] = field(default_factory=list)
     dram_samples: list[DramSample] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    refused: tuple[str, ...] = ()  # the calls that the emulated GPU lacked
     damaged_records: int = 0
     closed: bool = False
     _size_lengths: dict[int, int] = field(default_factory=dict)
@@ -116,6 +118,7 @@ class RankLog(Totals):
                 self.startup = replace(self.startup, kv_cache_tokens=None)
         self.overhead = line.overhead or self.overhead
         self.step_times = line.step_times or self.step_times
+        self.refused = line.refused or self.refused
         self.closed |= line.closed
         if line.compile:
             self.late_compiles.append(line.compile)

@@ -62,6 +62,7 @@ def readings(ledger: RunningLedger, layer_series: int, exact: bool) -> Iterator[
     if together:
         yield from _of_layers(sums, together)
     yield from _of_bases(sums)
+    yield from _of_checks(ledger, sums)
     yield from _of_rank(ledger, together or None)
     yield from _of_probe(ledger.log)
 
@@ -113,6 +114,14 @@ def _of_bases(sums: Sums) -> Iterator[Reading]:
             if column in figures.basis or column in figures.partial:
                 basis = ((names.FIGURE_BASIS, figures.basis.get(column)), (names.PARTIAL, column in figures.partial))
                 yield Reading(names.BASIS_INFO, ((names.PHASE, phase), (names.FIGURE, column), *basis), 1)
+
+
+def _of_checks(ledger: RunningLedger, sums: Sums) -> Iterator[Reading]:
+    by_phase = sums.by_phase()
+    for phase, phase_sums in ledger.phases.items():
+        failed = {doubt.check for doubt in by_phase[phase].doubts}
+        for name in sorted({*ledger.checked_in(phase_sums), *failed}):
+            yield Reading(names.CHECK_HOLDS, ((names.PHASE, phase), (names.CHECK, name)), int(name not in failed))
 
 
 def _of_rank(ledger: RunningLedger, layers_per_series: int | None) -> Iterator[Reading]:

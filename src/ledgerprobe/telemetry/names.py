@@ -44,6 +44,7 @@ FIGURE = "ledgerprobe.figure"
 FIGURE_BASIS = "ledgerprobe.figure_basis"
 LAYERS_PER_SERIES = "ledgerprobe.layers_per_series"
 GPU = "ledgerprobe.gpu"
+CHECK = "ledgerprobe.check"
 
 # Attributes of spans
 KIND = "ledgerprobe.span.kind"
@@ -121,6 +122,7 @@ LAYER_KERNEL_TIME = _counter("layer.kernel.time", "s", "Device time in kernels b
 
 RANK_INFO = _gauge("rank.info", "", "Always 1; its attributes describe the rank")
 BASIS_INFO = _gauge("basis.info", "", "Always 1; its attributes say where a figure came from")
+CHECK_HOLDS = _gauge("check.holds", "", "1 while a check of the ledger holds, and else 0")
 STARTUP_TIME = _gauge("startup.time", "s", "Measured start-up time")
 KV_CAPACITY = _gauge("kv_cache.capacity", "{token}", "Tokens that the KV cache holds")
 PEAK_BANDWIDTH = _gauge("device.peak_bandwidth", "By/s", "Memory bandwidth on the maker's data sheet")

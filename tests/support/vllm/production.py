@@ -15,10 +15,7 @@ QWEN3_VL = {
     "architectures": ["Qwen3VLForConditionalGeneration"],
     "model_type": "qwen3_vl",
     "tie_word_embeddings": False,
-    **{
-        f"{name}_token_id": VOCABULARY + at
-        for at, name in enumerate(("vision_start", "vision_end", "image", "video"))
-    },
+    **{f"{name}_token_id": VOCABULARY + at for at, name in enumerate(("vision_start", "vision_end", "image", "video"))},
     "text_config": {name: value for name, value in QWEN3_8B.items() if name != "architectures"}
     | {
         "model_type": "qwen3_vl_text",
@@ -122,7 +119,7 @@ PRODUCTION = {
         workload="one_at_a_time",
     ),
     "eagle3": Case(
-        LLAMA | {"num_hidden_layers": 4},
+        LLAMA,
         {"speculative_config": {"method": "eagle3", "model": "drafter", "num_speculative_tokens": 3}},
         drafter=EAGLE_3,
     ),

@@ -77,13 +77,13 @@ class Budget:
 
     @cached_property
     def entries(self) -> list[Entry]:
-        """With their predicted times, and a drafter's under its one term."""
+        """With their predicted times."""
         entries = [e._replace(figures=e.figures.times(1)) for e in self.replica.entries(self.shape)]
         if self.prediction and (gpu := self.machine.gpu):
             for entry in entries:
                 time = launch_ns(demand_of(entry, self.replica.traits, self.tokens), gpu) * self._calibrated_by
                 entry.figures.values["device_ns"], entry.figures.basis["device_ns"] = round(time), "predicted"
-        return [entry._replace(terms=("draft",)) if entry.segment == "draft" else entry for entry in entries]
+        return entries
 
     @cached_property
     def prediction(self) -> Prediction | None:
@@ -117,10 +117,17 @@ class Budget:
 
     @property
     def bytes_per_token(self) -> float | None:
-        return self.whole.bytes / self.gained_tokens if self.whole.bytes and knows_bytes(self.entries) else None
+        is_known = knows_bytes(self.entries) and not self._is_in_doubt
+        return self.whole.bytes / self.gained_tokens if self.whole.bytes and is_known else None
+
+    @property
+    def _is_in_doubt(self) -> bool:
+        return bool(self.rank and self.rank.failed_check(self.shape.phase))
 
     @cached_property
     def floors_ns(self) -> dict[Limit, float]:
+        if self._is_in_doubt:
+            return {}
         return floors_ns(self.replica.entries(self.shape), self.machine.gpu, self.replica.traits)
 
     def ceiling(self, limit: Limit) -> float | None:
@@ -193,7 +200,9 @@ def _of_any_source(budget: Budget) -> Iterator[str]:
 
 
 def _gaps(budget: Budget, view: PhaseView) -> Iterator[str]:
-    if budget.bytes_per_token is None:
+    if failed := view.rank.failed_check(budget.shape.phase):
+        yield f"no time or rate is given, as the run's ledger does not balance: {failed.in_words}"
+    elif budget.bytes_per_token is None:
         advice = "; import with --model" if view.rank.worker.source else ""
         yield f"the sizes of the layers' weights are unknown{advice}"
     elif unknown := launches_of(e for e in budget.entries if any(e.figures.get(c) is None for c in BYTE_COLUMNS)):

@@ -104,9 +104,8 @@ class ConfigReplica(Replica):
         if self._draft_layers and shape.phase == "decode":
             drafter = replace(self.model, layers=self.model.layers[-1:] * self._draft_layers)
             for entry in reference_ledger(drafter, *shape, self.fusion):
-                yield entry._replace(
-                    segment="draft", layer=None, figures=entry.figures.times(self.speculation.draft_tokens)
-                )
+                figures = entry.figures.times(self.speculation.draft_tokens)
+                yield entry._replace(segment="draft", layer=None, terms=("draft", *entry.terms), figures=figures)
 
     def _work_at(self, shape: Shape) -> list[StageWork]:
         step, stages = self._step(shape), []

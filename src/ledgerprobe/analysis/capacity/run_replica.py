@@ -117,7 +117,7 @@ class RunReplica(Replica):
         """Its one stage stands for all. A phase that a recording lacks comes from the config."""
         if not self.has(shape.phase):
             return self._from_config.work(shape) if self._from_config else []
-        if not knows_bytes(entries := self.entries(shape)):
+        if self.rank.failed_check(shape.phase) or not knows_bytes(entries := self.entries(shape)):
             return []
         host = sum(entry.figures.get("host_launches") or 0 for entry in entries) or launches_of(entries)
         work = StageWork.of(((entry, 1) for entry in entries), self.traits, self.speculation.tokens_in(shape), host)

@@ -29,8 +29,7 @@ class StageWork(NamedTuple):
     def of(counted: Iterable[tuple[Entry, int]], traits: EngineTraits, tokens: float, host: float) -> "StageWork":
         demands: Counter[tuple[tuple[str, ...], Demand]] = Counter()
         for entry, count in counted:
-            terms = ("draft", *entry.terms) if entry.segment == "draft" else entry.terms
-            demands[terms, demand_of(entry, traits, tokens)] += count
+            demands[entry.terms, demand_of(entry, traits, tokens)] += count
         return StageWork(demands, host)
 
 

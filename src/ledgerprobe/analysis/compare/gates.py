@@ -7,7 +7,9 @@ from typing import NamedTuple
 from ledgerprobe.analysis.compare.coverage import why_bytes_are_not_comparable
 from ledgerprobe.analysis.compare.diff import Diff, RankDiff
 from ledgerprobe.errors import InputError
+from ledgerprobe.ledger.checks import Check
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, error_of_difference, total
+from ledgerprobe.ledger.ledger import Ledger
 
 _ERROR_WORTH_SHOWING = 0.005  # per cent
 
@@ -36,6 +38,9 @@ def failures(diff: Diff, gate: Gate) -> Iterator[str]:
         yield f"{gate.measure} could not be compared: {path} is damaged, and may be of the latest engine"
     for rank in diff.ranks:
         yield from (f"rank {rank.rank}: {gate.measure} could not be compared: {cause}" for cause in rank.unplaced)
+        for side, ledger in (("A", rank.before), ("B", rank.after)):
+            if failed := _failed_check(ledger, gate):
+                yield f"rank {rank.rank}: {gate.measure} could not be compared: in {side}, {failed.in_words}"
     if gate.measure == "kernels":
         if diff.lone_ranks or not all(rank.same_fingerprint for rank in diff.ranks):
             yield "the kernels are not the same"
@@ -45,6 +50,14 @@ def failures(diff: Diff, gate: Gate) -> Iterator[str]:
     check = _bytes_failures if gate.measure == "bytes" else _time_failures
     for rank in diff.ranks:
         yield from (f"rank {rank.rank}: {failure}" for failure in check(rank, gate.percent))
+
+
+def _failed_check(ledger: Ledger, gate: Gate) -> Check | None:
+    """Any check bears on the bytes. Only some do on the launches, and on the time."""
+    if gate.measure == "bytes":
+        return ledger.failed_check()
+    bearing = ("passes", "device") if gate.measure == "kernels" else ("speed",)
+    return next((check for check in ledger.checks if not check.holds and check.name in bearing), None)
 
 
 def left_out(diff: Diff, gates: list[Gate]) -> list[str]:

@@ -34,7 +34,7 @@ def outline(rank: Ledger) -> Hashable:
     traffic = []
     for phase, sums in rank.phases.items():
         traffic.append((phase, sums.steps, sums.tokens, sums.padded_tokens, sums.requests, sums.context_tokens))
-    return engine, rank.fingerprint, frozenset(rank.settings.items()), tuple(traffic)
+    return engine, rank.fingerprint, frozenset(rank.settings.items()), tuple(traffic), tuple(rank.checks)
 
 
 def _same_launches(one: Ledger, other: Ledger) -> bool:

@@ -27,9 +27,9 @@ def attributed(entries: Sequence[Entry]) -> Attributed | None:
     whole = sum(time(entry.figures) for entry in entries)
     if not whole:
         return None
-    others = (e for e in entries if e.terms == ("other",) and e.segment != "draft" and time(e.figures))
+    others = (e for e in entries if e.terms == ("other",) and time(e.figures))
     unknown = group(others, lambda entry: entry.name)
-    drafting = sum(time(entry.figures) for entry in entries if entry.segment == "draft")
+    drafting = sum(time(entry.figures) for entry in entries if entry.terms == ("draft",))
     largest = sorted(unknown.items(), key=lambda item: -time(item[1]))[:_UNKNOWN_LISTED]
     return Attributed(
         1 - (drafting + sum(map(time, unknown.values()))) / whole,

@@ -136,6 +136,7 @@ def _rank_result(rank: Ledger, stands_for: list[int], work: _Work, adviser: Advi
         clock=clock_of(rank),
         counts_operators=rank.launch_unit == "operators",
         steps_run=sum(sums.steps or 0 for sums in rank.phases.values()),
+        checks=[results.Check(rank=rank.rank, **own._asdict()) for own in rank.checks if own.phase in work.phases],
     )
 
 

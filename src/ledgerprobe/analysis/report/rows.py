@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ledgerprobe.analysis.results.figures import Row
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, TERMS, Entry, Figures, group, summed
 
-_BEFORE_THE_LAYERS = {"input_prep", "embedding", "rope"}
+_BEFORE_THE_LAYERS = {"input_prep", "kv_transfer", "encoder", "embedding", "rope"}
 _FOLDED_ON = ("kernels", "copies", *BYTE_COLUMNS, "flops")
 
 

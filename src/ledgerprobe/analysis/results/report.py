@@ -14,6 +14,7 @@ from ledgerprobe.analysis.results.ranks import Rank, Run
 from ledgerprobe.analysis.results.steps import Clock, PhaseSums, RankStepsResult, Step, TimeAxis, TimedPhase, TimeSlice
 from ledgerprobe.analysis.results.steps import Per as Per
 from ledgerprobe.hardware.gpus import Gpu
+from ledgerprobe.ledger.checks import CHECKS
 from ledgerprobe.ledger.compile_cache import State
 from ledgerprobe.ledger.figures import Figures
 from ledgerprobe.store.records.step import Phase
@@ -80,6 +81,16 @@ class Skew(Struct):
     values: Annotated[list[float], about("In the order of ranks.")]
 
 
+class Check(Struct):
+    """One thing that must be true of any ledger. Where it fails, the figures in doubt are null or partial."""
+
+    name: Annotated[str, one_of(*CHECKS)]
+    holds: bool
+    rank: int
+    phase: Phase
+    detail: Annotated[str, about("What holds, or else what fails, where and by how much.")]
+
+
 class Report(Struct):
     """ledgerprobe report --format json"""
 
@@ -91,6 +102,7 @@ class Report(Struct):
     phases: list[TimedPhase]
     rows: list[ReportRow]
     totals: FigureFields
+    checks: list[Check]
     bounds: list[Bound]
     verdicts: list[Verdict]
     findings: Annotated[list[Finding], about("By rank, the largest saving first.")]
@@ -129,6 +141,7 @@ class RankResult(Struct):
     clock: Clock
     counts_operators: bool
     steps_run: int
+    checks: list[Check]
 
 
 class RankPlace(Struct):
@@ -163,6 +176,7 @@ class ReportResult(Struct):
             phases=[phase.sums for phase in phases],
             rows=rows,
             totals=_totals(phases, rows, per),
+            checks=[check for rank in self.ranks for check in rank.checks],
             bounds=[own.bound for own in advice],
             verdicts=[verdict for own in advice for verdict in own.verdicts],
             findings=[finding for own in advice for finding in own.findings],

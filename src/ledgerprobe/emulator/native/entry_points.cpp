@@ -11,6 +11,7 @@ using namespace emulator;
 namespace {
 
 thread_local const char* last_refusal = nullptr;
+struct RefusedCalls : std::string {};  // a line for each
 
 // The newest version of the call, which is the one that CUDA 13's headers choose.
 void* entry_point(const char* name) {
@@ -30,7 +31,15 @@ void emulator::refuse(const char* call) {
   Lock lock;
   auto [message, is_new] = lasting<std::set<std::string>>().insert(std::string("the emulated GPU lacks ") + call);
   last_refusal = message->c_str();
-  if (is_new) fprintf(stderr, "ledgerprobe: %s\n", last_refusal);
+  if (!is_new) return;
+  fprintf(stderr, "ledgerprobe: %s\n", last_refusal);
+  lasting<RefusedCalls>().append(call).append("\n");
+}
+
+// The probe asks, so that a run can say what it lacks.
+extern "C" void emulated_refusals(char* text, size_t size) {
+  Lock lock;
+  snprintf(text, size, "%s", lasting<RefusedCalls>().c_str());
 }
 
 const char* emulator::error_text(int code) {

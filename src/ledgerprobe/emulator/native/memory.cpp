@@ -4,6 +4,7 @@
 
 #include <cstring>
 #include <map>
+#include <numeric>
 
 #include "emulator.h"
 
@@ -159,6 +160,16 @@ cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind 
 
 cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes, CUstream stream) {
   return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream);
+}
+
+// The log has a batch as one copy, of all its bytes.
+CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, size_t* sizes, size_t count, CUmemcpyAttributes*, size_t*,
+                            size_t, CUstream stream) {
+  size_t bytes = std::accumulate(sizes, sizes + count, size_t{0});
+  if (bytes && enqueue_copy(stream, bytes, pointer(from[0]), pointer(to[0])))
+    for (size_t at = 0; at < count; at++)
+      if (keeps_write(pointer(to[at]), bytes)) memmove(pointer(to[at]), pointer(from[at]), sizes[at]);
+  return CUDA_SUCCESS;
 }
 
 cudaError_t cudaMemcpyToSymbol(const void*, const void* from, size_t bytes, size_t, cudaMemcpyKind) {

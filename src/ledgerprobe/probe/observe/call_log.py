@@ -144,6 +144,20 @@ class CallLog:
         self.calls.append((_UNSEEN_WORK, Scope(), 0))
         self.readings.append(0)
 
+    def add_copy(self, name: str, reading: Any) -> None:
+        """For an operator that copies on the device, but is handed only tables of addresses on the host."""
+        self.calls.append((signature(name, "copy", None, ()), Scope(), 0))
+        self.readings.append(reading)
+
+    def add_transfer(self, name: str, moved_bytes: int | None) -> None:
+        self.calls.append((signature(name, "transfer", None, ()), Scope(), int(moved_bytes is not None)))
+        self.readings.append(0)
+        if moved_bytes is None:
+            return
+        self._views += (("bytes", "read", False), torch.uint8, (moved_bytes,), (1,))
+        self._places += (0, len(self._spans) // 2)
+        self._spans += (0, moved_bytes)
+
     def add_replay(self, graph: Notes, reading: Any) -> None:
         self.calls.append((_REPLAY, Scope(), graph))
         self.readings.append(reading)

@@ -36,6 +36,7 @@ class Observer(TorchDispatchMode):
         self.module_names: Collection[str] = ()
         # Wrappers whose kernels are all seen, and reach the listed tensors through a table of their addresses.
         self.table_operators: set[str] = set()
+        self.address_copies: set[str] = set()  # operators that copy between the addresses in tables on the host
         self.scope = Scope()
         self.thread: int | None = None  # None while stopped
         self.depth = 0  # of the watched calls that are under way
@@ -122,7 +123,8 @@ class Observer(TorchDispatchMode):
             recording.engine_ns += elapsed_ns
             try:
                 if isinstance(what, Signature):
-                    recording.add(what, args, result, self.scope, reading)
+                    if not recording.add(what, args, result, self.scope, reading) and what.name in self.address_copies:
+                        recording.add_copy(what.name, reading)
                 elif isinstance(what, Notes):
                     recording.add_replay(what, reading)
                 else:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ledgerprobe.store.records.model import DRAFTER, NUMBERED, NamedTensor, TensorKind, stack_of_layers
+from ledgerprobe.store.records.model import DRAFTER, NUMBERED, NamedTensor, TensorKind, encoders_of, stack_of_layers
 from ledgerprobe.store.records.program import Segment
 
 
@@ -90,14 +90,17 @@ class TensorMap:
 
     @cached_property
     def passes_by_weight(self) -> dict[str, Segment]:
-        """The parameters of the layers and of a drafter, each with the pass that reads it."""
+        """The parameters of the layers, of a drafter and of an encoder, each with the pass that reads it."""
         stack, passes = stack_of_layers(self.tensors), dict[str, Segment]()
+        encoders = encoders_of(self.tensors)
         for name in (tensor.names[0] for tensor in self.tensors if tensor.kind == "parameter"):
             numbered = NUMBERED.match(name)
             if numbered and numbered["stack"] == stack:
                 passes[name] = "forward"
             elif name.startswith(DRAFTER):
                 passes[name] = "draft"
+            elif name.startswith(encoders):
+                passes[name] = "encoder"
         return passes
 
     def name_at(self, address: int) -> str | None:

@@ -43,9 +43,11 @@ class ReplayedPasses:
         is_draft = "draft" in (found.segment, runs.other_work)
         if runs.is_between_steps:  # no hook told of this step, so its requests are unknown
             self._probe.begin_step("unknown", (), [0])
-        _, padded_tokens, requests = runs.sizes
+        tokens, padded_tokens, requests = runs.sizes
         if is_draft:
-            runs.begin_segment("draft", (runs.phase, graph), (found.tokens or padded_tokens, requests))
+            runs.begin_segment("draft", (runs.phase, graph), (found.tokens or padded_tokens, requests, tokens))
+        elif found.segment == "encoder":
+            runs.begin_segment("encoder", (graph,), (found.tokens or 1,))
         else:
             runs.pad_to(found.tokens or 0)
             runs.begin_segment("forward", (runs.phase, graph), None)

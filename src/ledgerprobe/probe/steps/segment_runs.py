@@ -24,7 +24,7 @@ from ledgerprobe.probe.steps.observation_limit import ObservationLimit, watching
 from ledgerprobe.probe.steps.paths import Paths, PathTraits
 from ledgerprobe.probe.steps.samples import Samples
 from ledgerprobe.probe.steps.schedule import PathCoverage
-from ledgerprobe.store.records.program import MODEL_PASSES, Segment
+from ledgerprobe.store.records.program import LATER_PASS, MODEL_PASSES, Segment
 from ledgerprobe.store.records.startup import LateCompile
 from ledgerprobe.store.records.step import Phase
 from ledgerprobe.store.writer import StreamWriter
@@ -33,7 +33,7 @@ SegmentSize = tuple[int, ...]
 NotedRun = Any  # a path's number, or the fields of a `SegmentRun` in a plain tuple, which is quicker to make
 # A run's traits and its own size. Then the path that it is expected to take, and what to note of it if it does.
 _OpenRun = tuple[PathTraits, SegmentSize | None, PathCoverage | None, NotedRun]
-_SAMPLED = ("input_prep", "sampler")
+_SAMPLED = ("input_prep", "sampler", "kv_transfer")
 
 
 class SegmentRuns:
@@ -56,6 +56,7 @@ class SegmentRuns:
         self.is_between_steps = False  # where that work is
         self.phase: Phase = "unknown"
         self.sizes = (0, 0, 0)  # the step's tokens, padded tokens and requests
+        self.draft_tokens: int | None = None  # in each of the drafter's passes from now on, if not the step's
         self.noted: list[NotedRun] = []
         self.was_watched = False  # some of the step, which has then been slowed
         self.recording: CallLog | None = None
@@ -73,14 +74,14 @@ class SegmentRuns:
         self._open: _OpenRun | None = None
         self._is_skipped = False  # the limit keeps the open segment from being observed
         self._recording_since_ns = 0
-        self._set_aside: list[CallLog | None] = []  # the pass's recording, for each call in it that is not the model's
+        self._set_aside: list[CallLog | None] = []  # the segment's recording, for each call in it that is another's
 
     def begin_step(
         self, start_ns: int, phase: Phase, tokens: int, requests: int, rechecks: bool, timing: KernelTiming | None
     ) -> None:
         self.sizes, self.noted, self._timing = (tokens, tokens, requests), [], timing
         self._looks_into_all = rechecks or self._audits or timing is not None or self.starting_up
-        self.phase, self.was_watched = phase, False
+        self.phase, self.was_watched, self.draft_tokens = phase, False, None
         if not self.starting_up:
             self.samples.begin_step(start_ns, phase, tokens, requests, timing)
 
@@ -102,6 +103,9 @@ class SegmentRuns:
         self._replayed.clear()
         if own_size is not None:
             own_size = arguments.size(own_size)
+            if self.draft_tokens is not None and name == "draft" and len(own_size) > 1:
+                variant = (*variant, LATER_PASS) if type(variant) is tuple else (variant, LATER_PASS)
+                own_size = (*own_size[:2], self.draft_tokens)
         tokens, padded_tokens, requests = self.sizes
         size, paths = own_size or (padded_tokens, requests), self._paths
         traits = (name, variant, size[0] == 1, requests == 1, len(size))
@@ -139,20 +143,20 @@ class SegmentRuns:
             if self.samples.is_open:
                 self.samples.stop_watching()
 
-    def leave_pass(self) -> None:
-        """Until `rejoin_pass`, what is launched inside a pass belongs to the sample."""
+    def leave_segment(self, other: Segment) -> None:
+        """Until `rejoin_segment`, what is launched belongs to the sample, under that name."""
         observer = self.observer
         self._set_aside.append(observer.recording)
-        if self._open and not self.graphs.is_capturing:
+        if (self._open or self.other_work) and not self.graphs.is_capturing:
             observer.recording = None
             if self.samples.is_open and not self.starting_up:
                 if observer.thread is None:
                     observer.start()
-                observer.recording = self.samples.recording_of("input_prep")
+                observer.recording = self.samples.recording_of(other)
 
-    def rejoin_pass(self) -> None:
+    def rejoin_segment(self) -> None:
         recording = self._set_aside.pop()
-        if self._open and not self.graphs.is_capturing:
+        if (self._open or self.other_work) and not self.graphs.is_capturing:
             self.observer.recording = recording
 
     def stop_observing(self) -> None:
@@ -229,7 +233,7 @@ class SegmentRuns:
 
     def _graph_size(self, name: Segment, own_size: SegmentSize | None) -> int:
         """The padded tokens by which the engine picks a graph. A drafter's later passes have fewer than the step."""
-        return own_size[0] if own_size and name == "draft" else self.sizes[1]
+        return own_size[0] if own_size and name in ("draft", "encoder") else self.sizes[1]
 
     def _size_for(self, coverage: PathCoverage | None, own_size: SegmentSize | None) -> SegmentSize:
         tokens, padded_tokens, requests = self.sizes

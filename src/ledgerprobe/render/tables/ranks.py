@@ -4,10 +4,14 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ledgerprobe.analysis.results.ranks import Rank, Run, Worker
-from ledgerprobe.analysis.results.report import RankResult
+from ledgerprobe.analysis.results.report import Check, RankResult
 from ledgerprobe.render.tables.blocks import Lines
 from ledgerprobe.render.text import UNKNOWN, duration, plural, ranges, ranks_named
 from ledgerprobe.store.records.plan import DEFAULT_ATTENTION
+
+_HOW_TO_REPORT = (
+    "What is in doubt is unknown or partial. To report it, attach this run to an issue on ledgerprobe's tracker"
+)
 
 
 def engine_name(run: Run) -> str:
@@ -73,7 +77,20 @@ def rank_facts(result: RankResult) -> list[tuple[str, str]]:
         by_share.setdefault(share, []).append(layer.layer)
     if by_share:
         facts.append(("weights seen", "; ".join(f"{share} in layers {ranges(at)}" for share, at in by_share.items())))
+    if result.checks:
+        facts.append(("checks", _describe_checks(result.checks)))
     return facts
+
+
+def _describe_checks(checks: list[Check]) -> str:
+    failed = [check for check in checks if not check.holds]
+    if not failed:
+        return f"the ledger balances: {', '.join(dict.fromkeys(check.name for check in checks))}"
+    phases: dict[tuple[str, str], list[str]] = {}
+    for check in failed:
+        phases.setdefault((check.name, check.detail), []).append(check.phase)
+    found = (f"`{name}` fails in {' and '.join(where)}: {detail}" for (name, detail), where in phases.items())
+    return f"the ledger does not balance. {'. '.join(found)}. {_HOW_TO_REPORT}"
 
 
 def _start_facts(rank: Rank) -> Iterator[tuple[str, str]]:

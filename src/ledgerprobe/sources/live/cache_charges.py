@@ -20,9 +20,8 @@ _Charge = tuple[str, Hashable, int]  # a field of `StepRates`, what tells it fro
 class CacheCharges:
     """A layer's attention may take several launches, which between them do its work once. The first is charged."""
 
-    def __init__(self, model: ModelIndex, tokens: int, several_passes: bool = False) -> None:
+    def __init__(self, model: ModelIndex, tokens: int) -> None:
         self._model = model
-        self._several_passes = several_passes
         self._tokens = max(tokens, 1)
         self._charged: set[tuple[str, str, Hashable]] = set()
 
@@ -44,9 +43,6 @@ class CacheCharges:
             charges = list(self._of_state(launch, extents, cache))
         else:
             charges = list(_of_attention(terms, cache, uses_cache, is_attention))
-        was_read = (cache.module, "bytes_per_context_token", None) in self._charged
-        if self._several_passes and "kv_write" in terms and was_read:  # the next pass has reached this layer
-            self._charged = {charge for charge in self._charged if charge[0] != cache.module}
         amounts = dict.fromkeys(StepRates._fields[1:], 0)
         for field, part, amount in charges:
             if (identity := (cache.module, field, part)) not in self._charged:
@@ -75,6 +71,9 @@ def _of_attention(terms: Sequence[str], cache: CacheLayer, uses_cache: bool, is_
         yield "bytes_per_context_token", None, cache.bytes_per_token
     # Latent attention takes a prompt's keys from its projections, and so does the FLOPs without the cache.
     if "attention" in terms and (uses_cache or is_attention):
-        yield "flops_per_pair", None, 2 * cache.heads * (cache.key_size + cache.value_size)
+        each = 2 * cache.heads * (cache.key_size + cache.value_size)
+        yield "flops_per_pair", None, each if cache.is_causal else 2 * each
+        if not cache.is_causal:  # Steps count causal pairs. All count twice, but those of a token with itself.
+            yield "flops_per_token", None, -each
     if "kv_write" in terms and uses_cache:
         yield "bytes_per_token", None, cache.bytes_per_token

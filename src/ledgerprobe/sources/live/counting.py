@@ -11,17 +11,19 @@ from ledgerprobe.ledger.cost import OperandCost
 from ledgerprobe.ledger.entries import positions_in_layers
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, summed
 from ledgerprobe.ledger.model import ModelIndex
+from ledgerprobe.sources.live.balance.steps import more_than_held
 from ledgerprobe.sources.live.depth import Depth
 from ledgerprobe.sources.live.device_counts import DeviceCounts
 from ledgerprobe.sources.live.launch_counts import counts_of, launch_name
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, add_costs, counted
 from ledgerprobe.sources.live.launch_times import PassTimes
+from ledgerprobe.sources.live.pass_sizes import rows_of, sizes_of
 from ledgerprobe.sources.live.placed_program import PlacedProgram
 from ledgerprobe.sources.live.prediction import CostFit, samples_for, siblings_for
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.model import Model
-from ledgerprobe.store.records.program import Observation, Segment, SegmentPath
-from ledgerprobe.store.records.step import Phase, Step
+from ledgerprobe.store.records.program import MODEL_PASSES, Observation, Segment, SegmentPath
+from ledgerprobe.store.records.step import NO_WINDOW, Phase, Step
 from ledgerprobe.store.records.timed_sums import TimedRuns, TimedTotals
 from ledgerprobe.store.records.totals import Tally
 
@@ -45,6 +47,7 @@ class _Traits(NamedTuple):
 
 
 class _Samples(NamedTuple):
+    model: Model
     samples: list[Observation]
     siblings: Sequence[Observation]
     labels: tuple[_Label, ...]
@@ -223,7 +226,7 @@ class LaunchCounter:
         if identity not in plans:
             if len(plans) >= _PLANS_KEPT:
                 plans.clear()
-            plans[identity] = _Samples(samples, siblings, *self._group_alike(samples, siblings), {})
+            plans[identity] = _Samples(self.log.model, samples, siblings, *self._group_alike(samples, siblings), {})
         return plans[identity]
 
     def _group_alike(
@@ -308,10 +311,10 @@ def _as_observed(plan: _Samples, path: SegmentPath, tally: Tally) -> list[tuple[
 def _predict(
     plan: _Samples, sure_of_program: bool, path: SegmentPath, tally: Tally, is_observed: bool
 ) -> list[tuple[Figures, Alike]]:
-    # Seen at one token count alone, a forward is best taken to grow in proportion.
-    seen_tokens = {sample.tokens for sample in plan.samples}
-    growth = Fraction(tally.padded_tokens, tally.count * max(*seen_tokens, 1))
-    grows = path.segment == "forward" and len(seen_tokens) == 1 and growth != 1
+    # Seen at one token count alone, a pass is best taken to grow in proportion.
+    sizes, seen_tokens = sizes_of(path, tally), {rows_of(sample, path.segment) for sample in plan.samples}
+    growth = Fraction(sizes.padded_tokens, tally.count * max(*seen_tokens, 1))
+    grows = path.segment in MODEL_PASSES and len(seen_tokens) == 1 and growth != 1
     groups = []
     for (traits, alike), (cost, exact) in zip(plan.groups, _fitted_costs(plan, path, tally, not grows), strict=True):
         if grows:
@@ -321,8 +324,9 @@ def _predict(
                 cost = cost._replace(weight_bytes=round(cost.weight_bytes * growth))
         counts = traits.launch.counts
         figures = counted(counts, sure_of_program and (is_observed or not counts.follows_size), tally)
-        add_costs(
-            figures, cost, [is_exact and sure_of_program for is_exact in exact], traits.launch, tally, path.segment
-        )
+        add_costs(figures, cost, [is_exact and sure_of_program for is_exact in exact], traits.launch, sizes)
+        held = (tally.context_tokens[NO_WINDOW], tally.requests, tally.tokens)
+        if cost.kv_bytes and figures.get("kv_bytes") and (doubt := more_than_held(cost.kv_bytes, plan.model, *held)):
+            figures.doubt(doubt)
         groups.append((figures, alike))
     return groups

@@ -46,7 +46,7 @@ def _of_layer(layer: ExpertLayer, stacks: list[_Stack], activates: bool) -> Expe
         flops += PER_ELEMENT["activation"] * layer.width
     known = flops if has_up or has_down or not matrices else None
     bytes_each = _bytes_of(stacks) // layer.held_experts
-    return Experts(layer.experts, layer.held_experts, layer.per_token, bytes_each, known, layer.shared)
+    return Experts(layer.experts, layer.held_experts, layer.per_token, bytes_each, known, layer.shared, layer.replicas)
 
 
 def _adapters(stacks: list[_Stack], shape: tuple[int, ...]) -> Experts:

@@ -43,7 +43,7 @@ def count_of(
         return Counts(1, 0, in_graph, host_launches, "operators")
     if nodes is None:
         kernels, copies, has_more = work_of(launch, extents, log.model)
-        basis = "kernels" if launch.kind in ("compiled", "triton", "copy") else "operators"
+        basis = "kernels" if launch.kind in ("compiled", "triton", "copy", "transfer") else "operators"
         return Counts(kernels, copies, in_graph, host_launches if in_graph else kernels, basis, has_more)
     kinds = [node.kind for node in nodes]
     copies = kinds.count("memcpy") + kinds.count("memset")

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 from ledgerprobe.ledger.cost import OperandCost, cost
 from ledgerprobe.ledger.entries import forget
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Doubt, Figures
 from ledgerprobe.ledger.launch import Experts, Launch, StepRates
 from ledgerprobe.sources.live.launch_counts import Counts
+from ledgerprobe.sources.live.pass_sizes import PassSizes
 from ledgerprobe.sources.live.placed_program import PlacedProgram
-from ledgerprobe.store.records.program import Kind, Segment
+from ledgerprobe.store.records.program import Kind
 from ledgerprobe.store.records.totals import Tally
 
 _FOLLOW_THE_CACHE = ("kv_bytes", "activation_bytes", "flops")  # a cache that is not known passes for activations
@@ -23,12 +24,18 @@ class LaunchTraits(NamedTuple):
     kind: Kind
     terms: tuple[str, ...]
     hides_cache_use: bool
+    is_padded: bool
+    replicas: int  # whose tokens it works on
+    estimates_flops: bool
+    doubts: tuple[Doubt, ...]
 
     @staticmethod
     def of(program: PlacedProgram, index: int, counts: Counts) -> "LaunchTraits":
         kind, terms = program.launches[index].kind, program.places[index].terms
         rates, experts = program.rates[index], program.experts[index]
-        return LaunchTraits(rates, experts, counts, kind, terms, program.hides_cache_use(index))
+        sizing = (program.is_padded(index), program.replicas_served(index), program.estimates_flops(index))
+        doubts = tuple(program.doubts.get(index, ()))
+        return LaunchTraits(rates, experts, counts, kind, terms, program.hides_cache_use(index), *sizing, doubts)
 
 
 def counted(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
@@ -43,27 +50,46 @@ def counted(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
     return figures
 
 
-def add_costs(
-    figures: Figures, fitted: OperandCost, exact: list[bool], traits: LaunchTraits, tally: Tally, segment: Segment
-) -> None:
+def add_costs(figures: Figures, fitted: OperandCost, exact: list[bool], traits: LaunchTraits, sizes: PassSizes) -> None:
     """`exact` says of each column of bytes whether the fit is sure of it."""
-    launch = Launch(rates=traits.rates, experts=traits.experts, is_padded=segment == "forward")
+    _add_costs(figures, fitted, exact, traits, sizes)
+    for doubt in traits.doubts:
+        figures.doubt(doubt)
+
+
+def _add_costs(
+    figures: Figures, fitted: OperandCost, exact: list[bool], traits: LaunchTraits, sizes: PassSizes
+) -> None:
+    launch = Launch(rates=traits.rates, experts=traits.experts, is_padded=traits.is_padded)
+    if traits.replicas > 1:
+        launch, sizes = _for_every_replica(launch, sizes, traits.replicas)
     if traits.kind in ("node", "graph"):  # It has no operands, though its scope may tell of the cache.
         figures.partial |= {*BYTE_COLUMNS, "flops"}
         if not traits.rates.covers_cache:
             return
         figures.partial -= {"kv_bytes", "flops"}
         launch, fitted = launch._replace(unsized=("weight", "activation")), fitted._replace(flops=0)
-    costs = cost(launch, tally, "operands", fitted)
+    costs = cost(launch, sizes, "operands", fitted)
     figures.values |= costs.values
     figures.basis |= costs.basis
     figures.weight_spread = costs.weight_spread
     estimated = [column for column, is_exact in zip(BYTE_COLUMNS, exact, strict=True) if not is_exact]
     if traits.kind == "triton":  # A hand-written kernel may use a small part of the tables that it is handed.
         estimated.append("activation_bytes")
-    if segment == "draft" and traits.rates.covers_cache:  # A drafter's passes have contexts of their own.
-        estimated.append("kv_bytes")
-    figures.basis |= {column: "estimated" for column in estimated if column in costs.basis}
+    if "draft" in traits.terms and traits.rates.covers_cache:  # A drafter's passes have contexts of their own.
+        estimated += ["kv_bytes", "flops"] if traits.rates.flops_per_pair else ["kv_bytes"]
+    if traits.estimates_flops or (traits.replicas > 1 and sizes.by_shared_tokens is None):
+        estimated.append("flops")
+    figures.basis |= {column: "estimated" for column in estimated if column in costs.values}
     if traits.hides_cache_use:
         forget(figures, *_FOLLOW_THE_CACHE)
         figures.partial.update(_FOLLOW_THE_CACHE)
+
+
+def _for_every_replica(launch: Launch, sizes: PassSizes, replicas: int) -> tuple[Launch, PassSizes]:
+    """Where the others' tokens are unknown, each is taken to have this one's. The replicas' sum is then still right."""
+    if sizes.by_shared_tokens is None:
+        return launch, sizes._replace(tokens=replicas * sizes.tokens)
+    tokens = sum(size * steps for size, steps in sizes.by_shared_tokens.items())
+    experts = launch.experts and launch.experts._replace(groups=1)
+    return launch._replace(experts=experts), sizes._replace(tokens=tokens, by_tokens=sizes.by_shared_tokens)

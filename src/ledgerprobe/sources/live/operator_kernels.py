@@ -96,8 +96,8 @@ def _with_those_of_engines() -> dict[str, Callable[[OperatorCall], DeviceWork]]:
 
 
 def work_of(launch: ObservedLaunch, extents: Sequence[Extent], model: Model) -> DeviceWork:
-    if launch.kind == "copy":
-        return DeviceWork(0, 1)
+    if launch.kind in ("copy", "transfer"):
+        return DeviceWork(0, int(launch.kind == "copy"))
     if launch.name.startswith("flashinfer::") and launch.name.endswith("_moe"):
         return DeviceWork(2, has_more=True)  # two products, and whatever sorts and gathers for them
     if rules.is_quantising_product(launch.name):

@@ -11,20 +11,24 @@ from ledgerprobe.ledger.rules.table import RULES, PositionRule, Terms
 from ledgerprobe.sources.live.flow import Flow
 from ledgerprobe.store.records.program import Extent, ObservedLaunch, Segment
 
-_SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sampler", "draft": "draft"}
+_SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sampler", "kv_transfer": "kv_transfer"}
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
+_MIXERS = _ATTENTION | {"linear_attention", "softmax"}
 _LEAST_UNPADDED = 0.9  # of the width to which some experts' kernels pad their output
 
 
-def place_outside_forward(launch: ObservedLaunch, segment: Segment, model: ModelIndex) -> Place:
-    if "collective" in named_terms(launch):
+def place_outside_passes(launch: ObservedLaunch, segment: Segment, model: ModelIndex) -> Place:
+    if "collective" in named_terms(launch) and segment != "kv_transfer":
         return Place(None, ("collective",))
-    if segment != "draft" and rules.is_product(launch.name):  # the engine may reach its head past the adapter's hook
-        tensors = filter(None, map(model.tensor, launch.operands))
-        if any(rules.tensor_terms(tensor) & {"lm_head", "embedding"} for tensor in tensors):
-            return Place(None, ("lm_head",))
+    # The engine may reach its head past the adapter's hook, and looks its tokens up early where it merges pictures in.
+    tensors = [tensor for tensor in map(model.tensor, launch.operands) if tensor and not model.is_in_encoder(tensor)]
+    roles = frozenset().union(*map(rules.tensor_terms, tensors))
+    if rules.is_product(launch.name) and roles & {"lm_head", "embedding"}:
+        return Place(None, ("lm_head",))
+    if "embedding" in roles & named_terms(launch):
+        return Place(None, ("embedding",))
     return Place(None, (_SEGMENT_TERMS[segment],))
 
 
@@ -32,6 +36,7 @@ def place_forward(
     launches: Sequence[ObservedLaunch], extents: Sequence[Sequence[Extent]], flow: Flow, model: ModelIndex
 ) -> list[Place]:
     terms = [_own_terms(launch, extents[index], flow, index, model) for index, launch in enumerate(launches)]
+    _name_products(launches, flow, terms, model)
     _mark_embedding_masks(launches, flow, terms)
     _unmark_first_residual(flow, terms)
     _mark_residuals(launches, extents, flow, terms)
@@ -80,7 +85,10 @@ def _own_terms(launch: ObservedLaunch, extents: Sequence[Extent], flow: Flow, in
     if launch.kind in ("operator", "library") and rules.is_quantising_product(launch.name):
         return (roles or named) | {"quant"}
     if "gemm" in named:
-        return frozenset({"lm_head"}) if "embedding" in roles else roles or (in_scope & _ATTENTION) or named
+        matrix = max(flow.weights[index], key=lambda weight: weight.bytes, default=None)
+        if matrix and rules.tensor_terms(matrix) == {"embedding"}:  # An encoder embeds its patches with a product.
+            return frozenset({"embedding" if model.is_in_encoder(matrix) else "lm_head"})
+        return roles - {"embedding"} or (in_scope & _ATTENTION) or named
     if named == {"collective"} and "norm" in roles:  # an all-reduce that also adds the stream and normalises it
         return named | {"norm", "residual"}
     if "norm" in named and any(operand.argument == "residual" for operand in launch.operands):
@@ -91,10 +99,41 @@ def _own_terms(launch: ObservedLaunch, extents: Sequence[Extent], flow: Flow, in
         if "linear_attention" in in_scope:
             return frozenset({"linear_attention"})
         return roles | {"attention" if all(operand.access == "read" for operand in caches) else "kv_write"}
-    has_matrix = any(model.is_weight(o) and len(e.shape) > 1 for o, e in zip(launch.operands, extents, strict=True))
+    has_matrix = any(model.is_weight(o) and is_matrix(e) for o, e in zip(launch.operands, extents, strict=True))
     if launch.kind == "compiled" and not has_matrix:
         roles -= _PROJECTIONS  # a bias, folded into the work after its product
     return roles or (in_scope - {"moe", "gemm"})
+
+
+def is_matrix(extent: Extent) -> bool:
+    return sum(length > 1 for length in extent.shape) > 1
+
+
+def _name_products(launches: Sequence[ObservedLaunch], flow: Flow, terms: list[Terms], model: ModelIndex) -> None:
+    """Where a weight's name does not say what its product is for, the launches on either side may."""
+    nameless = [
+        index
+        for index, own in enumerate(terms)
+        if own - {"quant"} == {"gemm"}
+        and any(model.only_layer_of(weight) is not None for weight in flow.weights[index])
+    ]
+    if not nameless:
+        return
+
+    def stops(index: int) -> bool:
+        return bool(terms[index] - {"activation", "quant", "rope"}) or rules.is_addition(launches[index].name)
+
+    earlier, later, found = flow.nearest_before(stops), flow.nearest_after(stops), {}
+    for index in nameless:
+        if any(terms[other] & _MIXERS for other in earlier[index] | later[index]):
+            found[index] = "attn_proj"
+    for index in (index for index in nameless if index not in found):
+        # Two products with only an activation between them are an MLP.
+        following = later[index] - flow.consumers[index]
+        if following and all(other in nameless and found.get(other) != "attn_proj" for other in following):
+            found |= dict.fromkeys((index, *following), "mlp_proj")
+    for index, term in found.items():
+        terms[index] = terms[index] - {"gemm"} | {term}
 
 
 def _quantised_elements(launch: ObservedLaunch, extents: Sequence[Extent]) -> int:
@@ -141,9 +180,16 @@ def _mark_residuals(
             largest = [sources[at] for at, size in sizes.items() if size >= _LEAST_UNPADDED * max(sizes.values())]
             if _joins_stream(largest, terms):
                 terms[index] |= {"residual"}
+        elif _adds_to_product(launch, extents[index]) and 0 in sources:
+            terms[index] |= {"residual"} if _joins_stream([sources[0], frozenset({index})], terms) else set()
         # A collective passes on what it was given: the stream of a tensor shard starts with one.
         has_term = terms[index] - {"collective"}
         origins.append(frozenset({index}) if has_term else frozenset().union(*sources.values()))
+
+
+def _adds_to_product(launch: ObservedLaunch, extents: Sequence[Extent]) -> bool:
+    """Whether its first operand is a whole tensor that it adds to its result, and no bias."""
+    return launch.name.startswith("aten::addmm") and len(extents) > 2 and extents[0] == extents[-1]
 
 
 def _joins_stream(sources: list[frozenset[int]], terms: list[Terms]) -> bool:

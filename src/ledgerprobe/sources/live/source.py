@@ -5,10 +5,12 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from ledgerprobe.ledger.figures import Entry
+from ledgerprobe.ledger.checks import Check, checks_of, with_doubt
+from ledgerprobe.ledger.figures import Doubt, Entry, Figures, group
 from ledgerprobe.ledger.ledger import Ledger, Memory, RankFacts
 from ledgerprobe.ledger.rules import operators as rules
 from ledgerprobe.ledger.steps import PhaseDetails, PhaseSums, Shape
+from ledgerprobe.sources.live.balance.steps import checked_in, faster_than_the_gpu, missing_work
 from ledgerprobe.sources.live.counting import LaunchCounter
 from ledgerprobe.sources.live.eager_steps import eager_steps
 from ledgerprobe.sources.live.kernels import kernel_set, symbols_of_launches
@@ -33,6 +35,7 @@ from ledgerprobe.store.records.step import Phase
 class _Work(NamedTuple):
     entries: list[Entry]
     warnings: list[str]
+    by_phase: dict[Phase, Figures]
 
 
 class LiveSource(Source):
@@ -69,9 +72,11 @@ class LiveSource(Source):
         if ran not in shared:
             shared[ran] = self._work()
         work, weights = shared[ran], weights_seen(counter.programs_of(), counter.model, counter.depth)
+        entries, checks = self._balanced(work, phases)
         return Ledger(
             **vars(facts),
-            entries=work.entries,
+            entries=entries,
+            checks=checks,
             launch_unit="operators",
             phases=phases,
             details={phase: self._details(phase) for phase in phases},
@@ -105,23 +110,39 @@ class LiveSource(Source):
             part: (tally.count, (timed, part[2] is None and len(self._log.fitted_observations)))
             for part, tally in self._log.runs.items()
         }
-        if self._log.samples or timed:  # a phase's sampled work is one part
-            parts |= {
-                phase: (tally.count, (timed, len(self._log.samples))) for phase, tally in self._log.phases.items()
-            }
-        return parts
+        evidence = (timed, len(self._log.samples), self._log.refused)  # A phase's work outside passes is one part.
+        return parts | {phase: (tally.count, evidence) for phase, tally in self._log.phases.items()}
+
+    def checked_in(self, sums: PhaseSums) -> list[str]:
+        return checked_in(self._log, sums)
+
+    def doubt_of(self, sums: PhaseSums, whole: Figures) -> Doubt | None:
+        return faster_than_the_gpu(self._log, sums, whole)
 
     def launches_in(self, part: Phase | tuple[Phase, int, int | None]) -> Iterable[RepeatedLaunch]:
         if isinstance(part, str):
-            return (RepeatedLaunch(part, entry.terms, (None,), entry.figures) for entry in self._sampled.entries(part))
+            return (RepeatedLaunch(part, entry.terms, (None,), entry.figures) for entry in self._outside_passes(part))
         phase, path, observation = part
         groups = self._counter.alike_of(phase, self._log.paths[path], self._log.runs[part], observation)
         return (RepeatedLaunch(phase, alike.terms, alike.layers, each) for each, alike in groups)
 
     def _work(self) -> _Work:
-        sampled = [entry for phase in self._log.phases for entry in self._sampled.entries(phase)]
+        sampled = [entry for phase in self._log.phases for entry in self._outside_passes(phase)]
         entries = in_order_of_a_step(self._counter.entries(), sampled)
-        return _Work(entries, list(term_warnings(entries)))
+        return _Work(entries, list(term_warnings(entries)), group(entries, lambda entry: entry.phase))
+
+    def _outside_passes(self, phase: Phase) -> list[Entry]:
+        return [*self._sampled.entries(phase), *missing_work(self._log, phase)]
+
+    def _balanced(self, work: _Work, phases: dict[Phase, PhaseSums]) -> tuple[list[Entry], list[Check]]:
+        """Ranks that did the same work may have taken different times for it."""
+        entries, checks = work.entries, list[Check]()
+        for phase, sums in phases.items():
+            whole = work.by_phase.get(phase, Figures())
+            if doubt := self.doubt_of(sums, whole):
+                entries = with_doubt(entries, phase, doubt)
+            checks += checks_of(entries if doubt or whole.doubts else (), [phase], self.checked_in(sums))
+        return entries, checks
 
     def _details(self, phase: Phase) -> PhaseDetails:
         log = self._log
@@ -147,6 +168,7 @@ class LiveSource(Source):
             (cache.bytes_per_request + cache.bytes_per_token * min(context, cache.window or context))
             * repeats(index.layer_of_cache(cache))
             for cache in model.caches
+            if not cache.is_borrowed
         )
         return Memory(weights, sum(caches) if model.caches else None) if weights else None
 
@@ -154,7 +176,7 @@ class LiveSource(Source):
 def _identity_of_observations(log: RankLog) -> Hashable:
     """The reader gives equal records of a run as one object."""
     records = (log.model, *log.paths.values(), *log.programs.values(), *log.observations.values())
-    return log.worker.device, log.worker.stand_ins, log.timed.version and id(log), *map(id, records)
+    return log.worker.device, log.worker.stand_ins, log.refused, log.timed.version and id(log), *map(id, records)
 
 
 def _identity_of_steps(log: RankLog) -> Hashable:

@@ -7,10 +7,11 @@ from ledgerprobe.ledger.entries import grow
 from ledgerprobe.ledger.figures import Entry, group
 from ledgerprobe.ledger.steps import PhaseSteps, Shape, StepSize
 from ledgerprobe.sources.live.counting import LaunchCounter
+from ledgerprobe.sources.live.drafts_by_size import contexts_of, drafts_at
 from ledgerprobe.sources.live.sampled.any_size import ALL_STEPS, AnySize
 from ledgerprobe.sources.live.sampled.work import SampledWork
 from ledgerprobe.store.records.program import Segment, SegmentPath
-from ledgerprobe.store.records.step import NO_WINDOW, Phase, Step, measure_context
+from ledgerprobe.store.records.step import NO_WINDOW, Phase, Step
 from ledgerprobe.store.records.totals import Tally
 
 _AFTER_FORWARD: tuple[Segment, ...] = ("head", "sampler")
@@ -72,10 +73,12 @@ class LiveSteps(PhaseSteps):
         """
         sums, size = self._log.phases[self._phase], StepSize(shape.batch, 0, shape.context)
         fitted = {segment: entries for segment in _AFTER_FORWARD if (entries := self._if_exact(size, segment))}
+        drafts = drafts_at(self._counter, shape, round(sums.tokens / sums.requests))
         growth = shape.batch * sums.count / sums.requests
         around: dict[bool, list[Entry]] = {False: [], True: []}
         for path, observation, tally in self._runs:
-            if path.segment != "forward" and not (path.segment in fitted and _has_step_size(tally)):
+            is_fitted = path.segment == "forward" or (path.segment in fitted and _has_step_size(tally))
+            if not (is_fitted or (path.segment == "draft" and drafts)):
                 is_for_one_request = path.variant.split(" ")[0] == "admit"
                 around[is_for_one_request] += self._counter.entries_of(self._phase, path, tally, observation)
         step = []
@@ -89,7 +92,7 @@ class LiveSteps(PhaseSteps):
             step += self.segment_at(size, "forward", usual)[0]
         for segment in self._sampled.segments:
             step += self._sampled_at(segment, ALL_STEPS, shape.batch, shape.context)[0]
-        return step + [entry for entries in fitted.values() for entry in entries]
+        return step + drafts + [entry for entries in fitted.values() for entry in entries]
 
     def _sampled_at(self, segment: Segment, path: str, requests: int, context: int) -> tuple[list[Entry], bool]:
         sums = self._log.phases[self._phase]
@@ -108,8 +111,7 @@ class LiveSteps(PhaseSteps):
     def _run_at(self, requests: int, context: int, segment: Segment, variant: str) -> tuple[SegmentPath, Tally]:
         log, added = self._log, 1 if self._phase == "decode" else context
         tokens = added * requests
-        windows = {NO_WINDOW} | {cache.window for cache in log.model.caches if cache.window}
-        contexts = tuple(measure_context(w, [added] * requests, [context - added] * requests) for w in windows)
+        contexts = contexts_of(log.model, requests, added, context)
         ones = (tokens == 1, requests == 1)
         alike = [path for path in log.paths.values() if (path.segment, path.variant) == (segment, variant)]
         if served := {path.padded_tokens for path in alike if path.padded_tokens}:

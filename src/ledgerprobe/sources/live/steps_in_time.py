@@ -87,9 +87,9 @@ def phase_sums(log: RankLog) -> dict[Phase, PhaseSums]:
             sums[phase] = PhaseSums(
                 steps=tally.count,
                 observed_steps=log.observed_steps[phase],
-                tokens=tally.tokens,
+                tokens=tally.tokens - tally.idle,
                 padded_tokens=tally.padded_tokens,
-                requests=tally.requests,
+                requests=tally.requests - tally.idle,
                 context_tokens=tally.context_tokens[NO_WINDOW],
                 wall_ns=tally.wall_ns,
                 observed_ns=log.observed_ns.get(phase),

@@ -9,8 +9,8 @@ from typing import TypeVar
 from ledgerprobe.ledger.rules.kernels import function_name
 from ledgerprobe.sources.input_file import InputFile
 from ledgerprobe.sources.trace.kineto.reader import read_kineto
-from ledgerprobe.sources.trace.timeline.device_time import mark_waits
 from ledgerprobe.sources.trace.timeline.copy_kernels import as_copy
+from ledgerprobe.sources.trace.timeline.device_time import mark_waits
 from ledgerprobe.sources.trace.timeline.events import ApiCall, DeviceEvent
 from ledgerprobe.sources.trace.timeline.operators import operators_around
 from ledgerprobe.store.records.program import Node, Observation, Program

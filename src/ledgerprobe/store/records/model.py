@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 from typing import Literal, NamedTuple
 
 TensorKind = Literal["parameter", "buffer", "cache"]
 FIRST_CALENDAR_NS = 10**18  # 2001; an earlier time is on some clock other than the calendar's
 NUMBERED = re.compile(r"(?P<stack>(?:.*?\.)??)(?P<number>\d+)(?:\.|$)")  # as in model.layers.7.mlp
 DRAFTER = "draft"  # begins the names of a drafter's modules
+_ATTENTION = re.compile("attn|attention")
 NOT_EMULATED = "values, device time, cuBLAS's and NCCL's own kernels, and autotuners' picks"
 
 
@@ -69,6 +72,9 @@ class CacheLayer:
     kv_heads: int = 0
     key_size: int = 0
     value_size: int = 0
+    path: str | None = None  # among the model's modules, if that is not the name that operators are given for it
+    is_causal: bool = True  # An embedding model's attention is not, and keeps no cache.
+    is_borrowed: bool = False  # It reads another layer's cache, and writes none.
 
 
 @dataclass(frozen=True)
@@ -83,6 +89,7 @@ class ExpertLayer:
     width: int  # of one expert, on this rank
     gated: bool = True
     shared: int = 0  # experts that every token takes, where the counts above include them
+    replicas: int = 1  # the copies of attention whose tokens they serve
 
 
 @dataclass(frozen=True)
@@ -93,14 +100,31 @@ class Model:
     caches_known: bool = True  # False if the engine would not say which tensors are cache, or what a token takes
 
 
-def stack_of_layers(tensors: Iterable[NamedTensor]) -> str | None:
+def stack_of_layers(tensors: Iterable[NamedTensor], of_drafter: bool = False) -> str | None:
     """What comes before a layer's number in its tensors' names.
 
-    A model can hold other numbered stacks, such as a vision tower. Its layers are the heaviest one.
+    A model can hold other numbered stacks, such as a vision tower. Its layers are the heaviest that keeps a cache.
     """
     stacks: Counter[str] = Counter()
+    with_caches = set()
     for tensor in tensors:
-        match = NUMBERED.match(tensor.names[0]) if tensor.names and tensor.kind == "parameter" else None
-        if match:
-            stacks[match["stack"]] += tensor.bytes
-    return max(stacks, key=stacks.__getitem__, default=None)
+        for name in tensor.names[: None if tensor.kind == "cache" else 1]:
+            match = NUMBERED.match(name)
+            if match and tensor.kind == "cache":
+                with_caches.add(match["stack"])
+            elif match and tensor.kind == "parameter" and name.startswith(DRAFTER) == of_drafter:
+                stacks[match["stack"]] += tensor.bytes
+    return max(stacks, key=lambda stack: (stack in with_caches, stacks[stack]), default=None)
+
+
+def encoders_of(tensors: Sequence[NamedTensor]) -> tuple[str, ...]:
+    """How the names of encoders' tensors begin. An encoder is a module beside the layers' with attention blocks."""
+    own, roots = (stack_of_layers(tensors) or "").split("."), set()
+    for name in (tensor.names[0] for tensor in tensors if tensor.kind == "parameter" and tensor.names):
+        match = NUMBERED.match(name)
+        if match and _ATTENTION.search(name, match.end()) and not name.startswith(DRAFTER):
+            parts = match["stack"].split(".")
+            shared = sum(takewhile(bool, map(eq, own, parts)))
+            if shared < len(parts) - 2:
+                roots.add(".".join([*parts[: shared + 1], ""]))
+    return tuple(sorted(roots))

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Segment = Literal["input_prep", "forward", "head", "sampler", "draft"]
-MODEL_PASSES: tuple[Segment, ...] = ("forward", "draft")  # the segments that engines capture graphs of
+Segment = Literal["input_prep", "forward", "head", "sampler", "draft", "encoder", "kv_transfer"]
+MODEL_PASSES: tuple[Segment, ...] = ("forward", "draft", "encoder")  # the segments that engines capture graphs of
 SEGMENT_TITLES: dict[Segment, str] = {
     "input_prep": "input preparation",
+    "kv_transfer": "KV transfer",
+    "encoder": "the encoder",
     "forward": "the forward pass",
     "head": "the head",
     "sampler": "the sampler",
@@ -16,8 +18,10 @@ SEGMENT_TITLES: dict[Segment, str] = {
 Access = Literal["read", "write", "mutate"]
 # `compiled` is Inductor's, and `triton` written by hand. A `library` call goes past the dispatcher. A `node` is in a
 # graph, but was launched by nothing that we saw. A `graph` is a replay of one whose capture we did not see. A `copy`
-# is an operator that the device does as a transfer, with no kernel.
-Kind = Literal["operator", "compiled", "triton", "library", "node", "graph", "copy"]
+# is an operator that the device does as a transfer, with no kernel. A `transfer` is no launch, but the bytes of
+# cache that were moved by address or by a network adapter, which no operand shows.
+Kind = Literal["operator", "compiled", "triton", "library", "node", "graph", "copy", "transfer"]
+LATER_PASS = "later"  # ends the variant of a drafter's pass that has fewer tokens than its step
 COMBO = " (combo)"  # ends the name of a kernel that holds independent pieces of work, which is not fusion
 
 

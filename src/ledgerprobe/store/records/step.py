@@ -49,6 +49,8 @@ class Step(NamedTuple):
     admitted: int = 0  # requests that the engine took on in this step, if its adapter counts them
     watched: int = 0  # 1 if the probe observed any of it, whether or not that was stored
     device: DeviceSpan | None = None
+    idle: int = 0  # 1 if it served no request, and ran one made-up token to keep in step with other replicas
+    shared: tuple[int, int] | None = None  # the tokens and requests of all the replicas that share its experts
 
     def segment_runs(self) -> list[SegmentRun]:
         return [SegmentRun(entry) if isinstance(entry, int) else SegmentRun(*entry) for entry in self.runs]

@@ -30,15 +30,22 @@ class Tally:
     context_tokens: Counter[int] = field(default_factory=Counter)  # by window
     context_pairs: Counter[int] = field(default_factory=Counter)
     by_tokens: Counter[int] = field(default_factory=Counter)  # expert traffic is not linear in tokens
+    idle: int = 0  # of the steps, and so of the tokens and the requests
+    by_shared_tokens: Counter[int] = field(default_factory=Counter)  # of the steps that know every replica's
+    shared_requests: int = 0
 
     @staticmethod
     def of(steps: Sequence[Step], sizes: Iterable[tuple[int, ...] | None] = ()) -> "Tally":
         """`sizes` has a segment run's size in each step, where that is not its padded tokens and requests."""
-        _, walls, _, tokens, padded_tokens, requests, contexts, *_ = zip(*steps, strict=True)
+        _, walls, _, tokens, padded_tokens, requests, contexts, *_, idle, shared = zip(*steps, strict=True)
         own = (step[4:6] if size is None else size for step, size in zip_longest(steps, sizes))
         size = tuple(map(sum, zip(*own, strict=True)))
         tally = Tally(len(steps), sum(tokens), sum(padded_tokens), sum(requests), sum(walls), size)
         tally.by_tokens.update(padded_tokens)
+        tally.idle = sum(idle)
+        for shared_tokens, shared_requests in filter(None, shared):
+            tally.by_shared_tokens[shared_tokens] += 1
+            tally.shared_requests += shared_requests
         for window, read, pairs in chain.from_iterable(contexts):
             tally.context_tokens[window] += read
             tally.context_pairs[window] += pairs
@@ -46,9 +53,9 @@ class Tally:
 
     def sizes(self) -> Hashable:
         """All but the time, which is all that the steps' launches and bytes depend on."""
-        counters = (self.context_tokens, self.context_pairs, self.by_tokens)
+        counters = (self.context_tokens, self.context_pairs, self.by_tokens, self.by_shared_tokens)
         counted = (frozenset(counter.items()) for counter in counters)
-        return self.count, self.tokens, self.padded_tokens, self.requests, self.size, *counted
+        return self.count, self.tokens, self.padded_tokens, self.requests, self.size, self.shared_requests, *counted
 
     def merge(self, other: "Tally") -> None:
         self.size = tuple(map(add, self.size, other.size)) if self.count else other.size
@@ -60,6 +67,9 @@ class Tally:
         self.context_tokens.update(other.context_tokens)
         self.context_pairs.update(other.context_pairs)
         self.by_tokens.update(other.by_tokens)
+        self.idle += other.idle
+        self.by_shared_tokens.update(other.by_shared_tokens)
+        self.shared_requests += other.shared_requests
 
 
 class StoredTally(NamedTuple):
@@ -69,10 +79,13 @@ class StoredTally(NamedTuple):
     sums: tuple[int, int, int, int, int]  # count, tokens, padded tokens, requests, wall time
     size: tuple[int, ...]
     counters: tuple[dict[int, int], dict[int, int], dict[int, int]]  # context tokens, pairs, steps by tokens
+    replicas: tuple[int, dict[int, int], int] | None = None  # the last three fields of a tally, if any has a value
 
     def tally(self) -> Tally:
         context_tokens, pairs, by_tokens = map(Counter, self.counters)
-        return Tally(*self.sums, self.size, context_tokens, pairs, by_tokens)
+        idle, by_shared_tokens, shared_requests = self.replicas or (0, {}, 0)
+        counters = (context_tokens, pairs, by_tokens)
+        return Tally(*self.sums, self.size, *counters, idle, Counter(by_shared_tokens), shared_requests)
 
 
 @dataclass(frozen=True)
@@ -219,4 +232,5 @@ def _coarse(times: Counter[int]) -> dict[int, int]:
 def stored_tally(phase: Phase, key: int | None, observation: int | None, tally: Tally) -> StoredTally:
     sums = (tally.count, tally.tokens, tally.padded_tokens, tally.requests, tally.wall_ns)
     counters = (tally.context_tokens, tally.context_pairs, tally.by_tokens)
-    return StoredTally(phase, key, observation, sums, tally.size, counters)
+    replicas = (tally.idle, tally.by_shared_tokens, tally.shared_requests)
+    return StoredTally(phase, key, observation, sums, tally.size, counters, replicas if any(replicas) else None)

@@ -5,12 +5,15 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from ledgerprobe.ledger.figures import COLUMNS as LEDGER_COLUMNS
-from ledgerprobe.ledger.figures import MEASURED_COLUMNS, Figures
+from ledgerprobe.ledger.figures import MEASURED_COLUMNS, Doubt, Figures
 from ledgerprobe.ledger.rules.operators import touch
+from ledgerprobe.sources.live.balance.steps import more_than_held
 from ledgerprobe.sources.live.counting import LaunchCounter
 from ledgerprobe.sources.live.launch_counts import count_of, launch_name
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, add_costs, counted
+from ledgerprobe.sources.live.pass_sizes import sizes_of
 from ledgerprobe.store.records.program import Extent, Observation, Segment
+from ledgerprobe.store.records.step import NO_WINDOW
 from ledgerprobe.store.records.totals import Tally
 
 RUNS = "runs"  # how often the launch was made, which scales its time; it is no column of the ledger
@@ -28,6 +31,7 @@ class Label(NamedTuple):
     partial: frozenset[str]
     basis: tuple[tuple[str, str], ...]
     operator: str  # its name without its kernels, which only a timed run knows
+    doubts: frozenset[Doubt]
 
     @property
     def launch(self) -> Hashable:
@@ -35,7 +39,8 @@ class Label(NamedTuple):
         return self.segment, self.terms, self.operator, self.repeat
 
     def figures(self, values: dict[str, int]) -> Figures:
-        return Figures({column: values[column] for column in self.known}, dict(self.basis), set(self.partial))
+        known = {column: values[column] for column in self.known}
+        return Figures(known, dict(self.basis), set(self.partial), doubts=self.doubts)
 
 
 class SampledLaunches:
@@ -94,7 +99,10 @@ class SampledLaunches:
         traits = LaunchTraits.of(program, index, counts)
         step = Tally(1, tokens, tokens, observation.requests, by_tokens=Counter([tokens]))
         figures = counted(traits.counts, True, step)
-        add_costs(figures, program.cost(index, extents, observation), [True] * 3, traits, step, program.segment)
+        sizes = sizes_of(self._counter.log.paths[observation.key], step)
+        add_costs(figures, program.cost(index, extents, observation), [True] * 3, traits, sizes)
+        if program.segment != "kv_transfer":  # A connector also moves the cache of requests that wait.
+            self._hold_against_requests(figures, observation)
         figures.values[RUNS] = 1
         repeat = sum(earlier.name == launch.name for earlier in program.launches[:index])
         label = Label(
@@ -106,8 +114,17 @@ class SampledLaunches:
             frozenset(figures.partial),
             tuple(figures.basis.items()),
             launch_name(launch, observation.nodes_of(index), None),
+            figures.doubts,
         )
         if label not in self._numbers:
             self._numbers[label] = len(self.labels)
             self.labels.append(label)
         return self._numbers[label], tuple([figures.values.get(column, 0) for column in COLUMNS])
+
+    def _hold_against_requests(self, figures: Figures, observation: Observation) -> None:
+        """A sample has no context, so its requests are given the longest that is usual in any phase."""
+        log, requests = self._counter.log, observation.requests
+        if moved := figures.get("kv_bytes"):
+            each = max((sums.context_tokens[NO_WINDOW] / sums.requests for sums in log.phases.values()), default=1)
+            if doubt := more_than_held(moved, log.model, each * requests, requests, observation.tokens):
+                figures.doubt(doubt)

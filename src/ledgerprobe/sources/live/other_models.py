@@ -1,0 +1,48 @@
+"""Places the launches of a drafter and of an encoder, which have terms of their own and are in none of the layers."""
+
+from collections.abc import Sequence
+
+from ledgerprobe.ledger.entries import Place
+from ledgerprobe.ledger.figures import in_term_order
+from ledgerprobe.ledger.model import ModelIndex
+from ledgerprobe.ledger.rules import operators as rules
+from ledgerprobe.sources.live.flow import Flow
+from ledgerprobe.store.records.program import ObservedLaunch
+
+_BOOKKEEPING = Place(None, ())
+
+
+def apart(place: Place, model_term: str) -> Place:
+    """A launch that does none of the other model's mathematics has that model's term alone."""
+    return Place(None, in_term_order({model_term, *place.terms} - {"other", "input_prep", "sampler"}))
+
+
+def drafters_passes(
+    launches: Sequence[ObservedLaunch], places: Sequence[Place], flow: Flow, is_pass: bool
+) -> tuple[list[Place], list[int]]:
+    """The places within the drafter, and the pass that each launch is in. One graph may hold several.
+
+    A pass runs from its first weight to its head. What lies between two chooses the draft and prepares the next.
+    """
+    own, passes, number, is_inside = [], [], 0, False
+    for launch, place, weights in zip(launches, places, flow.weights, strict=True):
+        has_weights = any(weight.kind == "parameter" for weight in weights)
+        is_inside = has_weights or (is_inside and is_pass) or "rope" in place.terms
+        own.append(place if is_inside or "collective" in place.terms else _BOOKKEEPING)
+        passes.append(number)
+        if "lm_head" in place.terms and rules.is_product(launch.name):
+            number, is_inside = number + 1, False
+    return own, passes
+
+
+def encoder_in_forward(launches: Sequence[ObservedLaunch], flow: Flow, model: ModelIndex) -> range:
+    """Some engines run it inside the forward pass. It ends with the last product before the first layer."""
+    first = last = -1
+    for index, weights in enumerate(flow.weights):
+        if any(model.only_layer_of(weight) is not None for weight in weights):
+            break
+        if any(map(model.is_in_encoder, weights)):
+            first, last = index if first < 0 else first, index
+        elif first >= 0 and weights and rules.is_product(launches[index].name):
+            last = index
+    return range(first, last + 1) if first >= 0 else range(0)
