@@ -67,8 +67,8 @@ engines: setup ## Test each supported release of vLLM and SGLang; or ENGINES=vll
 gpu-check: ## Check the probe on this machine's GPU, or else the emulated one, with a PYTHON= that has torch
 	@PYTHONPATH="src:adapters$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(if $(ARCHIVE),-o "$(ARCHIVE)")
 
-atlas: setup sglang ## Write docs/atlas.md and its data, after recording the runs that are missing
-	$(BIN)/python -m atlas
+atlas: setup sglang ## Write docs/atlas.md and its data, after recording the runs that are missing; or ONLY=TEXT
+	$(BIN)/python -m atlas $(if $(ONLY),"$(ONLY)")
 
 picture: .venv/.test-tools runs/example ## Draw docs/report.png again; needs Chromium
 	$(BIN)/python -m atlas.report_picture runs/example

@@ -1,4 +1,7 @@
-"""Records the runs that are still missing, and then writes the atlas. It can be stopped and started again."""
+"""Records the runs that are still missing, and then writes the atlas. It can be stopped and started again.
+
+With an argument, only the entries whose commands have that text are recorded, and the others keep their rows.
+"""
 
 import sys
 from collections.abc import Callable
@@ -55,7 +58,23 @@ def write_atlas(pool: ThreadPoolExecutor) -> None:
     (DOCS / "atlas.md").write_text(atlas_page())
 
 
+def write_entries(text: str) -> None:
+    rows = {entry.facts["command"]: entry.rows for entry in entries_of(read_csv(DOCS / "atlas.csv"))}
+    RUNS.mkdir(parents=True, exist_ok=True)
+    for start in (start for start in ENTRIES if text in start.command):
+        if not start.run.exists():
+            start.record(start.run)
+        rows[start.command] = emulated_rows(start)
+    commands = dict.fromkeys((*(start.command for start in ENTRIES), *rows))
+    write_csv(DOCS / "atlas.csv", [row for command in commands for row in rows[command]])
+    draw(entries_of(read_csv(DOCS / "atlas.csv")), DOCS / "atlas.png")
+    (DOCS / "atlas.md").write_text(atlas_page())
+
+
 def main() -> None:
+    if sys.argv[1:]:
+        write_entries(sys.argv[1])
+        return
     with ThreadPoolExecutor(_ENGINES_AT_ONCE) as pool:
         if failures := record_missing(pool):
             sys.exit("\n".join(failures))

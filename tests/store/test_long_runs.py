@@ -30,7 +30,7 @@ def serve(probe, steps, after_flush=lambda: None):
 
 def ledger(run):
     document = report(run)
-    times = dict.fromkeys(("wall_ns", "observed_ns", "step_ns"))  # These differ from run to run.
+    times = dict.fromkeys(("wall_ns", "observed_ns", "device_time_ns", "step_ns"))  # These differ from run to run.
     return document["rows"], [phase | times for phase in document["phases"]]
 
 
