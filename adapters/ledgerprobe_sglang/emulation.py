@@ -76,9 +76,23 @@ def _make_up_tokens(scheduler: Any) -> None:
 
     Hooks().add(scheduler.tp_worker.model_runner, "sample", after=fill)
 
+    def accept_half(result: Any, batch: Any, *_args: Any, **_kwargs: Any) -> None:
+        """A request accepts the first half of its drafts, rounded up."""
+        accepted = 1 + scheduler.draft_worker.speculative_num_draft_tokens // 2
+        _fill(result.next_token_ids, token)
+        _fill(result.accept_lens, accepted)
+        _write(result.new_seq_lens, [request.seqlen - 1 + accepted for request in batch.reqs])
+
+    if getattr(scheduler, "draft_worker", None):
+        Hooks().add(scheduler.draft_worker, "verify", after=accept_half)
+
 
 def _fill(ids: Any, token: int) -> None:
-    """The emulated GPU's memory is the host's."""
     if hasattr(ids, "data_ptr"):
-        data = token.to_bytes(ids.element_size(), "little") * ids.numel()
-        ctypes.memmove(ids.data_ptr(), data, len(data))
+        _write(ids, [token] * ids.numel())
+
+
+def _write(tensor: Any, numbers: list[int]) -> None:
+    """The emulated GPU's memory is the host's."""
+    data = b"".join(number.to_bytes(tensor.element_size(), "little") for number in numbers)
+    ctypes.memmove(tensor.data_ptr(), data, min(len(data), tensor.nbytes))

@@ -1,5 +1,6 @@
 """Reads a scheduler's place, caches and settings from SGLang. Any of these may fail on a release that lacks a name."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ledgerprobe.adapter import CacheLayer, ExpertLayer, Gaps, flatten
+from ledgerprobe.adapter import CacheLayer, ExpertLayer, Gaps, drafter_name, flatten
 
 # Where other engines have the same setting, a run gives it their name, so that a diff puts the two side by side.
 _SETTINGS = {
@@ -55,22 +56,44 @@ def rank_and_world_size() -> tuple[int, int]:
     return replica * in_replica + parallel.pp_rank * parallel.tp_size + parallel.tp_rank, replicas * in_replica
 
 
-def pooled_caches(runner: Any) -> Iterator[PooledCache]:
+def draft_runners(scheduler: Any) -> list[Any]:
+    """There are none without speculation, and none for drafts that are looked up."""
+    drafter = draft_worker(scheduler)
+    if drafter is None:
+        return []
+    return list(drafter.draft_runners) if hasattr(drafter, "draft_runners") else [drafter.model_runner]
+
+
+def draft_worker(scheduler: Any) -> Any:
+    return getattr(scheduler.draft_worker, "draft_worker", None)
+
+
+def all_caches(runner: Any, drafters: list[Any]) -> list[PooledCache]:
+    caches = list(_pooled_caches(runner))
+    for number, drafter in enumerate(drafters):
+        caches += _pooled_caches(drafter, drafter_name(number))
+    return caches
+
+
+def _pooled_caches(runner: Any, prefix: str = "") -> Iterator[PooledCache]:
     """The cache is one pool, in which a module's `layer_id` finds its part."""
     attention, taken = _named("layers.radix_attention", "RadixAttention"), set()
-    for name, module in runner.model.named_modules():
+    for name, module in runner.model.named_modules(prefix=prefix):
         # Latent attention has several modules for one cache. The first is the one that decodes.
         if isinstance(module, attention) and module.layer_id not in taken:
             taken.add(module.layer_id)
             yield _attention_cache(name, module, runner)
         elif _is_recurrent(module):
-            state = runner.req_to_token_pool.mamba2_layer_cache(module.layer_id)
+            # A Mamba mixer does not know its layer, but its name has the number.
+            number = module.layer_id if hasattr(module, "layer_id") else int(re.findall(r"\.(\d+)\.", name)[0])
+            state = runner.req_to_token_pool.mamba2_layer_cache(number)
             tensors = [*state.conv, state.temporal]
             yield PooledCache(CacheLayer(name, bytes_per_request=sum(each[0].nbytes for each in tensors)), tensors)
 
 
 def _is_recurrent(module: Any) -> bool:
-    return isinstance(module, _named("layers.radix_linear_attention", "RadixLinearAttention"))
+    is_mamba = type(module).__name__ == "MambaMixer2"
+    return is_mamba or isinstance(module, _named("layers.radix_linear_attention", "RadixLinearAttention"))
 
 
 def _attention_cache(name: str, module: Any, runner: Any) -> PooledCache:
@@ -101,7 +124,12 @@ def expert_layers(model: torch.nn.Module) -> Iterator[ExpertLayer]:
                 width=config.intermediate_size_per_partition,
                 gated=config.is_gated,
                 shared=getattr(module, "num_fused_shared_experts", 0),
+                replicas=attention_replicas(),
             )
+
+
+def attention_replicas() -> int:
+    return int(_named("runtime_context", "get_parallel")().attn_dp_size)
 
 
 def swizzled_weights(model: torch.nn.Module) -> Iterator[tuple[str, dict[str, torch.Tensor]]]:
@@ -185,15 +213,9 @@ def _graph_settings(runner: Any) -> dict[str, object]:
     }
 
 
-def caveats(runner: Any) -> Iterator[str]:
-    if any(map(_is_recurrent, runner.model.modules())):
-        yield "in SGLang's recurrent layers the probe misses FlashInfer's prefill kernels, so those figures are too low"
-
-
 def why_not_recorded(scheduler: Any, gaps: Gaps) -> str | None:
     """Steps whose tokens the adapter cannot count. A wrong ledger would be worse than none."""
     unsupported: dict[str, Callable[[], object]] = {
-        "speculative decoding": lambda: not scheduler.spec_algorithm.is_none(),
         "a diffusion language model": lambda: setting("dllm_algorithm"),
         "--enable-pdmux": lambda: getattr(scheduler, "enable_pdmux", False),  # which SGLang 1.0 no longer has
     }

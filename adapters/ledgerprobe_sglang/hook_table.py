@@ -22,6 +22,11 @@ STEP_HOOKS = (
     ),
     HookPoint("heads", "forward", "the head counts in the forward pass", "before_head", defined_in=_HEAD),
     HookPoint("runner", "forward", "the sampler counts with the head", after="before_sampling", defined_in=_RUNNER),
+    HookPoint("draft_models", "forward", "only a drafter's graphs are counted", "before_draft_pass", "go_on_drafting"),
+    # These three are EAGLE's and MTP's. Other drafters' bookkeeping counts as input preparation or the sampler.
+    HookPoint("drafter", "draft", None, "before_drafts", "after_drafts"),
+    HookPoint("drafter", "_draft_extend_for_prefill", None, "go_on_drafting"),
+    HookPoint("drafter", "_draft_extend_for_decode", None, "go_on_drafting"),
 )
 
 # Their callbacks are methods of `SchedulerLife`. Only the first two are needed for a ledger.

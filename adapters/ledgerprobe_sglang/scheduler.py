@@ -5,7 +5,7 @@ from typing import Any
 
 import sglang
 
-from ledgerprobe.adapter import CacheEvidence, Gaps, Hooks, Probe, Startup, give_up, scrub
+from ledgerprobe.adapter import CacheEvidence, Gaps, Hooks, Probe, Startup, give_up, scrub, with_drafters
 from ledgerprobe_sglang import facts
 from ledgerprobe_sglang.hook_table import LIFE_HOOKS, STEP_HOOKS
 from ledgerprobe_sglang.kernel_cache import KernelCacheWatch
@@ -36,6 +36,16 @@ class SchedulerLife:
     def _runner(self) -> Any:
         return self._scheduler.tp_worker.model_runner
 
+    @property
+    def _drafters(self) -> list[Any]:
+        return self._gaps.read("a drafter's weights", lambda: facts.draft_runners(self._scheduler)) or []
+
+    def _model_with_drafters(self) -> Any:
+        return with_drafters(self._runner.model, *(drafter.model for drafter in self._drafters))
+
+    def _caches(self) -> list[facts.PooledCache] | None:
+        return self._gaps.read("KV bytes", lambda: facts.all_caches(self._runner, self._drafters))
+
     def start_probe(self, *_args: Any, **_kwargs: Any) -> None:
         runner, read = self._runner, self._gaps.read
         if unsupported := facts.why_not_recorded(self._scheduler, self._gaps):
@@ -43,9 +53,10 @@ class SchedulerLife:
             self.close()
             return
         rank, world_size = read("each scheduler's rank", facts.rank_and_world_size) or (0, 1)
+        caches = self._caches()
         self._probe = probe = Probe.from_environment(
-            runner.model,
-            caches=read("KV bytes", lambda: [cache.layer for cache in facts.pooled_caches(runner)]),
+            self._model_with_drafters(),
+            caches=None if caches is None else [cache.layer for cache in caches],
             name=read("the model's name", lambda: scrub(str(runner.model_config.model_path))),
             engine=PROFILE,
             engine_version=read("the engine's version", lambda: sglang.__version__),
@@ -86,12 +97,12 @@ class SchedulerLife:
 
     def map_model(self, *_args: Any, **_kwargs: Any) -> None:
         if self._probe:
-            runner, read = self._runner, self._gaps.read
+            model, read = self._model_with_drafters(), self._gaps.read
             self._probe.map_model(
-                runner.model,
-                read("the experts' sizes", lambda: list(facts.expert_layers(runner.model))) or (),
-                read("KV bytes", lambda: {cache.layer.module: cache.tensors for cache in facts.pooled_caches(runner)}),
-                read("MXFP4 experts' weights", lambda: dict(facts.swizzled_weights(runner.model))),
+                model,
+                read("the experts' sizes", lambda: list(facts.expert_layers(model))) or (),
+                {cache.layer.module: cache.tensors for cache in self._caches() or ()},
+                read("MXFP4 experts' weights", lambda: dict(facts.swizzled_weights(model))),
             )
 
     def close_if_asked(self, request: Any) -> None:
@@ -106,12 +117,15 @@ class SchedulerLife:
     def _hook_steps(self, probe: Probe) -> None:
         """Only now, when `--enable-torch-compile` has traced all that it will."""
         scheduler, runner, gaps = self._scheduler, self._runner, self._gaps
+        speculation = gaps.attribute("the drafts that a step verifies", scheduler, "draft_worker")
         profiler = gaps.attribute("word of the engine's own profiler", scheduler, "profiler_manager")
         gaps.add_hooks(self._hooks, LIFE_HOOKS, self, runner=runner, profiler=profiler)
         gaps.add_hooks(
             probe.hooks,
             STEP_HOOKS,
-            Steps(probe, gaps),
+            Steps(probe, gaps, speculation, gaps.read("the other replicas' tokens", facts.attention_replicas) or 1),
+            drafter=gaps.read("a drafter's bookkeeping", lambda: facts.draft_worker(scheduler)),
+            draft_models=[drafter.model for drafter in self._drafters],
             scheduler=scheduler,
             runner=runner,
             model=runner.model,
@@ -120,8 +134,8 @@ class SchedulerLife:
         )
         if STEP_HOOKS[0].function in probe.hooks.missing:
             raise AttributeError(f"this SGLang's scheduler has no {STEP_HOOKS[0].function}")
-        for message in gaps.read("word of recurrent layers", lambda: list(facts.caveats(runner))) or ():
-            probe.warn(message)
+        if speculation:
+            probe.warn("under speculative decoding, contexts lag by a step, and a drafter's KV bytes are estimated")
 
     def _cache_evidence(self) -> CacheEvidence | None:
         return self._kernel_cache.evidence() if self._kernel_cache else None

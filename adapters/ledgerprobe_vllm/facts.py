@@ -80,16 +80,6 @@ def layers_in_python(worker: Any) -> Any:
     return [(int(number[1]), layer.impl) for number, layer in layers if number and hasattr(layer, "impl")]
 
 
-def with_drafter(model: torch.nn.Module, drafter: torch.nn.Module | None) -> torch.nn.Module:
-    """Unless a draft model's tensors are mapped too, its weights and its whole cache pass for activations."""
-    if drafter is None:
-        return model
-    both = torch.nn.Module()
-    both._parameters, both._buffers = model._parameters, model._buffers
-    both._modules = {**model._modules, "drafter": drafter}
-    return both
-
-
 def cache_layers(config: Any, model: torch.nn.Module) -> Iterator[CacheLayer]:
     layers = config.compilation_config.static_forward_context
     # A layer's name in vLLM need not have its number, as a drafter's and Falcon-H1's Mamba layers' do not.

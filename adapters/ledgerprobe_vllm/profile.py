@@ -18,6 +18,9 @@ _ON_ROCM = {"platform": "rocm"}
 _ON_HOPPER_OR_BLACKWELL = {"gpu": "H20|H100|H200|H800|GH200|B200|B300|GB200"}
 _ON_A_CPU = {"platform": "cpu"}
 _TRACED = {"engine_version": "unknown"}
+# vLLM lowers the mode to PIECEWISE by itself where full graphs cannot work, as for a model that pools.
+_WITHOUT_PIECEWISE_GRAPHS = {"cudagraph_mode": "NONE|FULL|FULL_DECODE_ONLY"}
+_POOLS = {"runner": "pooling"}
 _WITH_AITER = ", with VLLM_ROCM_USE_AITER=1"
 
 
@@ -96,10 +99,8 @@ PROFILE = EngineProfile(
     remedies={
         "no_graphs": [
             Remedy("drop --enforce-eager; --max-cudagraph-capture-size must hold the step", _NOT_EAGER | _ON_A_CPU),
-            Remedy(
-                "-cc.cudagraph_mode=FULL_AND_PIECEWISE", {"cudagraph_mode": "FULL_AND_PIECEWISE"} | _TRACED | _ON_A_CPU
-            ),
-            Remedy("raise --max-cudagraph-capture-size to hold the step", _ON_A_CPU),
+            Remedy("-cc.cudagraph_mode=FULL_AND_PIECEWISE", _POOLS | _TRACED | _ON_A_CPU, _WITHOUT_PIECEWISE_GRAPHS),
+            Remedy("raise --max-cudagraph-capture-size to hold the step", _ON_A_CPU | {"cudagraph_mode": "NONE"}),
         ],
         "host": [
             Remedy("--async-scheduling", only_if={"async_scheduling": "False"}),

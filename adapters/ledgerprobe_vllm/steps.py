@@ -17,7 +17,7 @@ class Steps:
         self._gaps = gaps
         self._phase: Phase | None = None  # during a step
         self._tokens = self._requests = 0
-        self._is_drafting = self._verifies_drafts = self._head_is_open = False
+        self._is_drafting = self._verifies_drafts = self._head_is_open = self._has_encoded = False
         self._is_sampling = self._samples_after_head = False  # the second, once `sample_tokens` has run a head
 
     def begin(self, scheduled: Any, *_args: Any, **_kwargs: Any) -> None:
@@ -45,6 +45,7 @@ class Steps:
 
     def before_encoder(self, *_args: Any, **inputs: Any) -> None:
         if self._phase:
+            self._has_encoded = True
             self._probe.segment("encoder", tuple(inputs), encoder_size(inputs))
 
     def after_encoder(self, *_args: Any, **_kwargs: Any) -> None:
@@ -55,11 +56,13 @@ class Steps:
         if not (self._phase and batch):
             return
         mode = self._gaps.attribute("the kind of each step's graphs", context, "cudagraph_runtime_mode")
-        variant = (self._phase, "" if mode is None or mode._name_ == "NONE" else mode._name_)
+        variant: tuple[str, ...] = (self._phase, "" if mode is None or mode._name_ == "NONE" else mode._name_)
         if self._is_drafting:
             self._probe.segment("draft", variant, (batch.num_tokens, self._requests, self._tokens))
             return
         self._probe.pad_to(batch.num_tokens)
+        if self._has_encoded:  # A model may mix the pictures into its layers too.
+            variant, self._has_encoded = (*variant, "encoded"), False
         adapters = getattr(batch, "num_active_loras", 0)
         self._probe.segment("forward", (*variant, f"loras={adapters}") if adapters else variant)
 

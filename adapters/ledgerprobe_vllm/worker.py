@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import vllm
 import vllm.forward_context
 
-from ledgerprobe.adapter import CacheEvidence, Gaps, Hooks, Probe, Startup, give_up, scrub
+from ledgerprobe.adapter import CacheEvidence, Gaps, Hooks, Probe, Startup, give_up, scrub, with_drafters
 from ledgerprobe_vllm import facts
 from ledgerprobe_vllm.connector import hook_connector
 from ledgerprobe_vllm.hook_table import LIFE_HOOKS, STEP_HOOKS
@@ -135,7 +135,7 @@ class WorkerLife:
         return self._gaps.read("a drafter's weights", lambda: facts.draft_model(self._worker))
 
     def _model_with_drafter(self) -> Any:
-        return facts.with_drafter(self._worker.get_model(), self._draft_model())
+        return with_drafters(self._worker.get_model(), self._draft_model())
 
     def _watch_cache(self) -> "CacheWatch | None":
         if not facts.is_compiled(self._worker):

@@ -18,6 +18,7 @@ from ledgerprobe.engines import (
     WorkloadScript,
     places_of,
 )
+from ledgerprobe.probe.drafters import drafter_name, with_drafters
 from ledgerprobe.probe.emulation import prepare_emulated_process
 from ledgerprobe.probe.gaps import Gaps
 from ledgerprobe.probe.hooks import Hooks
@@ -40,6 +41,7 @@ __all__ = [  # noqa: RUF022
     "EngineProfile", "ServerProfile", "StepMarkPattern", "Batch", "Remedy", "OperatorCall", "DeviceWork",
     # Recording steps
     "is_probed", "Hooks", "Probe", "Phase", "phase_of", "CacheLayer", "ExpertLayer", "say",
+    "with_drafters", "drafter_name",
     # Following an engine across releases
     "HookPoint", "places_of", "Gaps", "give_up",
     # Recording start-up

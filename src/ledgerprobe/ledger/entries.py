@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ledgerprobe.ledger.figures import Entry, Figures, sum_if_known
+from ledgerprobe.ledger.figures import OTHER_MODELS, Entry, Figures, sum_if_known
 from ledgerprobe.store.records.program import Segment
 
 PRODUCTS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm"})
@@ -12,6 +12,8 @@ _SEGMENTS: dict[tuple[str, ...], Segment] = {
     ("input_prep",): "input_prep",
     ("lm_head",): "head",
     ("sampler",): "sampler",
+    ("draft",): "draft",
+    ("encoder",): "encoder",
 }
 _TABLE_FROM = 8  # times the activations of the largest product
 
@@ -22,7 +24,17 @@ class Place(NamedTuple):
 
 
 def segment_of(terms: tuple[str, ...]) -> Segment:
-    return _SEGMENTS.get(terms, "forward")
+    return _SEGMENTS.get(terms[:1] if is_another_models(terms) else terms, "forward")
+
+
+def is_another_models(terms: tuple[str, ...]) -> bool:
+    """A drafter's or an encoder's."""
+    return not OTHER_MODELS.isdisjoint(terms)
+
+
+def own_terms(terms: tuple[str, ...]) -> tuple[str, ...]:
+    """Less the one that says whose launch it is."""
+    return tuple(term for term in terms if term not in OTHER_MODELS)
 
 
 def positions_in_layers(layers: Iterable[int | None]) -> list[int]:

@@ -238,10 +238,10 @@ class Probe:
         except Exception as error:
             self._fail(error)
 
-    def draft_from(self, tokens: int) -> None:
-        """The drafter's later passes in this step each run so many tokens, and not the step's."""
+    def draft_from(self, tokens: int | None) -> None:
+        """Each of the drafter's next passes in this step runs so many tokens. With None it runs the step's again."""
         try:
-            self._runs.draft_tokens = arguments.count("draft_from's tokens", tokens)
+            self._runs.draft_tokens = tokens and arguments.count("draft_from's tokens", tokens)
         except Exception as error:
             self._fail(error)
 

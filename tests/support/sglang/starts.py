@@ -34,6 +34,7 @@ def start(case, directory, probed=True, busy_requests=0, options=()):
     Without the probe, SGLang's own profiler watches the workload, and leaves `traces`.
     """
     write_model(directory / "model", case.config)
+    write_model(directory / "drafter", case.drafter)
     settings = SETTINGS_BY_RELEASE.get(release_of("sglang"), {}) | case.engine
     variables = ENVIRONMENT | VARIABLES_BY_RELEASE.get(release_of("sglang"), {}) | case.env
     engine = (PYTHON, SCRIPTS / "serve.py", json.dumps(settings), busy_requests)

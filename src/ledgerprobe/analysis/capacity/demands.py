@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ledgerprobe.hardware.launch_time import Demand, LaunchKind
 from ledgerprobe.ledger.cost import experts_touched
+from ledgerprobe.ledger.entries import own_terms
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.ledger import PACKED, Ledger
 from ledgerprobe.model.architecture import Architecture
@@ -41,11 +42,13 @@ def demand_of(entry: Entry, traits: EngineTraits, tokens: float | None = None) -
         kind, flops = "attention", flops * (traits.prefill_attention if entry.phase == "prefill" else 1)
     elif "moe" in terms and weights:
         kind, weights = "experts", weights * _busiest_rank(traits, tokens)
-    elif terms in (("moe",), ("quant",), ("kv_write",)):
+    elif own_terms(terms) in (("moe",), ("quant",), ("kv_write",)):
         kind = "shuffle"
     # A config counts one launch where an engine needs two: attention splits the context and then joins the parts,
     # and tokens are sorted to their experts before they are summed.
-    if entry.figures.basis.get("kernels") == "config" and (kind == "attention" or (kind, *terms) == ("shuffle", "moe")):
+    if entry.figures.basis.get("kernels") == "config" and (
+        kind == "attention" or (kind, *own_terms(terms)) == ("shuffle", "moe")
+    ):
         kernels *= 2
     return Demand(kind, kernels, weights, moved, flops, traits.bits_of(entry))
 

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from ledgerprobe.analysis.findings.bound import Bound, judge_bound
 from ledgerprobe.analysis.findings.phase_view import PhaseView
+from ledgerprobe.analysis.findings.predicted_step import PredictedStep
 from ledgerprobe.analysis.findings.remedies import remedy, run_facts
 from ledgerprobe.analysis.findings.slow_kernel_words import slow_detail, slow_title
 from ledgerprobe.analysis.findings.slow_kernels import slow_kernels
 from ledgerprobe.analysis.findings.term_titles import UNCOMMON
-from ledgerprobe.analysis.findings.verdicts import Verdict, does, judge_fusion
+from ledgerprobe.analysis.findings.verdicts import Verdict, does, is_all_reduce, judge_fusion
 from ledgerprobe.ledger.entries import PRODUCTS, activations_of, launches_of, names_of, table_movers, time_of
 from ledgerprobe.ledger.figures import Entry, in_term_order, total
 
@@ -70,6 +71,7 @@ class Advice(NamedTuple):
 
 def advise(view: PhaseView) -> Advice:
     advice = Advice(view, judge_bound(view), judge_fusion(view), [])
+    predicted = PredictedStep(view)
 
     def worth(finding: Finding) -> tuple[float, float]:
         time, moved, launches = (share or 0 for share in advice.shares(finding.saving))
@@ -79,6 +81,8 @@ def advise(view: PhaseView) -> Advice:
         if finding.saving.time_ns is not None:
             # Against the work alone, so that a long wait does not hide what will matter once it is gone.
             return finding.saving.time_ns >= _SMALLEST_SHARE * view.kernel_ns
+        if (share := predicted.share_saved(finding.kind, finding.entries, *finding.saving[1:])) is not None:
+            return share >= _SMALLEST_SHARE or finding.kind == "unquantised_head"
         return worth(finding)[1] >= _SMALLEST_SHARE or finding.kind == "unquantised_head"
 
     found = filter(matters, _Search(view, advice.verdicts).findings())
@@ -180,7 +184,7 @@ class _Search:
     def _unfused(self) -> Iterator[Finding]:
         for verdict in self._verdicts:
             term = verdict.term
-            everything = [entry for entry in self._view.entries if does(entry, term) and len(entry.terms) == 1]
+            everything = [entry for entry in self._view.own_entries if does(entry, term) and len(entry.terms) == 1]
             is_apart = verdict.verdict == "unfused" or term in ("residual", "softmax")
             if not (is_apart and verdict.launches_above_floor and everything and self._free(everything) == everything):
                 continue
@@ -223,7 +227,7 @@ class _Search:
         return []
 
     def _neighbours(self) -> Iterator[tuple[Entry, Entry]]:
-        kernels = (entry for entry in self._view.entries if entry.figures.get("kernels"))
+        kernels = (entry for entry in self._view.own_entries if entry.figures.get("kernels"))
         return pairwise(kernels if self._view.has_layers else ())
 
     def _separate_quant(self) -> Iterator[Finding]:
@@ -237,7 +241,8 @@ class _Search:
             yield self._finding("separate_quant", title, why, entries, self._removed(entries))
 
     def _separate_all_reduce(self) -> Iterator[Finding]:
-        entries = self._free(b for a, b in self._neighbours() if a.terms == ("collective",) and "norm" in b.terms)
+        pairs = ((a, b) for a, b in self._neighbours() if a.terms == ("collective",) and is_all_reduce(a))
+        entries = self._free(b for _, b in pairs if "norm" in b.terms)
         if entries:
             title, why = "All-reduce is not fused with the norm", "These are the norms that could end the all-reduce."
             yield self._finding("separate_all_reduce", title, why, entries, self._removed(entries))

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from ledgerprobe.analysis.capacity.demands import EngineTraits, traits_of_ledger
 from ledgerprobe.hardware.gpus import find_gpu
-from ledgerprobe.ledger.entries import knows_bytes, launches_of, time_of
+from ledgerprobe.ledger.entries import is_another_models, knows_bytes, launches_of, time_of
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.ledger import Ledger
 from ledgerprobe.ledger.steps import NEGLIGIBLE_LOSS
@@ -80,11 +80,16 @@ class PhaseView:
         return traits_of_ledger(self.rank, self.entries)
 
     @cached_property
+    def own_entries(self) -> list[Entry]:
+        """Less a drafter's and an encoder's, which have no layers by which to judge their fusion."""
+        return [entry for entry in self.entries if not is_another_models(entry.terms)]
+
+    @cached_property
     def blocks(self) -> list[list[Entry]]:
         """The launches of one layer in one program, in order. They all ran equally often."""
         blocks: list[list[Entry]] = []
         latest: dict[tuple[str, int | None], list[Entry]] = {}
-        for entry in self.entries:
+        for entry in self.own_entries:
             block = latest.get((entry.segment, entry.layer))
             if block is None or entry.position <= block[-1].position:
                 block = latest[entry.segment, entry.layer] = []

@@ -25,6 +25,7 @@ _GENERAL_PURPOSE = r"^aten::(?!.*attention)|at::native|elementwise|CatArray|redu
 # Of the general-purpose launches that do a job between them, the one that runs once for each job.
 _ONCE_A_JOB = {"norm": "mean|norm", "residual": "add", "activation": "silu|gelu|relu|tanh|sigmoid", "quant": "max"}
 _PLACES_OF_SOFTMAX = (("attention",), ("activation",), ("other",))
+_OTHER_COLLECTIVES = "gather|scatter|all_?to_?all|a2a|dispatch|combine|send|recv|broadcast"
 _ONE_JOB_A_PASS = ("rope", "sampler")
 _NEEDS_NO_LAUNCH = ("residual", "softmax")  # the norm and attention can do them
 _PASSES_AT_THE_FLOOR = {"norm": 2, "residual": 2, "rope": 2, "activation": 3}
@@ -54,6 +55,10 @@ def does(entry: Entry, term: str) -> bool:
     return term in entry.terms and bool(entry.figures.get("kernels"))
 
 
+def is_all_reduce(entry: Entry) -> bool:
+    return "collective" in entry.terms and not matches(_OTHER_COLLECTIVES, entry.name)
+
+
 def _is_fused(entry: Entry) -> bool:
     return len(entry.terms) > 1 and not entry.name.endswith(COMBO)
 
@@ -64,7 +69,7 @@ def judge_fusion(view: PhaseView) -> list[Verdict]:
 
 def _softmax(view: PhaseView) -> Verdict:
     own = _verdict(view, "softmax")
-    whole = [e for e in view.entries if does(e, "attention") and not matches(_GENERAL_PURPOSE, e.name)]
+    whole = [e for e in view.own_entries if does(e, "attention") and not matches(_GENERAL_PURPOSE, e.name)]
     if own.launches or not whole:
         return own
     launches, time = launches_of(whole), 0 if view.kernel_ns else None
@@ -78,6 +83,8 @@ def _verdict(view: PhaseView, term: str) -> Verdict:
     partners = in_term_order(other for entry in filter(_is_fused, entries) for other in entry.terms)
     others, names = tuple(partner for partner in partners if partner != term), names_of(entries)
     title = function_title(term, names, view) if term in FUNCTIONS else TITLES[term]
+    if term == "collective" and entries and not any(map(is_all_reduce, entries)):
+        title = "collective"
     seen = Verdict(term, title, "unknown", others, names, launches, fused)
     jobs = _jobs(view, term, blocks)
     if not launches or jobs is None:

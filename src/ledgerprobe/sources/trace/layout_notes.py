@@ -2,14 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 
+from ledgerprobe.ledger.checks import Check, layers_named
 from ledgerprobe.ledger.entries import Place
 from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.model.architecture import Architecture
 from ledgerprobe.sources.trace.placing.placement import StepLayout
+from ledgerprobe.store.records.step import Phase
 
-_RANGES_NAMED = 4
+_WHAT_IS_IN_DOUBT = (
+    "What is in doubt counts as `gemm` or `other`; `--by kernel` lists it, and `import --rules` names a kernel"
+)
 
 
 def hold_against_config(layout: StepLayout, model: Architecture, stage: range) -> None:
@@ -30,20 +33,28 @@ def hold_against_config(layout: StepLayout, model: Architecture, stage: range) -
             layout.places[index] = Place(place.layer, in_term_order({*place.terms, "gemm"} - {"mlp_proj"}))
 
 
-def describe_layouts(layouts: Sequence[StepLayout]) -> Iterator[str]:
-    """`layouts` has one for each whole step."""
+def check_layers(layouts: Sequence[StepLayout], phase: Phase) -> Check:
+    """The terms that were in doubt have been taken back, and no figure rests on them."""
+    failures = "; ".join(_misfits(layouts))
+    return Check("layers", not failures, phase, failures or "each layer has the launches that a layer must have")
+
+
+def _misfits(layouts: Sequence[StepLayout]) -> Iterator[str]:
     by_cause: dict[str, set[int | None]] = defaultdict(set)
     for layout in {id(layout): layout for layout in layouts}.values():
         for layer, cause in layout.misfits.items():
             by_cause[cause].add(layer)
     for cause, layers in by_cause.items():
         steps = sum(cause in layout.misfits.values() for layout in layouts)
-        yield (
-            f"{_named(layers)} not fit the model in {steps} of {len(layouts)} steps: {cause}. What is in doubt counts "
-            "as `gemm` or `other`; `--by kernel` lists it, and `import --rules` names a kernel"
-        )
+        yield f"{_named(layers)} not fit the model in {steps} of {len(layouts)} steps: {cause}"
+
+
+def describe_layouts(layouts: Sequence[StepLayout]) -> Iterator[str]:
+    """`layouts` has one for each whole step."""
+    for misfit in _misfits(layouts):
+        yield f"{misfit}. {_WHAT_IS_IN_DOUBT}"
     notes = {
-        "encoder": "an encoder runs before the layers in {}, and counts as `input_prep`",
+        "encoder": "an encoder runs before the layers in {}, and counts as `encoder`",
         "draft": "a drafter runs beside the model in {}, and counts as `draft`",
         "run_twice": "two half-batches overlap in {}, so a layer runs twice there and reads its weights twice",
     }
@@ -56,7 +67,4 @@ def _named(layers: set[int | None]) -> str:
     numbers = sorted(layer for layer in layers if layer is not None)
     if not numbers:
         return "the end of the forward pass does"
-    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
-    spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    listed = ", ".join(spans[:_RANGES_NAMED]) + (" and more" if len(spans) > _RANGES_NAMED else "")
-    return f"layers {listed} do" if len(numbers) > 1 else f"layer {listed} does"
+    return f"{layers_named(numbers)} {'do' if len(numbers) > 1 else 'does'}"

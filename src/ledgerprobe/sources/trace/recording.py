@@ -72,9 +72,11 @@ class PlacedRecording:
         if self.model and not self.model_fits:
             layers, found = len(self._stage), self.layers_found or "none"
             yield f"the config has {layers} layers and the steps have {found}, so it was not used"
-        # A step that lost kernels has a warning of its own.
-        whole = (step for step in self.log.traced_steps if step.form == "step" and not self._lost(step))
-        yield from describe_layouts(list(map(self._layout, whole)))
+        yield from describe_layouts(self.whole_layouts(self.log.traced_steps))
+
+    def whole_layouts(self, steps: Iterable[TracedStep]) -> list[StepLayout]:
+        """A step that lost kernels has a warning of its own."""
+        return [self._layout(step) for step in steps if step.form == "step" and not self._lost(step)]
 
     def steps_in(self, phase: Phase) -> list[TracedStep]:
         return [step for step in self.log.traced_steps if step.batch.phase == phase]
@@ -182,8 +184,7 @@ class PlacedRecording:
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = dram, "measured"
             elif joined := self._dram.bytes_of(activity):
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = joined[0] * count, joined[1]
-            segment = "draft" if index in layout.draft else segment_of(terms)
-            yield Entry(example.batch.phase, segment, layer, terms, activity.name, positions[index], figures)
+            yield Entry(example.batch.phase, segment_of(terms), layer, terms, activity.name, positions[index], figures)
 
 
 def _summed(columns: Iterable[Sequence[int | None]]) -> list[int | None]:

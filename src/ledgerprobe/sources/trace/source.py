@@ -7,13 +7,15 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from ledgerprobe.hardware.gpus import impossible_bandwidths
+from ledgerprobe.hardware.gpus import impossible_bandwidths, peak_bytes_per_second
+from ledgerprobe.ledger.checks import Check, checks_of, too_fast, with_doubt
 from ledgerprobe.ledger.entries import segment_of
-from ledgerprobe.ledger.figures import Entry
+from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.ledger import KernelUse, Ledger, Memory, RankFacts, Summary
 from ledgerprobe.ledger.steps import NEGLIGIBLE_LOSS, HeldStep, PhaseDetails, PhaseSums
 from ledgerprobe.sources.config.reference_ledger import memory_of
 from ledgerprobe.sources.source import Source, configured_traits, facts_of, imported_ranks, log_warnings
+from ledgerprobe.sources.trace.layout_notes import check_layers
 from ledgerprobe.sources.trace.recording import PlacedRecording
 from ledgerprobe.sources.trace.steps_by_size import RecordedSteps, resized_step
 from ledgerprobe.sources.trace.steps_in_time import RecordedTimeline, phase_sums
@@ -41,9 +43,11 @@ class TraceSource(Source):
         log, recording, phases = self._log, self._recording, self.phases()
         entries, held = recording.entries(log.traced_steps), self._timeline.held_steps()
         summary = self._summary(entries)
+        balanced, checks = self._balanced(entries, phases)
         return Ledger(
             **vars(self.facts()),
-            entries=entries,
+            entries=balanced,
+            checks=checks,
             launch_unit="device kernels",
             phases=phases,
             details={phase: self._details(phase, held) for phase in phases},
@@ -63,6 +67,22 @@ class TraceSource(Source):
             summary=summary,
             unplaced=self._unplaced_in_summary() if summary else self._unplaced(),
         )
+
+    def _balanced(self, entries: list[Entry], phases: dict[Phase, PhaseSums]) -> tuple[list[Entry], list[Check]]:
+        """A recording shows no addresses, so its weights and caches are the config's, and cannot be held against it."""
+        checks, peak = [], peak_bytes_per_second(self._log.worker.device)
+        for phase, sums in phases.items():
+            steps = self._recording.steps_in(phase)
+            layouts = self._recording.whole_layouts(steps)
+            if any(place.layer is not None for layout in layouts[:1] for place in layout.places):
+                checks.append(check_layers(layouts, phase))
+            whole = total(entry for entry in entries if entry.phase == phase)
+            is_timed = sums.steps and sums.busy_ns and not self._recording.missing_share(steps)
+            if peak and is_timed and whole.get("weight_bytes"):
+                if doubt := too_fast(whole, sums, sums.busy_ns or 0, peak, shares_prefixes=True):
+                    entries = with_doubt(entries, phase, doubt)
+                checks += checks_of(entries if doubt else (), [phase], ["speed"])
+        return entries, checks
 
     def _kernels(self) -> Counter[KernelUse]:
         """They come from its decode steps if it has any. A block's size stands for the code."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ledgerprobe.ledger.cost import cost
-from ledgerprobe.ledger.entries import Place, forget
+from ledgerprobe.ledger.entries import Place, forget, is_another_models, own_terms
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Figures
 from ledgerprobe.ledger.launch import Launch, SizedOperand, StepRates
 from ledgerprobe.model.architecture import Architecture
@@ -40,8 +40,10 @@ def step_costs(
         pieces = {layer: _pieces(model, batch, layer, layer in twice) for layer in (None, *stage)}
         _fill_from_config(costs, activities, layout, times, pieces)
     for figures, place, activity in zip(costs, places, activities, strict=True):
-        if _OVERHEADS.issuperset(place.terms) or activity.kind != "kernel":
+        if _OVERHEADS.issuperset(own_terms(place.terms) or place.terms) or activity.kind != "kernel":
             figures.values["flops"] = 0
+        elif is_another_models(place.terms) and "attention" in place.terms:  # Its sequences are not the step's.
+            forget(figures, "flops", "kv_bytes")
     return costs
 
 
@@ -103,7 +105,7 @@ def _from_shapes(
 def _by_layer_and_term(activities: list[Activity], places: list[Place]) -> dict[int | None, dict[str, list[int]]]:
     members: dict[int | None, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, (layer, terms) in enumerate(places):
-        if activities[index].kind == "kernel":
+        if activities[index].kind == "kernel" and not is_another_models(terms):
             for term in terms:
                 members[layer][term].append(index)
     return members

@@ -23,6 +23,7 @@ class Forward(NamedTuple):
     decoder_start: int  # later than `start` where an encoder runs first
     end: int
     mixers: list[MixerRun]  # the decoder's
+    encoder_mixers: list[MixerRun]
 
 
 def find_forwards(sequence: KernelSequence) -> list[Forward]:
@@ -31,18 +32,18 @@ def find_forwards(sequence: KernelSequence) -> list[Forward]:
     mixers = _mixers(sequence)
     if not mixers:
         return []
-    found: list[tuple[int, int, list[MixerRun]]] = []
+    found: list[Forward] = []  # Their ends are found last.
     for start, sampled_together in _between_samplers(sequence, mixers):
         blocks = _encoder_blocks(sequence, sampled_together)
         first, *rest = sampled_together[blocks:]
         decoder_start = _end_of_encoder(sequence, sampled_together[blocks - 1].end, first.start) if blocks else start
-        found.append((start, decoder_start, [first]))
+        found.append(Forward(start, decoder_start, 0, [first], sampled_together[:blocks]))
         for before, mixer in pairwise([first, *rest]):
             if embedding := _new_embedding(sequence, before.end, mixer.start):
-                found.append((embedding, embedding, []))
-            found[-1][2].append(mixer)
-    ends = [*(start for start, _, _ in found[1:]), len(sequence)]
-    return [Forward(start, decoder, end, own) for (start, decoder, own), end in zip(found, ends, strict=True)]
+                found.append(Forward(embedding, embedding, 0, [], []))
+            found[-1].mixers.append(mixer)
+    ends = [*(forward.start for forward in found[1:]), len(sequence)]
+    return [forward._replace(end=end) for forward, end in zip(found, ends, strict=True)]
 
 
 def _mixers(sequence: KernelSequence) -> list[MixerRun]:

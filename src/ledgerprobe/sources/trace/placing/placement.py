@@ -47,7 +47,7 @@ def place_in_order(activities: Sequence[Activity], kernel_rules: KernelRules, wh
         if forward not in drafters:
             placer.label(forward, numbered=whole)
     for start, forward in zip(starts, drafters, strict=True):
-        placer.set_apart(start, forward.end, "draft", placer.layout.draft)
+        placer.label_drafter(start, forward)
     return placer.finish()
 
 
@@ -64,12 +64,43 @@ class _Placer:
         self.layout = StepLayout(products={self.sequence.indices[at] for at in self.sequence.all_products()})
         self._layers: list[int | None] = [None] * len(self.sequence)
 
-    def set_apart(self, start: int, end: int, term: str, indices: set[int]) -> None:
-        """The terms are those that a live run gives an encoder and a drafter. The copies around them are theirs."""
+    def label_drafter(self, start: int, forward: Forward) -> None:
+        """As in a live run, what lies before its embedding and after its head only prepares and chooses the drafts."""
+        sequence, blocks = self.sequence, self._label_blocks_of(forward)
+        embedding = sequence.first({"embedding"}, start, blocks[0].mixer.start)
+        layer_roles.label_tail(sequence, blocks[-1].end, forward.end)
+        head = sequence.first({"lm_head"}, blocks[-1].end, forward.end) or forward.end
+        head = next((at for at in range(head, forward.end) if sequence.indices[at] in self.layout.products), head)
+        opening = embedding or blocks[0].start
+        # It first joins the model's hidden states to its tokens' embeddings, with a product that is no layer's.
+        joining = sequence.products(opening, blocks[0].mixer.start, {"attn_proj"})
+        for at in joining[:1] if len(joining) in (2, 5) else ():
+            sequence.terms[at] = frozenset({"gemm"})
+        for at in (*range(start, opening), *range(head + 1, forward.end)):
+            sequence.terms[at] &= {"collective", "gemm"}
+        self._set_apart(start, forward.end, "draft", self.layout.draft)
+
+    def _label_encoder(self, forward: Forward) -> None:
+        sequence, end = self.sequence, forward.decoder_start
+        start = sequence.first({"gemm", "norm"}, forward.start, end) or forward.start
+        sequence.terms[forward.start : start] = [frozenset({"input_prep"})] * (start - forward.start)
+        self._label_blocks_of(Forward(start, start, end, forward.encoder_mixers, []))
+        self._set_apart(start, end, "encoder", self.layout.encoder)
+
+    def _label_blocks_of(self, other_model: Forward) -> list[Block]:
+        """A block that does not fit keeps the terms of its kernels' names, and is no layer to warn of."""
+        blocks = find_blocks(self.sequence, other_model)
+        for number, block in enumerate(blocks):
+            if not layer_roles.misfit(self.sequence, block, is_hybrid=False, is_overlapped=False):
+                layer_roles.label_block(self.sequence, block, opens_forward=number == 0)
+        return blocks
+
+    def _set_apart(self, start: int, end: int, term: str, indices: set[int]) -> None:
+        """The copies around an encoder's and a drafter's kernels are theirs."""
         sequence = self.sequence
         if start < end:
             for at in range(start, end):
-                sequence.terms[at] = frozenset({"collective" if "collective" in sequence.terms[at] else term})
+                sequence.terms[at] = sequence.terms[at] - {"input_prep", "sampler"} | {term}
             first = sequence.indices[start - 1] + 1 if start else 0
             indices.update(range(first, sequence.indices[end] if end < len(sequence) else len(self._activities)))
 
@@ -86,7 +117,8 @@ class _Placer:
             self._number(blocks, overlapped)
             for at in layer_roles.shared_angles(sequence, blocks):
                 self._layers[at] = None
-        self.set_apart(forward.start, forward.decoder_start, "input_prep", self.layout.encoder)
+        if forward.encoder_mixers:
+            self._label_encoder(forward)
         if blocks[0].start - forward.decoder_start <= _LONGEST_PART:
             layer_roles.label_lead(sequence, forward.decoder_start, blocks[0].start)
         # What seems to be the head may be the rest of a last layer that was not understood.
@@ -136,7 +168,9 @@ class _Placer:
             elif activity.kind == "call":
                 result.append(Place(None, ("other",)))
             elif index in self.layout.draft:
-                result.append(Place(None, ("draft",)))
+                result.append(Place(None, ("draft", *_terms_of_other_models_copy(activity))))
+            elif index in self.layout.encoder:
+                result.append(Place(None, ("encoder", *_terms_of_other_models_copy(activity))))
             elif activity.kind == "memcpy" and activity.in_graph and index - 1 in split_kv:
                 result.append(neighbour)
             else:
@@ -154,6 +188,10 @@ def _in_order(terms: Terms, shape: str) -> tuple[str, ...]:
 def _prepares_inputs(activity: Activity) -> bool:
     """An engine's scheduler launches between two steps, where order alone would make it the sampler's work."""
     return not input_prep_ranges().isdisjoint(activity.operators) and "collective" not in operator_terms(activity)
+
+
+def _terms_of_other_models_copy(activity: Activity) -> tuple[str, ...]:
+    return in_term_order(operator_terms(activity) & {"collective", *MIXING})
 
 
 def _terms_of_copy(activity: Activity, beside: tuple[str, ...]) -> tuple[str, ...]:
