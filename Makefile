@@ -8,7 +8,7 @@ VLLM := tests/adapters/vllm
 SGLANG := tests/adapters/sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: help example setup sglang receivers demo test test-engines test-first-set test-second-set matrix engines atlas \
+.PHONY: help example setup sglang receivers demo test test-engines test-first-set test-second-set matrix zoo engines atlas \
 	gpu-check picture stored-runs lint lock dashboards
 
 help: ## List the targets
@@ -59,6 +59,9 @@ test-second-set:
 
 matrix: setup sglang ## Start vLLM and SGLang on the emulated GPU for every kind of model, with the probe and without
 	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/emulator -m engine
+
+zoo: setup ## Hold 38 of transformers' architectures, on vLLM on the emulated GPU, against transformers' own models
+	$(PYTEST) tests/zoo
 
 engines: setup ## Test each supported release of vLLM and SGLang; or ENGINES=vllm==0.33.0, or ENGINES=vllm for the newest
 	@$(BIN)/python -m tests.releases.check_releases $(UV) $(ENGINES)

@@ -103,6 +103,8 @@ def _of_run(source: str, modes: "list[Mode]", options: Options) -> "Sizing":
     worker, machines = replica.rank.worker, _machines(options, replica.own_gpu)
     workload = _workload(traffic_of(replica), options, f"{source}: does not say its traffic")
     advice = "; import it with --model" if worker.source else ""
+    if failed := replica.rank.failed_check("prefill") or replica.rank.failed_check("decode"):
+        raise InputError(f"{source}: its ledger does not balance{in_life}, as {failed.in_words}")
     for shape in (Shape("prefill", 1, workload.prompt), Shape("decode", 1, workload.prompt + workload.answer // 2)):
         if not replica.work(shape):
             raise InputError(f"{source}: has no {shape.phase} step of known bytes{in_life}{advice}")

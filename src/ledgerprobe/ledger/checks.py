@@ -42,7 +42,7 @@ def checks_of(entries: Iterable[Entry], phases: Iterable[Phase], names: Sequence
     found: dict[tuple[Phase, str], dict[str, set[int | None]]] = defaultdict(lambda: defaultdict(set))
     for entry in entries:
         for doubt in entry.figures.doubts:
-            found[entry.phase, doubt.check][doubt.detail].add(entry.layer)
+            found[entry.phase, doubt.check][doubt.detail].add(None if doubt.is_of_the_step else entry.layer)
     checks = []
     for phase in phases:
         for name in CHECKS:
@@ -64,7 +64,7 @@ def too_fast(whole: Figures, sums: PhaseSums, time_ns: float, peak: float, share
         return None
     rate = f"{(weights + caches) / time_ns:,.0f} GB/s, and the GPU's peak is {peak / 1e9:,.0f}"
     columns = ("weight_bytes", "kv_bytes") if weights > most else ("kv_bytes",)
-    return Doubt("speed", f"its weights and cache would move at {rate}", columns)
+    return Doubt("speed", f"weights and cache would move at {rate}", columns, is_of_the_step=True)
 
 
 def doubted(figures: Figures, doubt: Doubt) -> Figures:

@@ -37,6 +37,7 @@ class Doubt(NamedTuple):
     detail: str
     columns: tuple[str, ...] = ()  # that cannot be trusted
     is_too_low: bool = False  # They then stay, as a part of the whole.
+    is_of_the_step: bool = False  # It is not the fault of the launches that bear it, so their layers are not named.
 
 
 @dataclass

@@ -1,8 +1,8 @@
 """The SGLang engines that run on the emulated GPU. Their models are those that vLLM's tests run."""
 
 from tests.support.engine_cases import parametrisers
-from tests.support.vllm.cases import DEEPSEEK_V3, GPT_OSS_20B, LLAMA_8B, QWEN3_5_27B, QWEN3_8B, QWEN3_30B_A3B, Case
-from tests.support.vllm.production import EAGLE_3, EXPERTS, LLAMA
+from tests.support.vllm.cases import DEEPSEEK_V3, GPT_OSS_20B, LLAMA_8B, QWEN3_8B, QWEN3_30B_A3B, Case
+from tests.support.vllm.production import EAGLE_3, LLAMA, VOCABULARY
 
 NO_GRAPHS = {"cuda_graph_backend_decode": "disabled", "cuda_graph_backend_prefill": "disabled"}
 
@@ -27,11 +27,20 @@ SPECULATION = {
     "speculative_eagle_topk": 1,
     "speculative_num_draft_tokens": 4,
 }
+QWEN3_NEXT = {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "dtype": "bfloat16",
+    "num_hidden_layers": 4,
+    "full_attention_interval": 4,
+    "num_experts": 32,
+    "vocab_size": VOCABULARY,
+}
 PRODUCTION = {
     "eagle3": Case(
         LLAMA | {"num_hidden_layers": 8}, SPECULATION, drafter=EAGLE_3 | {"architectures": ["LlamaForCausalLMEagle3"]}
     ),
-    "hybrid": Case(QWEN3_5_27B | {"vision_config": {"depth": 1}}, {"language_model_only": True}),
-    "expert-parallel": Case(EXPERTS, {"tp_size": 2, "ep_size": 2, "attn_dp_size": 2}, "H100:2"),
+    "hybrid": Case(QWEN3_NEXT),
 }
+EVERY_CASE = CASES | PRODUCTION
 _, for_production = parametrisers(PRODUCTION, in_every_test_run=())

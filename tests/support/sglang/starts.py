@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.support.engine_releases import python_of, release_of
 from tests.support.helpers import BIN, ROOT
-from tests.support.sglang.cases import CASES
+from tests.support.sglang.cases import EVERY_CASE
 from tests.support.vllm.device_log import write_counts
 from tests.support.vllm.starts import offline, write_model
 from tests.support.vllm.store_runs import store
@@ -47,6 +47,6 @@ def start(case, directory, probed=True, busy_requests=0, options=()):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
+    for name in sys.argv[1:] or EVERY_CASE:
         with tempfile.TemporaryDirectory() as scratch:
-            store(name, start(CASES[name], Path(scratch)), STORED, ("counts.json", "steps.json", "results.json"))
+            store(name, start(EVERY_CASE[name], Path(scratch)), STORED, ("counts.json", "steps.json", "results.json"))

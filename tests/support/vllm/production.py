@@ -3,7 +3,7 @@
 import json
 
 from tests.support.engine_cases import parametrisers
-from tests.support.vllm.cases import DEEPSEEK_V3, LLAMA_8B, QWEN3_8B, QWEN3_30B_A3B, Case
+from tests.support.vllm.cases import CASES, DEEPSEEK_V3, LLAMA_8B, QWEN3_8B, QWEN3_30B_A3B, Case
 
 VOCABULARY = 49152
 LLAMA = LLAMA_8B | {"vocab_size": VOCABULARY}
@@ -139,4 +139,5 @@ PRODUCTION = {
     "falcon-h1": Case(FALCON_H1),
     "granite": Case(GRANITE),
 }
-fresh_start, for_production = parametrisers(PRODUCTION, in_every_test_run=())
+EVERY_CASE = CASES | PRODUCTION
+_, for_production = parametrisers(PRODUCTION, in_every_test_run=())

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from tests.support.helpers import ROOT
-from tests.support.vllm.cases import CASES
+from tests.support.vllm.production import EVERY_CASE
 from tests.support.vllm.starts import start, write_model
 
 STORED = ROOT / "tests/adapters/vllm/ledgers/stored"
@@ -48,6 +48,6 @@ def unpack(name, config, directory, folder=STORED):
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:] or CASES:
+    for case in sys.argv[1:] or EVERY_CASE:
         with tempfile.TemporaryDirectory() as scratch:
-            store(case, start(CASES[case], Path(scratch)))
+            store(case, start(EVERY_CASE[case], Path(scratch)))

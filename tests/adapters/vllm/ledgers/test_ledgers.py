@@ -50,6 +50,7 @@ def test_every_weight_and_nearly_every_byte_has_a_term(directory, case):
     assert total(select(document["rows"], "other")) < 0.01 * total(document["rows"])
     assert not {*BYTE_COLUMNS, "flops"} & set(document["totals"]["partial"])
     assert document["run"]["emulated"]
+    assert {check["holds"] for check in document["checks"]} == {True}
     assert not [warning for warning in document["warnings"] if "speculative" not in warning]
 
 
@@ -76,7 +77,7 @@ def test_the_embedding_reads_one_row_for_each_token(directory, case):
     config = CASES[case].config
     row_bytes = 2 * config.get("text_config", config)["hidden_size"]
     document = report(directory / "run", "--rank", 0, "--phase", "decode")
-    (steps,), lookups = document["phases"], select(document["rows"], "embedding")
+    (steps,), lookups = document["phases"], [row for row in document["rows"] if row["terms"][0] == "embedding"]
     fused_norms = steps["steps"] * len(select(lookups, "norm"))
     assert total(lookups, "weight_bytes") == (steps["padded_tokens"] + fused_norms) * row_bytes
 
@@ -152,12 +153,12 @@ def test_a_drafter_stays_apart_from_the_layers(directory):
     document = report(directory / "run", "--phase", "decode", "--per", "step")
     rows, steps = document["rows"], document["phases"][0]["steps"]
     passes = DRAFT_TOKENS - (DRAFT_TOKENS - 1) * 5 / steps  # the last step of each of five batches drafts once
-    (draft,) = select(rows, "draft")
-    layer, head = (total(select(rows, **where), "weight_bytes") for where in ({"layer": 1}, {"term": "lm_head"}))
-    assert draft["layer"] is None
-    assert draft["weight_bytes"] == pytest.approx(passes * (layer + head + 2 * 2 * 4096 * 4096), rel=0.001)
+    draft = select(rows, "draft")
+    layer, head = (total(select(rows, **where), "weight_bytes") for where in ({"layer": 1}, {"terms": ["lm_head"]}))
+    assert {row["layer"] for row in draft} == {None}
+    assert total(draft, "weight_bytes") == pytest.approx(passes * (layer + head + 2 * 2 * 4096 * 4096), rel=0.001)
     # Its one layer is like the model's, and each pass reads that layer's cache.
-    assert draft["kv_bytes"] == pytest.approx(passes * total(select(rows, layer=1), "kv_bytes"), rel=0.05)
+    assert total(draft, "kv_bytes") == pytest.approx(passes * total(select(rows, layer=1), "kv_bytes"), rel=0.05)
 
 
 @for_cases("dense")

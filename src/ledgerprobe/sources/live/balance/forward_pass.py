@@ -39,7 +39,7 @@ class ForwardCheck:
             parameters[layer].append(tensor)
         if missing := [layer for layer in parameters if layer not in self._launches]:
             detail = f"a pass left out {layers_named(missing)}"
-            yield [0], Doubt("weights", detail, (*BYTE_COLUMNS, "flops"), is_too_low=True)
+            yield [0], Doubt("weights", detail, (*BYTE_COLUMNS, "flops"), is_too_low=True, is_of_the_step=True)
         read = Counter[str]()
         for name, _, size in self._program.tensor_operands():
             read[name] += size
