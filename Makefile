@@ -61,7 +61,7 @@ matrix: setup sglang ## Start vLLM and SGLang on the emulated GPU for every kind
 	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/emulator -m engine
 
 zoo: setup ## Hold 38 of transformers' architectures, on vLLM on the emulated GPU, against transformers' own models
-	$(PYTEST) tests/zoo
+	$(PYTEST) tests/zoo -m engine
 
 engines: setup ## Test each supported release of vLLM and SGLang; or ENGINES=vllm==0.33.0, or ENGINES=vllm for the newest
 	@$(BIN)/python -m tests.releases.check_releases $(UV) $(ENGINES)

@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from atlas.entries import TITLES
+from atlas.entries import EVERY_TITLE
 from atlas.ledgers import AtlasStep, Row
 from ledgerprobe.render.text import scaled
 
@@ -49,7 +49,7 @@ class AtlasEntry:
         self.rows, self.facts = rows, rows[0]
         self.model, self.engine, self.gpu = (self.facts[name] for name in ("model", "engine", "gpu"))
         self.is_predicted = self.facts["source"] == "predicted"
-        self.model_title = TITLES[self.model] + f", TP {self.facts['tp']}" * (self.facts["tp"] > 1)
+        self.model_title = EVERY_TITLE[self.model] + f", TP {self.facts['tp']}" * (self.facts["tp"] > 1)
         self.engine_title = ENGINES[self.engine] + " (predicted)" * self.is_predicted
         self.terms = list(dict.fromkeys(row["terms"] for row in rows))
 
@@ -60,10 +60,12 @@ class AtlasEntry:
 
     @property
     def fused(self) -> list[str]:
-        return [terms for terms in self.terms if "+" in terms]
+        return [terms for terms in self.terms if "+" in terms.removeprefix("draft+")]
 
 
 def entries_of(rows: Iterable[Row]) -> list[AtlasEntry]:
     """Each model's engines together, and its prediction last."""
     entries = [AtlasEntry(list(own)) for _, own in groupby(rows, lambda row: row["command"])]
-    return sorted(entries, key=lambda e: (list(TITLES).index(e.model), e.gpu == "A100", list(ENGINES).index(e.engine)))
+    return sorted(
+        entries, key=lambda e: (list(EVERY_TITLE).index(e.model), e.gpu == "A100", list(ENGINES).index(e.engine))
+    )

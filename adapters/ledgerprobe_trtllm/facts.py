@@ -65,14 +65,10 @@ def expert_layers(model: OwnModules) -> Iterator[ExpertLayer]:
         experts = getattr(module, "num_slots", module.num_experts)  # a load balancer keeps copies of some
         held, width = experts // module.ep_size, module.intermediate_size // module.tp_size
         per_token = module.routing_method.experts_per_token
-        if getattr(module, "use_dp", False) and module.parallel_size > 1:
-            # These experts serve the tokens of every rank, and the step counts only this rank's. Where the ranks are
-            # equally busy, each token here stands for this many rows.
-            rows = per_token * module.parallel_size // module.ep_size
-            experts, per_token = held, min(rows, held)
-            width = width * rows // per_token
+        replicas = module.parallel_size if getattr(module, "use_dp", False) else 1
         hidden = getattr(module, "unpadded_hidden_size", module.hidden_size)
-        yield ExpertLayer(path, experts, held, per_token, hidden, width, getattr(module, "is_gated_activation", True))
+        gated = getattr(module, "is_gated_activation", True)
+        yield ExpertLayer(path, experts, held, per_token, hidden, width, gated, replicas=replicas)
 
 
 def cache_manager(resource_manager: Any) -> Any:

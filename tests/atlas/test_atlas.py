@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from atlas.commands import budget
-from atlas.entries import ENTRIES, TITLES, entry
+from atlas.entries import ENTRIES, SET_UPS, TITLES, entry
 from atlas.ledgers import STEPS, emulated_rows, planned_rows
 from atlas.rendering import atlas_page, render
 from atlas.tables import AtlasEntry, Sum, entries_of, read_csv
@@ -17,6 +17,7 @@ from tests.support.helpers import ROOT, diff, ledgerprobe, report, select
 from tests.support.public_models import answer_of
 
 ATLAS = {each.facts["command"]: each for each in entries_of(read_csv(ROOT / "docs/atlas.csv"))}
+OF_MODELS = [start for start in ENTRIES if start.model not in SET_UPS]
 PUBLIC = Path(os.environ.get("LEDGERPROBE_CORPUS", "unset"), "configs")
 STALE = "docs/atlas.csv is stale; run make atlas"
 
@@ -45,7 +46,19 @@ def test_the_part_on_fusion_holds_the_default_start_against_the_plain_one():
     assert "| all bytes, default against plain | same | same | same | same |" in part
 
 
-@pytest.mark.parametrize("each", ATLAS.values(), ids=lambda each: f"{each.model}-{each.engine}-{each.gpu}")
+@pytest.mark.parametrize("step", STEPS[:3], ids=lambda step: step.title)
+def test_each_rank_has_half_of_the_experts_work_in_the_model_and_in_its_drafter(step):
+    """A request has a token and a draft, which both go through the 58 layers with experts, and then the drafter's."""
+    entry_, for_a_token = ATLAS[entry("deepseek-v3-mtp", "vllm").command], 8 * 6 * 7168 * 2048 // 2
+    assert entry_.at(step, "moe").of("flops") == 58 * 2 * step.batch * for_a_token
+    assert entry_.at(step, "draft+moe").of("flops") == 2 * step.batch * for_a_token
+
+
+@pytest.mark.parametrize(
+    "each",
+    [each for each in ATLAS.values() if each.model not in SET_UPS],
+    ids=lambda each: f"{each.model}-{each.engine}-{each.gpu}",
+)
 def test_an_entrys_flops_equal_the_reference_ledgers(each):
     for step in STEPS:
         reference = budget(f"atlas/models/{each.model}.json", *step, "--tp", each.facts["tp"])["totals"]
@@ -91,7 +104,13 @@ def test_a_stored_run_still_reads_as_its_entry(name, stored_run):
     assert [ours.at(step) for step in STEPS] == [ATLAS[start.command].at(step) for step in STEPS], STALE
 
 
-@pytest.mark.parametrize("start", ENTRIES, ids=lambda start: f"{start.model}-{start.engine}-{start.gpu}")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STORED_ENTRIES)
+def test_a_stored_runs_ledger_balances(name, stored_run):
+    assert {check["holds"] for check in report(stored_run(name))["checks"]} == {True}
+
+
+@pytest.mark.parametrize("start", OF_MODELS, ids=lambda start: f"{start.model}-{start.engine}-{start.gpu}")
 def test_no_entry_counts_a_weight_twice_or_a_table_whole(start):
     """Padded experts and unpacked projections are all that an engine reads beyond the config's weights."""
     for step in STEPS:
@@ -113,3 +132,11 @@ def test_sglangs_all_reduce_reads_and_writes_the_stream(step, stored_run):
 def test_a_scaled_model_that_would_not_fit_says_so(stored_run):
     output = ledgerprobe("budget", stored_run("small-fp8-products"), "--batch", 1, "--context", 100)
     assert "629 GiB here, which one H100 cannot hold" in output.stdout + output.stderr
+
+
+def test_what_cannot_save_a_hundredth_of_the_predicted_step_is_no_finding(stored_run):
+    """The sampler's 5 spare launches take 19 µs of Llama-3-8B's 7 ms, and RoPE's 32 take 122."""
+    document = report(stored_run("llama-3-8b-vllm"), "--phase", "decode")
+    (sampler,) = select(document["verdicts"], title="sampler")
+    assert sampler["verdict"] == "unfused"
+    assert [finding["title"] for finding in document["findings"] if finding["kind"] == "unfused"] == ["RoPE is unfused"]

@@ -32,8 +32,10 @@ def reference_of(folder):
     for name, parameter in (*model.base_model.named_parameters(model.base_model_prefix), *_biases_in_buffers(model)):
         path = name.split(".")
         owners = [type(modules[".".join(path[:end])]).__name__ for end in range(len(path) - 1, 0, -1)]
-        term = next((term for owner in owners for kind, term in _TERMS_BY_CLASS.items() if re.search(kind, owner)), None)
-        if term is None or re.search("Norm|Conv1d$", owners[0]):
+        term = next(
+            (term for owner in owners for kind, term in _TERMS_BY_CLASS.items() if re.search(kind, owner)), None
+        )
+        if term is None or not any(map(str.isdecimal, path)) or re.search("Norm|Conv1d$", owners[0]):
             continue
         elements = parameter.numel()
         if term == "moe":

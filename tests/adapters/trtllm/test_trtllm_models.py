@@ -127,4 +127,5 @@ def test_the_ranks_experts_together_do_the_work_of_every_token(use_dp, ep_size):
     assert layer.per_token <= layer.experts
     assert layer.held_experts == 128 // ep_size
     tokens = ranks if use_dp else 1  # where each rank's step has one
-    assert ranks * layer.per_token * layer.width * layer.held_experts / layer.experts == tokens * top_k * width
+    rows = layer.replicas * layer.per_token * layer.held_experts / layer.experts
+    assert ranks * rows * layer.width == tokens * top_k * width

@@ -19,7 +19,9 @@ from ledgerprobe.telemetry.metrics import readings
 from tests.support.helpers import ledgerprobe, report, select, total
 
 WIDTH, INNER, LAYERS, CONTEXT, SLOTS = 16, 48, 2, 10, 60_000
-CACHES = [CacheLayer(f"layers.{n}", 2 * WIDTH * 4, heads=1, kv_heads=1, key_size=WIDTH, value_size=WIDTH) for n in (0, 1)]
+CACHES = [
+    CacheLayer(f"layers.{n}", 2 * WIDTH * 4, heads=1, kv_heads=1, key_size=WIDTH, value_size=WIDTH) for n in (0, 1)
+]
 MLP_BYTES = 2 * 4 * WIDTH * INNER
 
 
@@ -96,7 +98,9 @@ def feeds_twice(model, x):
 
 def test_weights_that_are_read_twice_become_unknown(tmp_path):
     document = report(record(tmp_path, feeds_twice))
-    assert failures(document) == {"weights": "in layer 1, a matrix was read 2 times in one pass, for 2 times its tokens"}
+    assert failures(document) == {
+        "weights": "in layer 1, a matrix was read 2 times in one pass, for 2 times its tokens"
+    }
     assert [row["weight_bytes"] for row in select(document["rows"], "mlp_proj")] == [3 * MLP_BYTES, None]
     assert {"weight_bytes", "flops"} <= set(document["totals"]["partial"])
 
@@ -293,3 +297,21 @@ def test_budget_size_and_the_gate_do_not_build_on_it(in_doubt, tmp_path):
     ledgerprobe("diff", sound, sound, "--fail-on", "bytes=1000")
     done = ledgerprobe("diff", in_doubt, in_doubt, "--fail-on", "bytes=1000", status=1)
     assert "in A, the check `weights` fails in decode" in " ".join((done.stdout + done.stderr).split())
+
+
+def test_an_encoder_inside_the_forward_pass_is_set_apart(tmp_path):
+    model = Model()
+    model.vision, block = nn.Module(), nn.ModuleDict({"attn": nn.Linear(WIDTH, 3 * WIDTH, bias=False)})
+    model.vision.blocks, model.projector = nn.ModuleList([block]), nn.Linear(WIDTH, WIDTH, bias=False)
+
+    def forward(model, x):
+        seen = F.scaled_dot_product_attention(*block["attn"](torch.ones(1, 1, 30, WIDTH)).chunk(3, -1))
+        return model.layers(x + model.projector(seen)[0, 0, :2])
+
+    document = report(record(tmp_path, forward, model=model), "--per", "step")
+    assert failures(document) == {}
+    assert {row["terms"][1]: row["flops"] for row in select(document["rows"], "encoder") if row["flops"]} == {
+        "attn_proj": 2 * 30 * WIDTH * 3 * WIDTH,
+        "attention": 4 * 30 * 30 * WIDTH,
+        "gemm": 2 * 30 * WIDTH * WIDTH,
+    }

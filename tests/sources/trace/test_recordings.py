@@ -351,3 +351,9 @@ def test_a_timeline_of_tensorrt_llm_whose_graph_has_no_correlation(tmp_path):
     product, choice = select(report(tmp_path, "--layer", 3, "--by", "kernel", "--per", "step")["rows"], "routing")
     assert "tinygemm" in product["name"]
     assert (product["weight_bytes"], choice["weight_bytes"]) == (2 * (2880 + 1) * 128, 0)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_no_check_trips_on_a_real_recording_with_its_config(imported, name):
+    checks = report(imported(name, model=True))["checks"]
+    assert {(check["name"], check["holds"]) for check in checks} == {("layers", True), ("speed", True)}
