@@ -94,6 +94,8 @@ def assert_a_busy_run_has_the_devices_time(directory):
     assert document["ranks"][0]["timed_steps"] >= 5
     rows = [row for row in select(document["rows"], phase="decode") if row["layer"] is not None]
     assert {row["basis"]["device_ns"] for row in rows} == {"estimated"}
+    # An estimate grows with the bytes, and a made-up duration does not. A projection's bytes hardly vary.
+    rows = select(rows, "attn_proj") + select(rows, "mlp_proj")
     mean_ns = total(rows, "device_ns", "copy_ns") / total(rows, "kernels", "copies")
     assert mean_ns == pytest.approx(5 * DEVICE_BOUND_UNIT_NS, rel=0.15)
 
