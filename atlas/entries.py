@@ -26,7 +26,7 @@ _ARGUMENTS = {
     ("qwen3-30b-a3b", "vllm", "H100"): "--moe-backend triton",
     ("deepseek-v3", "vllm", "H100"): "--moe-backend triton",
     ("deepseek-v3-mtp", "vllm", "H100"): (
-        "--moe-backend triton --enable-expert-parallel --max-model-len 8192 --cudagraph-capture-sizes 1 2 32 64 256 512 "
+        "--moe-backend triton --enable-expert-parallel --max-model-len 8192 --cudagraph-capture-sizes 2 64 512 "
         "--speculative-config.method mtp --speculative-config.num_speculative_tokens 1"
     ),
     # With the default of 1,024 vLLM does not start, as the whole model leaves too little room for their states.

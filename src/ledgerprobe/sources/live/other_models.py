@@ -28,7 +28,8 @@ def drafters_passes(
     for launch, place, weights in zip(launches, places, flow.weights, strict=True):
         has_weights = any(weight.kind == "parameter" for weight in weights)
         is_inside = has_weights or (is_inside and is_pass) or "rope" in place.terms
-        own.append(place if is_inside or "collective" in place.terms else _BOOKKEEPING)
+        picks_rows = place.terms == ("lm_head",) and not has_weights
+        own.append(place if (is_inside and not picks_rows) or "collective" in place.terms else _BOOKKEEPING)
         passes.append(number)
         if "lm_head" in place.terms and rules.is_product(launch.name):
             number, is_inside = number + 1, False

@@ -183,7 +183,9 @@ def _mark_residuals(
         elif _adds_to_product(launch, extents[index]) and 0 in sources:
             terms[index] |= {"residual"} if _joins_stream([sources[0], frozenset({index})], terms) else set()
         # A collective passes on what it was given: the stream of a tensor shard starts with one.
-        has_term = terms[index] - {"collective"}
+        # So does the product with which a drafter joins the model's hidden states to its embeddings.
+        joins = terms[index] == {"gemm"} and any("embedding" in terms[at] for side in sources.values() for at in side)
+        has_term = terms[index] - {"collective"} and not joins
         origins.append(frozenset({index}) if has_term else frozenset().union(*sources.values()))
 
 

@@ -76,7 +76,11 @@ class _Placer:
         joining = sequence.products(opening, blocks[0].mixer.start, {"attn_proj"})
         for at in joining[:1] if len(joining) in (2, 5) else ():
             sequence.terms[at] = frozenset({"gemm"})
-        for at in (*range(start, opening), *range(head + 1, forward.end)):
+        down = max((at for at in range(opening, head) if sequence.indices[at] in self.layout.products), default=head)
+        if down < head and not sequence.has({"norm", "residual"}, down, head):  # Nothing else can have added it.
+            sequence.terms[down] |= {"residual"}
+        picking = [at for at in range(down + 1, head) if sequence.terms[at] in ({"mlp_proj"}, {"lm_head"})]
+        for at in (*range(start, opening), *picking, *range(head + 1, forward.end)):
             sequence.terms[at] &= {"collective", "gemm"}
         self._set_apart(start, forward.end, "draft", self.layout.draft)
 
