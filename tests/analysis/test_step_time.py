@@ -133,7 +133,7 @@ def test_a_pipeline_shares_the_memory_and_is_no_quicker(budget):
 def test_speculation_checks_its_drafts_in_one_pass_over_the_weights_and_the_cache(budget):
     plain, drafted = budget(LLAMA_8B), budget(LLAMA_8B, "--draft-tokens", 2, "--acceptance", 0.5)
     for term, column, factor in (("mlp_proj", "flops", 3), ("lm_head", "flops", 3), ("attention", "kv_bytes", 1)):
-        assert of_term(drafted, term, column) == factor * of_term(plain, term, column)
+        assert total(select(drafted["rows"], terms=[term]), column) == factor * of_term(plain, term, column)
     a_pass = total(select(plain["rows"], layer=5), "weight_bytes") + total(
         select(plain["rows"], layer=None), "weight_bytes"
     )

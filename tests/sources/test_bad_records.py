@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support.helpers import diff, ledgerprobe, report, select
+from tests.support.helpers import diff, ledgerprobe, report, select, total
 from tests.support.made_up_traces import LAYERS, Trace, forward, head, layer
 
 STEP = forward(2) + head(2)
@@ -56,7 +56,7 @@ def test_verifying_steps_decode_and_hold_their_drafts(reported):
         trace.mark("step[DRAFT_EXTEND bs=2]").replay(draft).mark(DECODE).replay(draft)
     document = reported(trace)
     assert (steps_of(document), document["ranks"][0]["layers"]) == ({"decode": 3}, LAYERS)
-    assert select(document["rows"], "draft")[0]["kernels"] == 6 * len(draft)
+    assert total(select(document["rows"], "draft"), "kernels") == 6 * len(draft)
 
 
 def test_a_mark_that_is_too_long_swallows_no_other(reported):

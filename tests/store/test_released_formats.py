@@ -34,7 +34,8 @@ def test_a_run_of_format_1_opens_whole(name):
     ("name", "figures", "fingerprint"),
     [
         # vLLM 0.35 with a drafter, whose adapter named each way through input preparation and the sampler
-        ("variants", [31, 3829, 202_191_470_592, 7_397_804_213, 692_731_904], "d12dd1b2684639ea"),
+        # The release also charged the drafter's later passes for the step's tokens, and its bookkeeping for a table.
+        ("variants", [31, 3829, 202_191_470_592, 6_521_526_053, 659_357_696], "d12dd1b2684639ea"),
         # SGLang 0.5.23, whose adapter marked each piece of work between steps
         ("asides", [67, 3971, 158_111_006_720, 5_000_015_528, 645_894_144], "031c2b96706f41b9"),
     ],

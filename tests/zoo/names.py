@@ -2,7 +2,7 @@
 
 _UNCHANGED = (
     "apertus", "cohere", "cohere2", "ernie4_5_moe", "exaone4", "falcon", "falcon_h1", "gemma", "gemma2", "gemma3_text",
-    "glm4", "gpt2", "gpt_neox", "granite", "granitemoe", "lfm2", "llama", "mamba2",
+    "glm4", "gpt2", "gpt_neox", "granite", "granitemoe", "llama", "mamba2",
     "minicpm3", "minimax_m2", "mistral", "mixtral", "nemotron_h", "olmo2", "olmoe", "opt", "phi", "phi3", "qwen2",
     "qwen2_moe", "qwen3", "qwen3_moe", "starcoder2",
 )  # fmt: skip

@@ -220,12 +220,17 @@ def test_a_drafter_with_no_norm_of_its_own_has_all_that_follows_the_sampler(plac
     draft = [EMBED, GEMM, *layer()[:-1], GEMM, "_argmax_partial", "_argmax_finish", COPY]
     drafting = [COPY, FILL, "_prepare_prefill_inputs_kernel", *draft * LAYERS, FILL, COPY]
     (step,), (alone,) = (placed(launch(Trace().decode(2), names)) for names in (model() + drafting, model()))
-    assert step == alone + [(name, None, "draft") for name in drafting]
+    assert step[: len(alone)] == alone
+    assert [(name, layer, terms.split("+")[0]) for name, layer, terms in step[len(alone) :]] == [
+        (name, None, "draft") for name in drafting
+    ]
+    one_pass = [terms for _, _, terms in step[len(alone) + 3 :][: len(draft)]]
+    assert one_pass[:2] + one_pass[-4:] == ["draft+embedding", "draft+gemm", "draft+lm_head", *["draft"] * 3]
 
 
 def test_a_drafters_collectives_keep_their_term(one_step):
     step = one_step([*model(), EMBED, FIRST_NORM, *layer(), "ncclDevKernel_AllGather", GEMM, ARGMAX])
-    assert [terms for _, _, terms in step[-4:]] == ["draft", "collective", "draft", "draft"]
+    assert [terms for _, _, terms in step[-4:]] == ["draft+norm+residual", "draft+collective", "draft+lm_head", "draft"]
 
 
 def test_what_a_scheduler_launches_around_the_marked_pass_is_input_preparation(placed):

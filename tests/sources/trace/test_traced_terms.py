@@ -50,6 +50,14 @@ def launches(document, **wanted):
     return counts
 
 
+def by_model(document):
+    """The same, with an encoder's and a drafter's launches each under its one term."""
+    counts = Counter()
+    for terms, count in launches(document).items():
+        counts[terms.split("+")[0] if terms.startswith(("encoder", "draft")) else terms] += count
+    return counts
+
+
 def layers_of(document):
     return document["ranks"][0]["layers"]
 
@@ -180,7 +188,8 @@ def test_one_odd_layer_costs_the_others_nothing(read):
 def test_an_encoder_is_apart_from_the_layers(read, marked, norm, projector):
     encoder = [GEMM, *[norm, GEMM, FLASH, GEMM, norm, GEMM, GELU, GEMM] * 6, norm, *projector]
     document, alone = (read(names, config=CONFIG, marked=marked) for names in (encoder + model(), model()))
-    assert (launches(document), layers_of(document)) == (PLAIN + Counter(input_prep=len(encoder)), LAYERS)
+    assert (by_model(document), layers_of(document)) == (PLAIN + Counter(encoder=len(encoder)), LAYERS)
+    assert launches(document)["encoder+attention"] == 6
     assert document["totals"]["weight_bytes"] == alone["totals"]["weight_bytes"]
     assert any("an encoder runs" in warning for warning in document["warnings"])
 
@@ -188,7 +197,8 @@ def test_an_encoder_is_apart_from_the_layers(read, marked, norm, projector):
 def test_an_encoder_before_a_decoder_that_shows_no_cache_write(read):
     encoder = [LAYER_NORM, GEMM, FLASH, GEMM, LAYER_NORM, GEMM, GELU, GEMM] * 3 + [LAYER_NORM, GEMM]
     document = read(encoder + [name for name in model() if name != WRITE])
-    assert launches(document) == PLAIN - Counter(kv_write=4) + Counter(input_prep=len(encoder))
+    assert by_model(document) == PLAIN - Counter(kv_write=4) + Counter(encoder=len(encoder))
+    assert [launches(document)[f"encoder+{term}"] for term in ("attn_proj", "mlp_proj", "gemm")] == [6, 6, 1]
 
 
 @pytest.mark.parametrize("marked", [True, False])
@@ -196,7 +206,8 @@ def test_an_encoder_before_a_decoder_that_shows_no_cache_write(read):
 def test_draft_passes_are_apart_from_the_models_terms(read, marked, passes):
     draft = model(ATTEND + MLP)
     document = read(model() + draft * passes, steps=3, marked=marked)
-    assert launches(document) == PLAIN + Counter(draft=passes * len(draft))
+    assert by_model(document) == PLAIN + Counter(draft=passes * len(draft))
+    assert [launches(document)[f"draft+{term}"] for term in ("mlp_proj", "lm_head")] == [2 * passes, passes]
     assert (layers_of(document), document["phases"][0]["steps"]) == (LAYERS, 3)
     assert document["ranks"][0]["attributed"]["largest_unknown"] == []
     assert any("a drafter runs" in warning for warning in document["warnings"])

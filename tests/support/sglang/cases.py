@@ -40,7 +40,8 @@ PRODUCTION = {
     "eagle3": Case(
         LLAMA | {"num_hidden_layers": 8}, SPECULATION, drafter=EAGLE_3 | {"architectures": ["LlamaForCausalLMEagle3"]}
     ),
-    "hybrid": Case(QWEN3_NEXT),
+    # Its radix cache plans the checkpoints of states from numbers that a kernel works out.
+    "hybrid": Case(QWEN3_NEXT, {"disable_radix_cache": True}),
 }
 EVERY_CASE = CASES | PRODUCTION
 _, for_production = parametrisers(PRODUCTION, in_every_test_run=())

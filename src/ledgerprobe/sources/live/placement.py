@@ -96,7 +96,8 @@ def _own_terms(launch: ObservedLaunch, extents: Sequence[Extent], flow: Flow, in
     if named:
         return named
     if caches := [operand for operand in launch.operands if model.is_cache(operand)]:
-        if "linear_attention" in in_scope:
+        cache = model.cache_of(launch)
+        if "linear_attention" in in_scope or (cache and cache.bytes_per_request):
             return frozenset({"linear_attention"})
         return roles | {"attention" if all(operand.access == "read" for operand in caches) else "kv_write"}
     has_matrix = any(model.is_weight(o) and is_matrix(e) for o, e in zip(launch.operands, extents, strict=True))
@@ -257,6 +258,9 @@ def _layers_by_weights(
         owners = [layers.pop() for layers in map(model.layers_of, weights) if len(layers) == 1]
         if launch.module and (layer := model.layer_of_module(launch.module)) is not None:
             owners.append(layer)
+        elif not owners:  # Where layers do not share one allocation, a cache tells as much as a weight.
+            caches = (tensor for tensor in map(model.tensor, launch.operands) if tensor and tensor.kind == "cache")
+            owners = [layer for layer in map(model.only_layer_of, caches) if layer is not None]
         # A kernel that ends one layer and begins the next counts in the next, as a fused add and norm does.
         if owners or terms[index] & {"embedding", "lm_head"}:
             known[index] = _latest(owners)

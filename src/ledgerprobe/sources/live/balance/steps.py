@@ -47,7 +47,7 @@ def missing_work(log: RankLog, phase: Phase) -> Iterator[Entry]:
         tally for (own, path, _), tally in log.runs.items() if own == phase and log.paths[path].segment == "forward"
     )
     doubts = {}
-    if (uncounted := steps - sum(tally.count for tally in forwards)) > 0:
+    if (uncounted := steps - sum(tally.count for tally in forwards)) > 0 and log.model.tensors:
         detail = f"{uncounted:,} of {steps:,} steps have no forward pass"
         doubts["uncounted passes"] = Doubt("passes", detail, _EVERYTHING)
     if refused := ", ".join(filter(_CARRIES_WORK.search, log.refused)):
