@@ -148,7 +148,10 @@ def _print_data(chosen: "Report", format_: str, by: str, layer: int | None, per:
 
 def _tell_beside(chosen: "Report", notes: Iterable[str]) -> None:
     """Says on standard error what a format for programs has no room for."""
-    for message in (*notes, *chosen.warnings):
+    failed = (
+        f"rank {rank.rank}: {check.in_words}" for rank in chosen.ranks for check in rank.checks if not check.holds
+    )
+    for message in (*notes, *failed, *chosen.warnings):
         tell(message)
     worker = chosen.ranks[0].worker
     if worker.emulated:

@@ -279,6 +279,11 @@ def test_every_format_for_people_says_what_fails_and_how_to_report_it(in_doubt, 
     assert "To report it" in text
 
 
+@pytest.mark.parametrize("format_", ["csv", "folded", "perfetto"])
+def test_a_format_for_programs_says_so_beside_itself(in_doubt, format_):
+    assert "rank 0: the check `weights` fails in decode" in ledgerprobe("report", in_doubt, "--format", format_).stderr
+
+
 def test_the_metrics_leave_out_what_is_in_doubt(in_doubt):
     metrics = metrics_of(in_doubt)
     assert [metrics[names.CHECK_HOLDS, "decode", name] for name in ("weights", "flops")] == [0, 1]

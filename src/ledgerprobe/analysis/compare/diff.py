@@ -345,3 +345,5 @@ def _warnings(diff: RankDiff) -> Iterator[str]:
             yield f"FLOPs differ by {new / old - 1:+.1%} in the same step, so these are different models or shards"
     for side, report in (("A", diff.before), ("B", diff.after)):
         yield from (f"{side}, rank {diff.rank}: {message}" for message in report.warnings)
+        if failed := report.failed_check():
+            yield f"{side}, rank {diff.rank}: the ledger does not balance, as {failed.in_words}"

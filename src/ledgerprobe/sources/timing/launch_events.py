@@ -53,6 +53,8 @@ class WindowTrace:
         for index, (launch, mark) in enumerate(zip(program.launches, marks, strict=True)):
             if launch.graph is not None and launch.kind != "graph":
                 replays[mark][index] = observation.nodes_of(index)
+            elif launch.kind == "transfer":  # It has only the bytes of another launch.
+                found[index] = []
             elif mark and mark not in self._incomplete:
                 found[index] = self._by_mark[mark] or (self._copy_before(mark) if launch.kind == "copy" else [])
         for mark, nodes in replays.items():
