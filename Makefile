@@ -60,7 +60,7 @@ test-second-set:
 matrix: setup sglang ## Start vLLM and SGLang on the emulated GPU for every kind of model, with the probe and without
 	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/emulator -m engine
 
-zoo: setup ## Hold 38 of transformers' architectures, on vLLM on the emulated GPU, against transformers' own models
+zoo: setup ## Hold 36 of transformers' architectures, on vLLM on the emulated GPU, against transformers' own models
 	$(PYTEST) tests/zoo -m engine
 
 engines: setup ## Test each supported release of vLLM and SGLang; or ENGINES=vllm==0.33.0, or ENGINES=vllm for the newest
