@@ -41,6 +41,10 @@ def _concatenation(call: OperatorCall) -> DeviceWork:
     return DeviceWork(len(parts) - copies, copies)
 
 
+def _stacking(call: OperatorCall) -> DeviceWork:
+    return DeviceWork(0, 1) if len(call.given("tensors")) == 1 else DeviceWork(1)
+
+
 def _indexing(call: OperatorCall) -> DeviceWork:
     """Each 32-bit index is first cast to 64 bits, and one that is broadcast against another is written out."""
     casts = sum((each.argument, each.dtype) == ("indices", "int32") for each in call.operands)
@@ -80,6 +84,7 @@ _BY_OPERATOR: dict[str, Callable[[OperatorCall], DeviceWork]] = {
     "aten::index": _indexing,
     "aten::index_put_": _indexing,
     "aten::cat": _concatenation,
+    "aten::stack": _stacking,
     "aten::constant_pad_nd": _padding,
     "aten::pad": _padding,
     "aten::cumsum": _cumulative_sum,
