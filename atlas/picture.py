@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from atlas.entries import SET_UPS
 from atlas.ledgers import STEPS
 from atlas.tables import ENGINES, AtlasEntry
 
@@ -17,7 +18,7 @@ _PANELS = (
 
 
 def draw(entries: Sequence[AtlasEntry], path: Path) -> None:
-    entries = [entry for entry in entries if entry.gpu != "A100"]
+    entries = [entry for entry in entries if entry.gpu != "A100" and entry.model not in SET_UPS]
     models = list(dict.fromkeys(entry.model_title for entry in entries))
     figure = Figure(figsize=(11, 6.6), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)

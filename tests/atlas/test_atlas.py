@@ -14,6 +14,7 @@ from atlas.tables import AtlasEntry, Sum, entries_of, read_csv
 from ledgerprobe.model.architecture import read_architecture
 from tests.support.atlas_runs import ENTRIES as STORED_ENTRIES
 from tests.support.helpers import ROOT, diff, ledgerprobe, report, select
+from tests.support.plain_runs import stored_vllm_run
 from tests.support.public_models import answer_of
 
 ATLAS = {each.facts["command"]: each for each in entries_of(read_csv(ROOT / "docs/atlas.csv"))}
@@ -134,9 +135,11 @@ def test_a_scaled_model_that_would_not_fit_says_so(stored_run):
     assert "629 GiB here, which one H100 cannot hold" in output.stdout + output.stderr
 
 
-def test_what_cannot_save_a_hundredth_of_the_predicted_step_is_no_finding(stored_run):
-    """The sampler's 5 spare launches take 19 µs of Llama-3-8B's 7 ms, and RoPE's 32 take 122."""
+def test_what_cannot_save_a_hundredth_of_the_predicted_step_is_no_finding(stored_run, tmp_path):
+    """The sampler's 6 spare launches take 23 µs: much for three layers of Llama-3-8B, and 0.3% for all of them."""
     document = report(stored_run("llama-3-8b-vllm"), "--phase", "decode")
     (sampler,) = select(document["verdicts"], title="sampler")
     assert sampler["verdict"] == "unfused"
-    assert [finding["title"] for finding in document["findings"] if finding["kind"] == "unfused"] == ["RoPE is unfused"]
+    assert document["findings"] == []
+    three_layers = report(stored_vllm_run(tmp_path), "--phase", "decode")["findings"]
+    assert "The sampler takes many launches" in [finding["title"] for finding in three_layers]

@@ -29,6 +29,8 @@ class ModelIndex:
         self.layers = {layer for layer, _ in self.layer_parameters()}
         self._attention = {self.layer_of_cache(cache): cache for cache in model.caches if cache.heads}
         self._encoders = encoders_of(model.tensors)
+        caches = (name for tensor in model.tensors if tensor.kind == "cache" for name in tensor.names)
+        self._cache_holders = {name.rpartition(".")[0] for name in caches}
         self.caches_known = model.caches_known
         self.has_drafter = any(name.startswith(DRAFTER) for name in self._tensors)
 
@@ -52,6 +54,10 @@ class ModelIndex:
         if tensor is None or tensor.kind == "cache":
             return False
         return tensor.kind == "parameter" or (operand.access == "read" and bool(rules.tensor_terms(tensor) - {"rope"}))
+
+    def is_copy(self, weight: NamedTensor) -> bool:
+        """Whether an engine made it of another weight. Latent attention keeps such matrices beside its cache."""
+        return weight.kind == "buffer" or weight.names[0].rpartition(".")[0] in self._cache_holders
 
     def layers_of(self, tensor: NamedTensor) -> set[int | None]:
         matches = map(NUMBERED.match, tensor.names)

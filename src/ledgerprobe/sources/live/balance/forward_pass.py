@@ -52,12 +52,11 @@ class ForwardCheck:
     def _unread(self, layer: int, parameters: list[NamedTensor], read: Counter[str]) -> Doubts:
         """A copy that an engine made of a weight stands for it. Of experts, any share may be read."""
         experts = [tensor for tensor in parameters if "moe" in rules.tensor_terms(tensor)]
-        dense = [tensor for tensor in parameters if "moe" not in rules.tensor_terms(tensor)]
         launches, model = self._program.launches, self._model
+        dense = [each for each in parameters if "moe" not in rules.tensor_terms(each) and not model.is_copy(each)]
         operands = (operand for index in self._launches[layer] for operand in launches[index].operands)
-        copies = {
-            tensor for o in operands if (tensor := model.tensor(o)) and tensor.kind == "buffer" and model.is_weight(o)
-        }
+        weights = (model.tensor(operand) for operand in operands if model.is_weight(operand))
+        copies = {tensor for tensor in weights if tensor and model.is_copy(tensor)}
         unread = sum(max(tensor.bytes - read[tensor.names[0]], 0) for tensor in dense)
         if not any(read[tensor.names[0]] for tensor in experts):
             unread += sum(tensor.bytes for tensor in experts)
