@@ -57,7 +57,8 @@ class ModelIndex:
 
     def is_copy(self, weight: NamedTensor) -> bool:
         """Whether an engine made it of another weight. Latent attention keeps such matrices beside its cache."""
-        return weight.kind == "buffer" or weight.names[0].rpartition(".")[0] in self._cache_holders
+        name = weight.names[0]
+        return weight.kind == "buffer" or name.rpartition(".")[0] in self._cache_holders or rules.is_weight_copy(name)
 
     def layers_of(self, tensor: NamedTensor) -> set[int | None]:
         matches = map(NUMBERED.match, tensor.names)

@@ -58,6 +58,7 @@ def layer_of(tmp_path_factory):
         document = report(run, "--life", life, "--phase", phase, "--layer", 1, "--by", "kernel")
         assert {layer["share"] for layer in document["ranks"][0]["weights_seen"]} == {1}
         assert not select(document["rows"], "other")
+        assert {check["holds"] for check in document["checks"]} == {True}
         return document["rows"]
 
     return report_of

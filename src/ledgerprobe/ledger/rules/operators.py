@@ -41,6 +41,7 @@ def is_attention_scale(tensor: NamedTensor) -> bool:
 
 
 is_quantising_product = partial(matches, RULES.quantising_products)
+is_weight_copy = partial(matches, RULES.weight_copies)
 is_copy = partial(matches, RULES.copies)
 is_layout_copy = partial(matches, RULES.layout_copies)
 is_addition = partial(matches, RULES.additions)

@@ -73,6 +73,7 @@ class _RuleTable(msgspec.Struct, forbid_unknown_fields=True):
     layout_copies: str
     additions: str
     attention_scales: str
+    weight_copies: str
     quantising_products: str
     kernels: list[NameRule]
     besides: list[NameRule]

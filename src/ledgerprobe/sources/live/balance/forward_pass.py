@@ -109,13 +109,16 @@ class ForwardCheck:
     def _works_on_context(self, index: int) -> bool:
         """Latent attention projects the cached tokens too, within its operator or straight from the cache."""
         launches, flow, model = self._program.launches, self._program.flow, self._model
-        waiting = [index]
-        while waiting:
-            at = waiting.pop()
-            if model.cache_of(launches[at]) if at == index else any(map(model.is_cache, launches[at].operands)):
-                return at == index or not rules.is_attention(launches[at].name)
-            if at == index or not flow.weights[at]:
-                waiting += [writer for writer in list(flow.inputs[at].values())[:1] if writer is not None]
+        if model.cache_of(launches[index]):
+            return True
+        at: int | None = index
+        while at is not None and (at := next(iter(flow.inputs[at].values()), None)) is not None:
+            launch = launches[at]
+            # An engine may hand its operators the cache's address, and not a tensor.
+            if any(map(model.is_cache, launch.operands)) or "attention" in rules.operator_terms(launch.name):
+                return not rules.is_attention(launch.name)
+            if flow.weights[at]:
+                break
         return False
 
     def _experts(self, layer: int) -> Doubts:
