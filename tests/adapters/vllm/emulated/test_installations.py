@@ -176,9 +176,9 @@ def test_tensor_shards_hold_half_the_weights_and_reduce_twice_a_layer(git):
         assert (total(reductions, "kernels"), total(reductions)) == (2, 2 * 2 * STREAM_BYTES)
         (lookup,) = select(document["rows"], "embedding", rank=rank)
         assert lookup["weight_bytes"] == STREAM_BYTES  # one row of the table
-        # This rank's half of the logits is read, and the whole is written.
+        # This rank's half of the logits is read, and the whole is written. The embedding's shards are summed too.
         outside = select(document["rows"], "collective", rank=rank, layer=None)
-        assert total(outside) == 1.5 * BENCH_VOCAB * ITEM_BYTES
+        assert total(outside) == 1.5 * BENCH_VOCAB * ITEM_BYTES + 2 * STREAM_BYTES
     assert document["warnings"] == []
 
     skews = {skew["figure"]: skew for skew in select(document["skew"], across="shards")}
