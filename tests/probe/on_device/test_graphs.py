@@ -19,9 +19,9 @@ from tests.support.plain_model import HIDDEN, LAYERS, Block, Decoder
 SIZES = (1, 4, 8)
 BATCHES = [1, 1, 1, 4, 4, 4, 8, 8, 8, 4, 1, 8]
 TOKEN_BYTES = 2 * HIDDEN * 4
-CACHES = [
-    CacheLayer(f"layers.{n}", TOKEN_BYTES, heads=1, kv_heads=1, key_size=HIDDEN, value_size=HIDDEN) for n in range(3)
-]
+HEAD = {"heads": 1, "kv_heads": 1, "key_size": HIDDEN, "value_size": HIDDEN}
+# This engine reads its caches and never writes them.
+CACHES = [CacheLayer(f"layers.{n}", TOKEN_BYTES, **HEAD, is_borrowed=True) for n in range(3)]
 RUNNING = {}
 
 
@@ -428,7 +428,8 @@ def test_a_graph_that_reads_no_weight_stays_in_its_segment(tmp_path):
         probe.segment("sampler")
         graph.replay()
         probe.end_step()
-    assert [(row["terms"], row["graph_kernels"]) for row in report(tmp_path)["rows"]] == [(["sampler"], 1)]
+    rows = [(row["terms"], row["graph_kernels"]) for row in report(tmp_path)["rows"]]
+    assert rows == [(["sampler"], 1), (["other"], None)]  # The step's forward pass is missing, and so unknown.
 
 
 def test_with_an_observer_that_fails_its_trial_graphs_still_have_their_kernels(tmp_path, monkeypatch):
