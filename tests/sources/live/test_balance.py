@@ -230,13 +230,14 @@ def test_steps_with_no_pass(tmp_path):
     assert {"kernels", "weight_bytes"} <= set(document["totals"]["partial"])
 
 
-def on_an_h100(run, step_ns, request_tokens):
+def on_an_h100(run, step_ns, request_tokens, untimed_steps=0):
     """Its steps are rewritten with a time on the device, and with long contexts."""
     (stream,), steps = run.glob("rank-*"), read_run([run]).ranks[0].history.steps
     stream.write_text(stream.read_text().replace('"device":"cpu"', '"device":"NVIDIA H100 80GB HBM3"'))
     next(run.glob("steps-*")).unlink()
     files, contexts = step_files.StepFiles(stream), ((0, 2 * request_tokens, 2 * request_tokens),)
-    files.write([step._replace(device=DeviceSpan(step_ns), contexts=contexts) for step in steps], [])
+    spans = [None] * untimed_steps + [DeviceSpan(step_ns)] * (len(steps) - untimed_steps)
+    files.write([step._replace(device=span, contexts=contexts) for step, span in zip(steps, spans, strict=True)], [])
     files.close()
     return run
 
@@ -256,6 +257,12 @@ def test_bytes_that_the_gpu_cannot_move_in_the_time(tmp_path):
     read = (names.TRAFFIC, "decode", "attention", "kv")
     assert (metrics_of(possible)[read], metrics_of(impossible)[read]) == (3 * 2 * 2_560_000_000, None)
     assert metrics_of(impossible)[names.CHECK_HOLDS, "decode", "speed"] == 0
+
+
+def test_speed_is_not_said_to_hold_where_a_step_has_no_time(tmp_path):
+    run = on_an_h100(record(tmp_path), 100_000, 10**7, untimed_steps=1)
+    assert select(report(run)["checks"], name="speed") == []
+    assert (names.CHECK_HOLDS, "decode", "speed") not in metrics_of(run)
 
 
 @pytest.mark.parametrize("call", ["cuMemcpy3DAsync_v2", "cuGetExportTable"])

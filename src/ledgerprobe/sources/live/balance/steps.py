@@ -25,7 +25,7 @@ def checked_in(log: RankLog, sums: PhaseSums) -> list[str]:
         **dict.fromkeys(("weights", "flops", "layers"), sees_weights),
         "cache": bool(log.model.caches),
         "passes": True,
-        "speed": bool(sums.device_time_ns and peak_bytes_per_second(log.worker.device)),
+        "speed": bool(_time_of_every_step(sums) and peak_bytes_per_second(log.worker.device)),
         "device": log.worker.emulated,
     }
     return list(filter(applies.get, applies))
@@ -61,8 +61,13 @@ def missing_work(log: RankLog, phase: Phase) -> Iterator[Entry]:
 
 
 def faster_than_the_gpu(log: RankLog, sums: PhaseSums, whole: Figures) -> Doubt | None:
-    peak = peak_bytes_per_second(log.worker.device)
-    if not (peak and sums.device_time_ns and sums.steps and sums.device_steps == sums.steps):
-        return None  # A few steps' time says little of the others'.
+    peak, time_ns = peak_bytes_per_second(log.worker.device), _time_of_every_step(sums)
+    if not (peak and time_ns):
+        return None
     shares_prefixes = not log.startup or log.startup.settings.get("enable_prefix_caching") != "False"
-    return too_fast(whole, sums, sums.device_time_ns, peak, shares_prefixes)
+    return too_fast(whole, sums, time_ns, peak, shares_prefixes)
+
+
+def _time_of_every_step(sums: PhaseSums) -> int | None:
+    """A few steps' time says little of the others'."""
+    return sums.device_time_ns if sums.device_steps == sums.steps else None
