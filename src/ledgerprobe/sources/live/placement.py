@@ -15,7 +15,7 @@ _SEGMENT_TERMS = {"input_prep": "input_prep", "head": "lm_head", "sampler": "sam
 _PROJECTIONS = frozenset({"attn_proj", "mlp_proj", "moe", "gemm", "collective", "linear_attention"})
 _STREAM = frozenset({"embedding", "residual", "norm"})
 _ATTENTION = frozenset({"attention", "kv_write"})
-_MIXERS = _ATTENTION | {"linear_attention", "softmax"}
+MIXERS = _ATTENTION | {"linear_attention", "softmax"}
 _LEAST_UNPADDED = 0.9  # of the width to which some experts' kernels pad their output
 
 
@@ -126,7 +126,7 @@ def _name_products(launches: Sequence[ObservedLaunch], flow: Flow, terms: list[T
 
     earlier, later, found = flow.nearest_before(stops), flow.nearest_after(stops), {}
     for index in nameless:
-        if any(terms[other] & _MIXERS for other in earlier[index] | later[index]):
+        if any(terms[other] & MIXERS for other in earlier[index] | later[index]):
             found[index] = "attn_proj"
     for index in (index for index in nameless if index not in found):
         # Two products with only an activation between them are an MLP.

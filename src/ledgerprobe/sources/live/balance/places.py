@@ -8,10 +8,10 @@ from ledgerprobe.ledger.figures import Doubt, in_term_order
 from ledgerprobe.ledger.model import ModelIndex
 from ledgerprobe.ledger.rules import operators as rules
 from ledgerprobe.sources.live.flow import Flow
+from ledgerprobe.sources.live.placement import MIXERS
 from ledgerprobe.store.records.program import SEGMENT_TITLES, ObservedLaunch, Segment
 
 Misplaced = Iterator[tuple[int, Place, Doubt]]  # a launch, what can still be said of its place, and why no more
-_MIXERS = frozenset({"attention", "linear_attention", "softmax", "kv_write"})
 _UNKNOWN = Place(None, ("other",))
 
 
@@ -19,14 +19,14 @@ def misplaced_in_forward(launches: Sequence[ObservedLaunch], places: Sequence[Pl
     terms: dict[int | None, set[str]] = defaultdict(set)
     for launch, place in zip(launches, places, strict=True):
         # What could not be seen into, or has no term, may be the attention.
-        terms[place.layer].update(_MIXERS if launch.kind in ("node", "graph") else place.terms)
+        terms[place.layer].update(MIXERS if launch.kind in ("node", "graph") else place.terms)
     with_caches = {model.layer_of_cache(cache) for cache in model.model.caches}
     for index, (launch, (layer, own)) in enumerate(zip(launches, places, strict=True)):
         if layer is None:
             continue
         if "lm_head" in own:
             yield index, _without("lm_head", launch, places[index]), Doubt("layers", "a launch was taken for the head")
-        elif "attn_proj" in own and with_caches and layer not in with_caches and not terms[layer] & _MIXERS:
+        elif "attn_proj" in own and with_caches and layer not in with_caches and not terms[layer] & MIXERS:
             doubt = Doubt("layers", "products were taken for attention's, and there is no attention")
             yield index, _without("attn_proj", launch, places[index]), doubt
 
