@@ -8,7 +8,7 @@ VLLM := tests/adapters/vllm
 SGLANG := tests/adapters/sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
-.PHONY: help example setup sglang receivers demo test test-engines test-first-set test-second-set matrix zoo engines atlas \
+.PHONY: help example setup sglang torch-2.9 receivers demo test test-engines test-first-set test-second-set matrix zoo engines atlas \
 	gpu-check picture stored-runs lint lock dashboards
 
 help: ## List the targets
@@ -20,6 +20,8 @@ example: .venv/.ledgerprobe runs/example ## Print the report of a stored run; ne
 setup: .venv/.installed ## Install ledgerprobe, vLLM and the test tools into .venv
 
 sglang: .venv-sglang/.installed ## Install SGLang into .venv-sglang
+
+torch-2.9: .venv-torch-2.9/.installed ## Install the torch that TensorRT-LLM 1.2 pins into .venv-torch-2.9
 
 receivers: .tools/receivers/.installed .tools/programs/.installed ## Install the programs that the telemetry tests send to
 
@@ -57,8 +59,8 @@ test-second-set:
 			>>.tools/tests.log 2>&1 || status=1; \
 		rm -r $$scratch; cat .tools/tests.log; exit $$status
 
-matrix: setup sglang ## Start vLLM and SGLang on the emulated GPU for every kind of model, with the probe and without
-	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/emulator -m engine
+matrix: setup sglang torch-2.9 ## Start each engine on the emulated GPU for every kind of model, with the probe and without
+	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/adapters/trtllm tests/emulator -m engine
 
 zoo: setup ## Hold 36 of transformers' architectures, on vLLM on the emulated GPU, against transformers' own models
 	$(PYTEST) tests/zoo -m engine
@@ -94,6 +96,7 @@ PIN := $(UV) pip compile --quiet --no-header --no-annotate --universal --python-
 lock: $(UV) ## Pin the dependencies again
 	$(PIN) pyproject.toml requirements/dev.in -o requirements/gpu.txt
 	$(PIN) pyproject.toml requirements/sglang.in -o requirements/sglang.txt
+	$(PIN) pyproject.toml requirements/torch-2.9.in -o requirements/torch-2.9.txt
 	$(PIN) requirements/receivers.in -o requirements/receivers.txt
 
 $(UV):
@@ -127,8 +130,8 @@ runs/example: examples/llama-3-8b-run.tar.xz
 .tools/programs/.installed: tests/support/install_programs.sh
 	$< $(@D)
 
-# SGLang pins another torch and transformers than vLLM does.
-.venv-sglang/.installed: requirements/sglang.txt pyproject.toml | $(UV)
-	$(UV) venv --quiet --allow-existing --python $(PYTHON) .venv-sglang
-	$(UV) pip install --quiet --python .venv-sglang --no-deps -r $< -e .
+# SGLang and TensorRT-LLM 1.2 each pin another torch than vLLM does.
+.venv-%/.installed: requirements/%.txt pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python $(PYTHON) $(@D)
+	$(UV) pip install --quiet --python $(@D) --no-deps -r $< -e .
 	@touch $@

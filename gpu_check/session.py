@@ -64,7 +64,7 @@ def _with_a_gpu(python: Python, emulate: str | None, scratch: Path) -> tuple[Pyt
     except TaskFailed as error:
         raise InputError(f"PyTorch does not start: {error}") from error
     if not found["gpu"]:
-        raise InputError("this PyTorch cannot use the emulated GPU, which needs a build for CUDA 13")
+        raise InputError("this PyTorch cannot use the emulated GPU, which needs a build for CUDA 12 or 13")
     return python, found
 
 

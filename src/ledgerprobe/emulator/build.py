@@ -12,28 +12,21 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ledgerprobe.emulator.home import check_ours
-from ledgerprobe.emulator.toolkit import header_folders
+from ledgerprobe.emulator.toolkit import Toolkit
 from ledgerprobe.errors import InputError
 
 LIBRARY = "libcuda.so.1"
 _OTHER_NAMES = ("libcuda.so", "libnvidia-ml.so.1", "libnvidia-ml.so")
 _DIGEST_FILE = "sha256"
 _SOURCES = Path(__file__).with_name("native")
-# The libraries whose place it takes, from the toolkit's folder. The driver is known by its header.
-_REPLACED = (
-    "lib/libcudart.so.*",
-    "lib/libcublas*.so.*",
-    "../nccl/lib/libnccl.so.*",
-    "../../nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so",
-)
 _CALL = re.compile(r"_{0,2}(cu|cuda|cublas|nccl)[A-Z]\w*")
 _NOT_SUPPORTED = {"cu": 801, "cuda": 801, "cublas": 15, "nccl": 5}
 
 
-def built_library(toolkit: Path, home: Path, tell: Callable[[str], None]) -> Path:
+def built_library(toolkit: Toolkit, home: Path, tell: Callable[[str], None]) -> Path:
     """The folder under `home` that holds the library, under each name by which it is loaded."""
-    replaced = sorted(path for pattern in _REPLACED for path in toolkit.glob(pattern))
-    inputs = [Path(__file__), *sorted(_SOURCES.iterdir()), toolkit / "include/cuda.h"]
+    replaced = toolkit.replaced_libraries()
+    inputs = [Path(__file__), *sorted(_SOURCES.iterdir()), toolkit.runtime / "include/cuda.h"]
     sizes = str([path.stat().st_size for path in replaced])
     folder = (
         home / f"library-{hashlib.sha256(b''.join(map(Path.read_bytes, inputs)) + sizes.encode()).hexdigest()[:12]}"
@@ -88,13 +81,13 @@ def _compiler() -> list[str]:
     return compiler
 
 
-def _build(compiler: list[str], toolkit: Path, replaced: list[Path], scratch: Path) -> Path:
-    own, spare = header_folders(toolkit)
-    compile_ = [*compiler, "-std=c++17", "-O1", "-fPIC", f"-I{own}", f"-I{_SOURCES}", f"-idirafter{spare}"]
+def _build(compiler: list[str], toolkit: Toolkit, replaced: list[Path], scratch: Path) -> Path:
+    includes = [f"-I{folder}" for folder in (*toolkit.header_folders, _SOURCES)]
+    compile_ = [*compiler, "-std=c++17", "-O1", "-fPIC", *includes, f"-idirafter{toolkit.spare_headers}"]
     _run([*compile_, "-c", *_SOURCES.glob("*.cpp")], scratch)
     objects = sorted(scratch.glob("*.o"))
     answered = _calls_among(_run(["nm", "--defined-only", "--extern-only", *objects], scratch))
-    driver_header = _run([*compile_, "-E", "-x", "c++", toolkit / "include/cuda.h"], scratch)
+    driver_header = _run([*compile_, "-E", "-x", "c++", toolkit.runtime / "include/cuda.h"], scratch)
     wanted = _calls_among(" ".join(re.findall(r"CUresult\s+(\w+)\s*\(", driver_header)))
     wanted |= _calls_among(_run(["nm", "--dynamic", "--defined-only", *replaced], scratch))
 

@@ -65,8 +65,9 @@ def emulation_of(gpus: EmulatedGpus, command: Sequence[str], tell: Callable[[str
             if name == gpus.name or (home / name).exists():
                 private_folder(home / name)
         library = built_library(toolkit, home, tell)
-        lends_nvcc = (toolkit / "bin/nvcc").exists() and not os.environ.get("CUDA_HOME")
-        emulation = Emulation(gpus, library, home / gpus.name, _as_cuda_home(toolkit, home) if lends_nvcc else None)
+        lends_nvcc = (toolkit.runtime / "bin/nvcc").exists() and not os.environ.get("CUDA_HOME")
+        cuda_home = _as_cuda_home(toolkit.runtime, home) if lends_nvcc else None
+        emulation = Emulation(gpus, library, home / gpus.name, cuda_home)
     except OSError as error:
         raise InputError(f"{error.filename or HOME}: {error.strerror}; set {HOME} to another folder") from error
     _check_loads(emulation)

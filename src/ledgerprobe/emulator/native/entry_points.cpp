@@ -13,15 +13,17 @@ namespace {
 thread_local const char* last_refusal = nullptr;
 struct RefusedCalls : std::string {};  // a line for each
 
-// The newest version of the call, which is the one that CUDA 13's headers choose.
-void* entry_point(const char* name) {
+// The newest version of the call, unless a caller from before CUDA 12.3 asks for one that had no edges' data then.
+void* entry_point(const std::string& name, int caller_version) {
   static void* library = [] {
     Dl_info self;
     dladdr(reinterpret_cast<void*>(&entry_point), &self);
     return dlopen(self.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
   }();
+  if (caller_version < 12030 && name == "cuStreamGetCaptureInfo") return dlsym(library, "cuStreamGetCaptureInfo_v2");
+  if (caller_version < 12030 && name == "cuGraphGetEdges") return dlsym(library, "cuGraphGetEdges");
   for (const char* version : {"_v4", "_v3", "_v2", ""})
-    if (void* found = dlsym(library, (std::string(name) + version).c_str())) return found;
+    if (void* found = dlsym(library, (name + version).c_str())) return found;
   return nullptr;
 }
 
@@ -59,16 +61,15 @@ const char* cudaGetErrorString(cudaError_t code) { return error_text(code); }
 const char* cudaGetErrorName(cudaError_t code) { return error_text(code); }
 CUresult cuGetErrorString(CUresult code, const char** text) { return answer(text, error_text(code)); }
 CUresult cuGetErrorName(CUresult code, const char** text) { return answer(text, error_text(code)); }
-CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle*) { return ok; }
-CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return ok; }
 
-CUresult cuGetProcAddress(const char* name, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* status) {
-  *function = entry_point(name);
+CUresult cuGetProcAddress(const char* name, void** function, int version, cuuint64_t,
+                          CUdriverProcAddressQueryResult* status) {
+  *function = entry_point(name, version);
   return answer(status, *function ? CU_GET_PROC_ADDRESS_SUCCESS : CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND);
 }
 
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned version, unsigned long long,
                                              cudaDriverEntryPointQueryResult* status) {
-  *function = entry_point(name);
+  *function = entry_point(name, version);
   return answer(status, *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound);
 }

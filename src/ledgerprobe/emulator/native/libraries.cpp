@@ -65,6 +65,9 @@ MAKES_A_HANDLE(cublasLtCreate)
 MAKES_A_HANDLE(cublasLtMatmulDescCreate)
 MAKES_A_HANDLE(cublasLtMatmulPreferenceCreate)
 MAKES_A_HANDLE(cublasLtMatrixLayoutCreate)
+SUCCEEDS(cublasLtMatmulAlgoInit)
+SUCCEEDS(cublasLtMatmulAlgoConfigSetAttribute)
+SUCCEEDS(cublasLtMatmulPreferenceInit_internal)
 SUCCEEDS(cublasLtMatmulDescSetAttribute)
 SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
 SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
@@ -77,6 +80,12 @@ int cublasLtMatmulAlgoGetHeuristic(Opaque, Opaque, Opaque, Opaque, Opaque, Opaqu
                                    int* found) {
   memset(results, 0, kHeuristicResultBytes);
   return answer(found, 1);
+}
+
+// TensorRT-LLM names the algorithm that it wants, and asks whether that suits the product.
+int cublasLtMatmulAlgoCheck(Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque result) {
+  memset(result, 0, kHeuristicResultBytes);
+  return ok;
 }
 
 int cublasLtMatmul(Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque,

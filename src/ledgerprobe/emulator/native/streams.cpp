@@ -201,17 +201,13 @@ cudaError_t cudaStreamEndCapture(CUstream stream, CUgraph* graph) {
   return ok;
 }
 
-cudaError_t cudaStreamIsCapturing(CUstream stream, cudaStreamCaptureStatus* status) {
-  return cudaStreamGetCaptureInfo(stream, status);
-}
-
-cudaError_t cudaStreamGetCaptureInfo(CUstream stream, cudaStreamCaptureStatus* status, unsigned long long* id,
-                                     CUgraph* graph, const CUgraphNode** frontier, const cudaGraphEdgeData** edges,
-                                     size_t* count) {
+// This form has one name in CUDA 12 and 13. versions.cpp has the others.
+CUresult cuStreamGetCaptureInfo_v3(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                   const CUgraphNode** frontier, const CUgraphEdgeData** edges, size_t* count) {
   Lock lock;
-  thread_local std::vector<cudaGraphEdgeData> plain_edges;
+  thread_local std::vector<CUgraphEdgeData> plain_edges;
   Position* capture = capture_on(stream);
-  answer(status, capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone);
+  answer(status, capture ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
   if (!capture) return answer(count, 0);
   plain_edges.resize(capture->frontier.size());
   answer(id, capture->graph->capture_id);
@@ -219,6 +215,10 @@ cudaError_t cudaStreamGetCaptureInfo(CUstream stream, cudaStreamCaptureStatus* s
   answer(frontier, capture->frontier.data());
   answer(edges, plain_edges.data());
   return answer(count, capture->frontier.size());
+}
+
+cudaError_t cudaStreamIsCapturing(CUstream stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamGetCaptureInfo(stream, status);
 }
 
 cudaError_t cudaGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
@@ -271,21 +271,14 @@ CUresult cuStreamSynchronize(CUstream stream) { return CUresult(cudaStreamSynchr
 CUresult cuGraphNodeGetType(CUgraphNode node, CUgraphNodeType* type) { return answer(type, node->work.type); }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  return cuStreamGetCaptureInfo(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
-}
-
-CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
-                                const CUgraphNode** frontier, const CUgraphEdgeData** edges, size_t* count) {
-  return CUresult(cudaStreamGetCaptureInfo(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status),
-                                           reinterpret_cast<unsigned long long*>(id), graph, frontier,
-                                           reinterpret_cast<const cudaGraphEdgeData**>(edges), count));
+  return cuStreamGetCaptureInfo_v3(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
 }
 
 CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
   return CUresult(cudaGraphGetNodes(graph, nodes, count));
 }
 
-CUresult cuGraphGetEdges(CUgraph graph, CUgraphNode* from, CUgraphNode* to, CUgraphEdgeData* data, size_t* count) {
+CUresult cuGraphGetEdges_v2(CUgraph graph, CUgraphNode* from, CUgraphNode* to, CUgraphEdgeData* data, size_t* count) {
   size_t found = 0;
   for (CUgraphNode_st& node : graph->nodes)
     for (CUgraphNode parent : node.parents) {
