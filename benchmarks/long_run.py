@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from ledgerprobe import Probe
-from ledgerprobe.probe import api
+from ledgerprobe.probe import api, step_calls
 
 DAY_NS, LAYERS, HIDDEN, STEPS_A_FLUSH = 86_400 * 10**9, 32, 8, 87
 COMMAND = Path(sys.executable).with_name("ledgerprobe")
@@ -40,7 +40,7 @@ def resident_mb():
 def serve(run, steps):
     """Returns the tokens served, and the resident memory at each tenth."""
     clock, choose, tokens, memory = [0], random.Random(0), 0, []
-    api.perf_counter_ns = lambda: clock[0]
+    api.perf_counter_ns = step_calls.perf_counter_ns = lambda: clock[0]
     model, cached = nn.Sequential(*(Layer() for _ in range(LAYERS))), [1]
     with Probe(model, run) as probe, torch.inference_mode():
         for step in range(steps):

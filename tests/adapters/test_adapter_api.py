@@ -114,7 +114,7 @@ def test_a_cache_in_a_pool_counts_by_context_and_not_by_its_size(tmp_path):
 
 
 def test_the_page_names_all_that_is_promised():
-    methods = [name for name in vars(adapter.Probe) if not name.startswith("_") and name not in ("step", "record")]
+    methods = [name for name in dir(adapter.Probe) if not name.startswith("_") and name not in ("step", "record")]
     names = [*adapter.__all__, *methods, *(field.name for field in fields(adapter.EngineProfile))]
     assert [name for name in names if not re.search(rf"`{name}\b", PAGE)] == []
 

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ledgerprobe import Probe
-from ledgerprobe.probe import api
+from ledgerprobe.probe import api, step_calls
 from ledgerprobe.store import intervals, step_files
 from ledgerprobe.store.windows import seconds
 from tests.support.helpers import ROOT, diff, ledgerprobe, report, select, total
@@ -29,7 +29,12 @@ FIGURES = ("kernels", "weight_bytes", "activation_bytes", "flops")
 def serve(run):
     """Two requests decode for five minutes and eight after that. Returns each step's phase and time."""
     clock, choose, model, served = [0], random.Random(0), nn.Linear(4, 4), []
-    with patch.object(api, "perf_counter_ns", lambda: clock[0]), Probe(model, run) as probe, torch.inference_mode():
+    with (
+        patch.object(api, "perf_counter_ns", lambda: clock[0]),
+        patch.object(step_calls, "perf_counter_ns", lambda: clock[0]),
+        Probe(model, run) as probe,
+        torch.inference_mode(),
+    ):
         for step in range(STEPS):
             requests, prompt = 2 if step < STEPS / 2 else 8, [3000] * (step == LONG_PROMPT_AT)
             phase = "mixed" if prompt else "decode"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ledgerprobe import Probe
-from ledgerprobe.probe import api
+from ledgerprobe.probe import api, step_calls
 from ledgerprobe.probe.steps import archive, observation_limit, paths, segment_runs
 from ledgerprobe.store import step_files, writer
 from ledgerprobe.store.reader import Run, read_run
@@ -115,7 +115,7 @@ def test_what_a_limit_leaves_unobserved_is_counted_and_estimated(tmp_path, monke
 def test_observing_settles_at_its_share_of_the_time_spent_serving(tmp_path, monkeypatch, given, per_cent):
     """Every step takes a new path, and 10 ms that count as observing whenever it is observed."""
     clock = [0]
-    for module in (api, segment_runs):
+    for module in (api, step_calls, segment_runs):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: clock[0])
     monkeypatch.setattr(segment_runs, "thread_time_ns", lambda: clock[0])
     monkeypatch.setattr(observation_limit, "ALLOWANCE_NS", 20_000_000)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import torch
 
 from ledgerprobe import Probe
-from ledgerprobe.probe import api
+from ledgerprobe.probe import api, step_calls
 from ledgerprobe.store import start_marks
 from ledgerprobe.store.gpu_counters import MOST_BYTES, CounterSpan, counters_file, joined
 from ledgerprobe.store.reader import read_run
@@ -30,6 +30,7 @@ def serve_on(run, gpus, replicas=1, until=SERVES_UNTIL, **settings):
         clock[0] = 0
         with (
             patch.object(api, "perf_counter_ns", lambda: clock[0]),
+            patch.object(step_calls, "perf_counter_ns", lambda: clock[0]),
             patch.object(api, "time", SimpleNamespace(time_ns=lambda: began_ns)),
             patch.object(api, "device_uuid", return_value=f"GPU-{gpu}"),
             patch.object(start_marks, "time", SimpleNamespace(monotonic_ns=lambda: UPTIME_NS)),
