@@ -25,6 +25,7 @@ from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import give_up, say
 from ledgerprobe.probe.observe.direct.inductor import inductor_kernel_digests
 from ledgerprobe.probe.plans import record_tensorrt_plan
+from ledgerprobe.probe.request_notes import RequestNotes
 from ledgerprobe.probe.secrets import flatten, scrub
 from ledgerprobe.probe.settings import is_emulated, is_probed
 from ledgerprobe.store.records.model import CacheLayer, ExpertLayer
@@ -41,7 +42,7 @@ __all__ = [  # noqa: RUF022
     "EngineProfile", "ServerProfile", "StepMarkPattern", "Batch", "Remedy", "OperatorCall", "DeviceWork",
     # Recording steps
     "is_probed", "Hooks", "Probe", "Phase", "phase_of", "CacheLayer", "ExpertLayer", "say",
-    "with_drafters", "drafter_name",
+    "with_drafters", "drafter_name", "RequestNotes",
     # Following an engine across releases
     "HookPoint", "places_of", "Gaps", "give_up",
     # Recording start-up

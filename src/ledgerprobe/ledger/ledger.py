@@ -9,6 +9,7 @@ from typing import NamedTuple
 from ledgerprobe.ledger.checks import Check
 from ledgerprobe.ledger.compile_cache import CacheVerdict
 from ledgerprobe.ledger.figures import Entry
+from ledgerprobe.ledger.requests import Requests
 from ledgerprobe.ledger.steps import PhaseDetails, PhaseSteps, PhaseSums, Shape, Timeline
 from ledgerprobe.model.architecture import Architecture
 from ledgerprobe.store.records.model import ExpertLayer, Worker
@@ -118,6 +119,7 @@ class Ledger(RankFacts):
     summary: Summary | None = None
     unplaced: str | None = None  # which steps lack kernels that they ran, in words
     requests_admitted: int | None = None
+    requests: Requests | None = None  # Only one rank of each replica has them, so a run's ranks list none twice.
     graphs: Sequence[CapturedGraph] | None = None
     timed_steps: int | None = None  # those whose kernels were timed
     timed_starts: Collection[int] = ()  # of those among them that are held whole

@@ -20,6 +20,7 @@ from ledgerprobe.probe.cuda.step_timer import StepTimer
 from ledgerprobe.probe.emulation import as_emulate_started_it, refused_calls
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.observe.self_test import tested_observer
+from ledgerprobe.probe.request_calls import RequestCalls
 from ledgerprobe.probe.startup_calls import StartupCalls
 from ledgerprobe.probe.steps.instruments import Instruments
 from ledgerprobe.probe.steps.observation_limit import ObservationLimit
@@ -32,7 +33,7 @@ from ledgerprobe.store.records.step import NO_WINDOW, Step, phase_of
 from ledgerprobe.store.writer import StreamWriter
 
 
-class Probe(StartupCalls):
+class Probe(StartupCalls, RequestCalls):
     """Records what `model` launches into the run directory `run`.
 
     Once it is built it never raises: an error turns it off, with one warning.
@@ -66,7 +67,7 @@ class Probe(StartupCalls):
         self._caches_known = caches is not None
         self._windows = (NO_WINDOW, *sorted({cache.window for cache in self._caches if cache.window}))
         self._model = None
-        self._origin_ns = perf_counter_ns()
+        self._started_ns, self._origin_ns = time.time_ns(), perf_counter_ns()
         self._phase = None
         self._in_step = self._is_instrumented = self._has_served = False
         self._refused = set()
@@ -80,7 +81,7 @@ class Probe(StartupCalls):
             rank=arguments.integer("rank", rank),
             world_size=arguments.integer("world_size", world_size),
             host=socket.gethostname(),
-            started_ns=time.time_ns(),
+            started_ns=self._started_ns,
             observe=observe,
             emulated=device.type == "cuda" and settings.is_emulated(),
             device_uuid=device_uuid(device),
@@ -173,6 +174,8 @@ class Probe(StartupCalls):
         self._safely(self.end_capture)
         self._safely(self.hooks.remove)
         self._safely(self._instruments.close)
+        if self._notes:
+            self._safely(self._notes.close)
         self._safely(self._writer.close)  # while the probe is on, so that a last write's failure is told
         self.active = False
         self._safely(self._runs.close)
@@ -184,7 +187,7 @@ class Probe(StartupCalls):
         overhead = Overhead(
             counting_ns,
             limit.spent_ns,
-            writer.spent_ns,
+            writer.spent_ns + (self._notes.writing_ns if self._notes else 0),
             timing_ns + limit.waived_ns,
             limit.skipped,
             writer.dropped_steps,

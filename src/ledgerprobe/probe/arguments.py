@@ -24,6 +24,10 @@ class BadArgument(ValueError):
         self.name = name
 
 
+def refusal(error: BadArgument) -> str:
+    return f"{error}; such calls are left out of the run, and the rest is recorded"
+
+
 def check_model(model: object) -> None:
     if not all(hasattr(model, method) for method in ("parameters", "named_modules")):
         raise _wrong("model", "a torch.nn.Module", model)

@@ -56,4 +56,4 @@ class ProbeState:
             self.turn_off(error)
         elif error.name not in self._refused:
             self._refused.add(error.name)
-            self.warn(f"{error}; such calls are left out of the run, and the rest is recorded")
+            self.warn(arguments.refusal(error))

@@ -23,6 +23,7 @@ STREAM_PATTERN = "rank-*.jsonl"
 GROUP_ACCESS = "LEDGERPROBE_GROUP_ACCESS"
 _MANIFEST_DRAFT = ".manifest-"
 _SIBLING = re.compile(r"(?:steps|stopped|window)(-.*)-[^-]*")
+_REQUESTS = re.compile(r"requests-(\w+)-(\d{1,19})-(\d{1,19})\.jsonl", re.ASCII)
 _UNRECORDED = "unrecorded.txt"
 _NOT_WRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EIO)
 
@@ -96,6 +97,20 @@ def names_by_stream(names: Iterable[str]) -> dict[str, list[str]]:
         if match := _SIBLING.fullmatch(name):
             found[f"rank{match[1]}.jsonl"].append(name)
     return found
+
+
+def requests_path(run: Path, scheduler: str, origin_ns: int, number: int) -> Path:
+    return run / f"requests-{scheduler}-{origin_ns}-{number}.jsonl"
+
+
+def requests_files(run: Path, scheduler: str, names: Iterable[str]) -> list[tuple[int, int, Path]]:
+    """Those among a directory's `names` that are this scheduler's, in order and with their origins and numbers."""
+    found = []
+    for name in names:
+        match = _REQUESTS.fullmatch(name)
+        if match and match[1] == scheduler:
+            found.append((int(match[2]), int(match[3]), run / name))
+    return sorted(found)
 
 
 def intervals_path(stream: Path) -> Path:

@@ -47,6 +47,7 @@ class Line(msgspec.Struct):
     activities: Activities | None = None
     traced_step: TracedStep | None = None
     dram: tuple[DramSample, ...] = ()
+    scheduler: str | None = None
     warning: str | None = None
     refused: tuple[str, ...] = ()
     closed: bool = False
@@ -91,6 +92,8 @@ class RankLog(Totals):
     activities: dict[int, Activity] = field(default_factory=dict)
     traced_steps: list[TracedStep] = field(default_factory=list)
     dram_samples: list[DramSample] = field(default_factory=list)
+    scheduler: str | None = None  # the name in the files of its requests
+    window_ns: tuple[float, float] | None = None  # to which `between` has narrowed it
     warnings: list[str] = field(default_factory=list)
     refused: tuple[str, ...] = ()  # the calls that the emulated GPU lacked
     damaged_records: int = 0
@@ -118,6 +121,7 @@ class RankLog(Totals):
                 self.startup = replace(self.startup, kv_cache_tokens=None)
         self.overhead = line.overhead or self.overhead
         self.step_times = line.step_times or self.step_times
+        self.scheduler = line.scheduler or self.scheduler
         self.refused = line.refused or self.refused
         self.closed |= line.closed
         if line.compile:
@@ -187,6 +191,7 @@ class RankLog(Totals):
             **vars(Totals()),
             history=History(history.intervals),
             recent_decodes={},
+            window_ns=(since_ns, until_ns),
             traced_steps=[step for step in self.traced_steps if is_inside(step.start_ns)],
             timed=self.timed.between(since_ns, until_ns),
             late_compiles=[late for late in self.late_compiles if is_inside(late.start_ns)],

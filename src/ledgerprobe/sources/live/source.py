@@ -15,6 +15,7 @@ from ledgerprobe.sources.live.counting import LaunchCounter
 from ledgerprobe.sources.live.eager_steps import eager_steps
 from ledgerprobe.sources.live.kernels import kernel_set, symbols_of_launches
 from ledgerprobe.sources.live.model_traits import model_traits
+from ledgerprobe.sources.live.requests import requests_of
 from ledgerprobe.sources.live.sampled.work import SampledWork
 from ledgerprobe.sources.live.step_times import spread_of, unobserved_times
 from ledgerprobe.sources.live.steps_by_size import LiveSteps
@@ -97,6 +98,7 @@ class LiveSource(Source):
             weights_seen=weights,
             symbols=shared[observed],
             requests_admitted=_requests_admitted(log),
+            requests=requests_of(log),
             graphs=log.graphs,
             timed_steps=log.timed.totals.steps.step_count,
             timed_starts=log.timed.single_steps().keys(),
