@@ -2,41 +2,15 @@
 
 import json
 import os
-import sys
-import time
 from pathlib import Path
 from typing import Any
 
 from ledgerprobe.adapter import Startup, record_tensorrt_plan
-from ledgerprobe_trtllm.startup_calls import StartupCall, around, engine_version
-
-_WORKERS = ("GenerationExecutorWorker", "ExecutorBindingsWorker")  # the second before 0.20
-_RUNNERS = {
-    "tensorrt_llm.runtime.model_runner_cpp": "ModelRunnerCpp",
-    "tensorrt_llm.runtime.model_runner": "ModelRunner",
-}
+from ledgerprobe_trtllm.facts import engine_version
 
 
-def hook_loaders() -> None:
-    for name in _WORKERS:
-        around(getattr(sys.modules.get("tensorrt_llm.executor.worker"), name, None), "__init__", after=_after_worker)
-    for module, name in _RUNNERS.items():
-        around(getattr(sys.modules.get(module), name, None), "from_dir", after=_after_runner)
-
-
-def _after_worker(call: StartupCall) -> None:
-    worker, engine = call.arguments["self"], call.arguments.get("engine")
-    if type(getattr(worker, "engine", None)).__name__ == "Executor":
-        _record(engine[worker.rank] if isinstance(engine, list) else engine, worker.rank, call)
-
-
-def _after_runner(call: StartupCall) -> None:
-    _record(call.arguments["engine_dir"], call.arguments.get("rank", 0), call)
-
-
-def _record(engine: Any, rank: int, call: StartupCall) -> None:
+def record_plan(engine: Any, rank: int, wall_ns: int) -> None:
     """`engine` is its directory, or one that was built in memory."""
-    wall_ns = time.perf_counter_ns() - call.started_ns
     if isinstance(engine, str | os.PathLike):
         name, config = Path(engine).absolute().name, json.loads(Path(engine, "config.json").read_bytes())
     else:

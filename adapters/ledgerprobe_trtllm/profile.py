@@ -2,35 +2,22 @@
 
 from pathlib import Path
 
-from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern
+from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern, places_of
 from ledgerprobe_trtllm import libraries
+from ledgerprobe_trtllm.hook_table import REQUEST_HOOKS, START_HOOKS, STEP_HOOKS
 
-PACKAGE = "tensorrt_llm._torch.pyexecutor"
-_GRAPHS = f"{PACKAGE}.cuda_graph_runner:CUDAGraphRunner"
-_LOADERS = ("executor.worker", "runtime.model_runner", "runtime.model_runner_cpp")
+_MODULES = [place.partition(":")[0] for point in START_HOOKS for place in point.defined_in]
 _STEP = r"\[Executor\] _forward_step"
 _BUILT = {"backend": "tensorrt"}  # its settings were fixed by trtllm-build
 
 PROFILE = EngineProfile(
     name="trtllm",
     title="TensorRT-LLM",
-    installers={
-        f"{PACKAGE}.py_executor": "ledgerprobe_trtllm.pytorch_backend:hook_executor",
-        f"{PACKAGE}.py_executor_creator": "ledgerprobe_trtllm.pytorch_backend:hook_creator",
-        **{f"tensorrt_llm.{module}": "ledgerprobe_trtllm.engine_backend:hook_loaders" for module in _LOADERS},
-    },
+    installers=dict.fromkeys(_MODULES, "ledgerprobe_trtllm.starts:install"),
     library_calls=libraries.CALLS,
+    allocating_operators=libraries.ALLOCATING_OPERATORS,
     distribution="tensorrt_llm",
-    hook_points={
-        "steps": [f"{PACKAGE}.py_executor:PyExecutor._forward_step"],
-        "sampler": [f"{PACKAGE}.py_executor:PyExecutor._sample_async"],
-        "forward": [
-            f"{PACKAGE}.engine.model_call:ModelCaller",
-            f"{PACKAGE}.model_engine:PyTorchModelEngine.model_forward",
-        ],
-        "graph capture": [f"{_GRAPHS}.capture"],
-        "graph replay": [f"{_GRAPHS}.replay"],
-    },
+    hook_points=places_of((*START_HOOKS, *STEP_HOOKS, *REQUEST_HOOKS)),
     server=ServerProfile(
         command=r"trtllm-serve( |$)", owner="tensorrt_llm", how_to_enable_profiling="TensorRT-LLM offers it from 1.3"
     ),

@@ -119,6 +119,7 @@ class EngineProfile:
     kv_cache_attribute: str = "kv_cache"
     library_calls: Mapping[str, str] = field(default_factory=dict)  # by place: the name of the launch
     table_operators: Collection[str] = ()
+    allocating_operators: Collection[str] = field(default=(), kw_only=True)
     address_copies: Collection[str] = field(default=(), kw_only=True)
     calls_tvm_ffi: bool = field(default=False, kw_only=True)  # has no effect: every engine's calls are watched
 

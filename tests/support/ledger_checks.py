@@ -12,7 +12,16 @@ from ledgerprobe.store.reader import read_run
 from ledgerprobe.store.records.program import COMBO
 from tests.support.helpers import checked_json, ledgerprobe, report, select, total
 
-_CUBLAS = ("aten::mm", "aten::addmm", "aten::linear", "aten::matmul", "aten::bmm")
+_CUBLAS = (
+    "aten::mm",
+    "aten::addmm",
+    "aten::linear",
+    "aten::matmul",
+    "aten::bmm",
+    "aten::_scaled_mm",
+    "trtllm::cublas_mm",
+    "trtllm::cublas_scaled_mm",
+)
 DECODE, PREFILL = ("--batch", 1, "--context", 64), ("--batch", 1, "--context", 100, "--phase", "prefill")
 
 

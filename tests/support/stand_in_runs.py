@@ -1,43 +1,47 @@
-"""Runs the stand-in for TensorRT-LLM, in stand_in/, under `ledgerprobe run`."""
+"""Runs the stand-in for TensorRT-LLM on the emulated GPU, under `ledgerprobe run`."""
 
 import json
-import os
-import subprocess
 
-from tests.support.helpers import BIN, ROOT, clean_environment
-from tests.support.vllm.engine_runs import Session
-from tests.support.vllm.starts import OFFLINE
+from tests.support.helpers import BIN, ROOT
+from tests.support.vllm.device_log import write_counts
+from tests.support.vllm.starts import ENVIRONMENT, offline
 
 STAND_IN = ROOT / "tests/adapters/trtllm/stand_in"
-# Open MPI 5 is installed beside the tests' Python, and spawns its workers through the `prte` on the PATH.
+BINS = {"1.2": ROOT / ".venv-torch-2.9/bin", "1.4": BIN}  # The stand-in takes its release from its torch.
+# Open MPI 5 is installed beside each Python, and spawns its workers through the `prte` on the PATH.
 # It runs more ranks than there are cores, as root too.
 _MPI = {
-    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
     "OMPI_MCA_btl": "self,tcp",
     "OMPI_MCA_btl_tcp_if_include": "lo",
     "OMPI_MCA_mpi_yield_when_idle": 1,
     "PRTE_MCA_mapby": ":oversubscribe",
     "PRTE_ALLOW_RUN_AS_ROOT": 1,
     "PRTE_ALLOW_RUN_AS_ROOT_CONFIRM": 1,
-    "OMP_NUM_THREADS": 1,
-    "CUDA_VISIBLE_DEVICES": "",
 }
-IN_ONE_PROCESS = {"TLLM_WORKER_USE_SINGLE_PROCESS": 1}
 
 
-def request(length, new_tokens, **more):
-    return {"prompt": [3 + (7 * i + length) % 600 for i in range(length)], "new_tokens": new_tokens, **more}
+def request(prompt, new_tokens, **more):
+    return {"prompt": prompt, "new_tokens": new_tokens, **more}
 
 
-def run_stand_in(directory, engines, *options, era="new", probed=True, env=None):
-    """Engines run in turn, and in the run a later one's ranks follow an earlier one's."""
-    run, results = directory / "run", directory / "results.json"
-    command = [BIN / "python", STAND_IN / "generate.py", results, json.dumps(engines, default=str)]
-    if not IN_ONE_PROCESS.keys() & (env or {}):
-        command = [*OFFLINE, *command]  # Open MPI listens on every interface, whatever it is told
-    if probed:
-        command = [BIN / "ledgerprobe", "run", "-o", run, *options, "--", *command]
-    environment = clean_environment({**_MPI, "TLLM_STAND_IN_ERA": era, **(env or {})})
-    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return Session(run, json.loads(results.read_text()), done.stderr)
+def run_in_turn(directory, engines, release="1.4", probed=True):
+    """All are in one process. Each leaves its run and the device's counts in a folder of its name."""
+    output = _run(directory, engines, release, "H100", probed, {"TLLM_WORKER_USE_SINGLE_PROCESS": 1})
+    for name in engines:
+        write_counts(directory / name, by_step=True)
+    return output
+
+
+def run_in_workers(directory, engine, release="1.4"):
+    """A real mpi4py pool spawns them."""
+    output = _run(directory, {"engine": engine}, release, "H100:2", True, _MPI)
+    write_counts(directory, by_step=True)
+    return output
+
+
+def _run(directory, engines, release, gpus, probed, variables):
+    launcher = (BIN / "ledgerprobe", "run", "--emulate", gpus, "-o", "run", "--")
+    without_probe = () if probed else ("env", "-u", "LEDGERPROBE_RUN", "-u", "PYTHONPATH")
+    engine = (BINS[release] / "python", STAND_IN / "generate.py", json.dumps(engines, default=str))
+    own = {"PATH": f"{BINS[release]}:{ENVIRONMENT['PATH']}", "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    return offline(directory, *launcher, *without_probe, *engine, env=own | variables)

@@ -113,6 +113,7 @@ class Probe(StartupCalls, RequestCalls):
         self._runs.observer.direct_calls.library_calls.update(self._profile.library_calls)
         self._runs.graphs.replay_outside_pass = ReplayedPasses(self, self._runs).replay
         self._runs.observer.table_operators.update(self._profile.table_operators)
+        self._runs.observer.allocating_operators.update(self._profile.allocating_operators)
         self._runs.observer.address_copies.update(self._profile.address_copies)
         self.map_model(model)
         atexit.register(self.pause)  # before the writer closes, as the engine may exit between two steps

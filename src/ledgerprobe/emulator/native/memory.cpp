@@ -215,6 +215,10 @@ CUresult cuMemsetD8(CUdeviceptr to, unsigned char value, size_t bytes) {
   return CUresult(cudaMemset(pointer(to), value, bytes));
 }
 
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+  return CUresult(cudaMemsetAsync(pointer(to), value, bytes, stream));
+}
+
 CUresult cuMemFree(CUdeviceptr address) { return release(pointer(address)); }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return CUresult(cudaMemGetInfo(free, total)); }
 

@@ -4,6 +4,7 @@ import os
 import random
 from collections.abc import Callable
 from pathlib import Path
+from threading import Thread, current_thread
 from time import perf_counter_ns
 from typing import Any
 
@@ -98,6 +99,7 @@ class KernelTiming:
         self._warned = False
         self._windows = self._opened_ns = 0
         self._profiler: Any = None
+        self._thread: Thread | None = None  # that started it
         self._runs: list[TimedRun] = []
         self._is_whole = True
 
@@ -117,7 +119,7 @@ class KernelTiming:
                 if self.limit:
                     self.limit.put_off(self._opened_ns)
                 return
-            self._profiler, self.meter = self._started_profiler(), _Marker()
+            self._profiler, self.meter, self._thread = self._started_profiler(), _Marker(), current_thread()
         self.is_open = True
 
     def note(self, run: TimedRun | None) -> None:
@@ -133,6 +135,11 @@ class KernelTiming:
     def close(self) -> Window | None:
         profiler, self._profiler, self.meter, self.is_open = self._profiler, None, None, False
         window = None
+        if profiler and self._thread is not current_thread():  # Stopping it from here would crash the process.
+            self._warn(
+                "a step's kernel times are lost, as its window was closed on another thread than it was opened on"
+            )
+            return None
         if profiler:
             with torch.cuda.device(self._device if self._device.type == "cuda" else -1):  # It waits for that one.
                 profiler.__exit__(None, None, None)

@@ -36,6 +36,7 @@ class Observer(TorchDispatchMode):
         self.module_names: Collection[str] = ()
         # Wrappers whose kernels are all seen, and reach the listed tensors through a table of their addresses.
         self.table_operators: set[str] = set()
+        self.allocating_operators: set[str] = set()  # Nothing else tells them from wrappers of an unseen kernel.
         self.address_copies: set[str] = set()  # operators that copy between the addresses in tables on the host
         self.scope = Scope()
         self.thread: int | None = None  # None while stopped
@@ -65,7 +66,7 @@ class Observer(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         operator = self._operators.get(id(func)) or self._try(self._describe, func)
-        if operator is None or operator.never_launches:
+        if operator is None or operator.never_launches or operator.signature.name in self.allocating_operators:
             return func(*args, **kwargs)
         if operator.is_wrapper and (keys := self._try(_backend_keys, args, kwargs)) is not None:
             return self._run_wrapper(operator, partial(func.redispatch, keys), args, kwargs)

@@ -7,7 +7,7 @@ from ledgerprobe.ledger.entries import forget
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Doubt, Figures
 from ledgerprobe.ledger.launch import Experts, Launch, StepRates
 from ledgerprobe.sources.live.launch_counts import Counts
-from ledgerprobe.sources.live.pass_sizes import PassSizes
+from ledgerprobe.sources.live.pass_sizes import PassSizes, with_one_token_each
 from ledgerprobe.sources.live.placed_program import PlacedProgram
 from ledgerprobe.store.records.program import Kind
 from ledgerprobe.store.records.totals import Tally
@@ -27,6 +27,7 @@ class LaunchTraits(NamedTuple):
     is_padded: bool
     replicas: int  # whose tokens it works on
     estimates_flops: bool
+    takes_one_token_each: bool
     doubts: tuple[Doubt, ...]
 
     @staticmethod
@@ -34,8 +35,8 @@ class LaunchTraits(NamedTuple):
         kind, terms = program.launches[index].kind, program.places[index].terms
         rates, experts = program.rates[index], program.experts[index]
         sizing = (program.is_padded(index), program.replicas_served(index), program.estimates_flops(index))
-        doubts = tuple(program.doubts.get(index, ()))
-        return LaunchTraits(rates, experts, counts, kind, terms, program.hides_cache_use(index), *sizing, doubts)
+        rest = (program.takes_one_token_each(index), tuple(program.doubts.get(index, ())))
+        return LaunchTraits(rates, experts, counts, kind, terms, program.hides_cache_use(index), *sizing, *rest)
 
 
 def counted(counts: Counts, sure_of_program: bool, tally: Tally) -> Figures:
@@ -61,6 +62,8 @@ def _add_costs(
     figures: Figures, fitted: OperandCost, exact: list[bool], traits: LaunchTraits, sizes: PassSizes
 ) -> None:
     launch = Launch(rates=traits.rates, experts=traits.experts, is_padded=traits.is_padded)
+    if traits.takes_one_token_each:
+        sizes = with_one_token_each(sizes)
     if traits.replicas > 1:
         launch, sizes = _for_every_replica(launch, sizes, traits.replicas)
     if traits.kind in ("node", "graph"):  # It has no operands, though its scope may tell of the cache.

@@ -1,5 +1,6 @@
 """Places the launches of a drafter and of an encoder, which have terms of their own and are in none of the layers."""
 
+import math
 from collections.abc import Sequence
 
 from ledgerprobe.ledger.entries import Place
@@ -7,7 +8,8 @@ from ledgerprobe.ledger.figures import in_term_order
 from ledgerprobe.ledger.model import ModelIndex
 from ledgerprobe.ledger.rules import operators as rules
 from ledgerprobe.sources.live.flow import Flow
-from ledgerprobe.store.records.program import ObservedLaunch
+from ledgerprobe.store.records.model import DRAFTER
+from ledgerprobe.store.records.program import Extent, ObservedLaunch
 
 _BOOKKEEPING = Place(None, ())
 
@@ -34,6 +36,29 @@ def drafters_passes(
         if "lm_head" in place.terms and rules.is_product(launch.name):
             number, is_inside = number + 1, False
     return own, passes
+
+
+def drafter_in_forward(launches: Sequence[ObservedLaunch], flow: Flow) -> range:
+    """TensorRT-LLM runs it at the end of the forward pass. It begins once the model's own head has given its logits."""
+    after_head = None
+    for index, weights in enumerate(flow.weights):
+        if any(weight.names[0].startswith(DRAFTER) for weight in weights):
+            return range(index if after_head is None else after_head, len(launches))
+        is_head = any(rules.tensor_terms(weight) & {"lm_head", "embedding"} for weight in weights)
+        if is_head and rules.is_product(launches[index].name):
+            after_head = index + 1
+    return range(0)
+
+
+def narrowed_passes(
+    launches: Sequence[ObservedLaunch], extents: Sequence[Sequence[Extent]], passes: Sequence[int]
+) -> set[int]:
+    """Those with fewer rows than the forward pass, which is pass 0. They add one token to each request."""
+    rows: dict[int, int] = {}
+    for launch, own, number in zip(launches, extents, passes, strict=True):
+        if rules.is_product(launch.name) and own and own[0].shape:
+            rows.setdefault(number, math.prod(own[0].shape[:-1]))
+    return {number for number in rows if rows[number] < rows.get(0, 0)}
 
 
 def encoder_in_forward(launches: Sequence[ObservedLaunch], flow: Flow, model: ModelIndex) -> range:

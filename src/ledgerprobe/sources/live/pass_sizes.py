@@ -51,6 +51,16 @@ def sizes_of(path: SegmentPath, tally: Tally) -> PassSizes:
     )
 
 
+def with_one_token_each(sizes: PassSizes) -> PassSizes:
+    return sizes._replace(
+        tokens=sizes.requests,
+        padded_tokens=round(sizes.requests * sizes.padded_tokens / max(sizes.tokens, 1)),
+        context_pairs=sizes.context_tokens,
+        by_tokens=_spread(sizes.requests, sum(sizes.by_tokens.values())),
+        by_shared_tokens=None,
+    )
+
+
 def _spread(tokens: int, runs: int) -> dict[int, int]:
     """As evenly as whole numbers allow."""
     each, more = divmod(tokens, runs)

@@ -17,7 +17,13 @@ from ledgerprobe.sources.live.cache_charges import CacheCharges
 from ledgerprobe.sources.live.experts import experts_of
 from ledgerprobe.sources.live.flops import ProgramFlops, sequences_in
 from ledgerprobe.sources.live.flow import Flow
-from ledgerprobe.sources.live.other_models import apart, drafters_passes, encoder_in_forward
+from ledgerprobe.sources.live.other_models import (
+    apart,
+    drafter_in_forward,
+    drafters_passes,
+    encoder_in_forward,
+    narrowed_passes,
+)
 from ledgerprobe.sources.live.pass_sizes import rows_of
 from ledgerprobe.sources.live.placement import named_terms, place_forward, place_outside_passes
 from ledgerprobe.store.records.program import MODEL_PASSES, Extent, Observation, ObservedLaunch, Program, Segment
@@ -39,10 +45,12 @@ class PlacedProgram:
         self.flow = Flow(launches, model)
         self._passes = [0] * len(launches)
         self._encoder = range(len(launches) if segment == "encoder" else 0)
+        self._drafter = range(len(launches) if segment == "draft" else 0)
+        self._narrowed: set[int] = set()  # of the passes
         self._roles = self._place()  # within the model that makes each launch
         self.places = list(self._roles)
-        for index in range(len(launches)) if segment == "draft" else self._encoder:
-            self.places[index] = apart(self._roles[index], "draft" if segment == "draft" else "encoder")
+        for index in (*self._drafter, *self._encoder):
+            self.places[index] = apart(self._roles[index], "draft" if index in self._drafter else "encoder")
 
         self._misplaced: dict[int, Doubt] = {}
         if segment == "forward":
@@ -59,12 +67,27 @@ class PlacedProgram:
         launches, model = self.launches, self.model
         if self.segment not in MODEL_PASSES:
             return [place_outside_passes(launch, self.segment, model) for launch in launches]
+        if self.segment == "forward" and model.has_drafter:
+            self._drafter = drafter_in_forward(launches, self.flow)
+            if self._drafter:
+                return self._place_with_drafter(self._drafter.start)
         places = place_forward(launches, self._extents, self.flow, model)
         if self.segment == "draft":
             places, self._passes = drafters_passes(launches, places, self.flow, self._is_pass)
         elif self.segment == "forward":
             self._encoder = encoder_in_forward(launches, self.flow, model)
         return places
+
+    def _place_with_drafter(self, start: int) -> list[Place]:
+        model, own, drafts = self.model, self.launches[:start], self.launches[start:]
+        places = place_forward(own, self._extents[:start], Flow(own, model), model)
+        flow = Flow(drafts, model)
+        of_drafts = place_forward(drafts, self._extents[start:], flow, model.drafter)
+        of_drafts, passes = drafters_passes(drafts, of_drafts, flow, self._is_pass)
+        self._passes[start:] = [1 + number for number in passes]
+        self._narrowed = narrowed_passes(self.launches, self._extents, self._passes)
+        self._encoder = encoder_in_forward(self.launches, self.flow, model)
+        return places + of_drafts
 
     def costs(self, observation: Observation) -> list[OperandCost]:
         sizes = (observation.extents, observation.operands, rows_of(observation, self.segment), observation.requests)
@@ -86,7 +109,8 @@ class PlacedProgram:
     @cached_property
     def rates(self) -> list[StepRates]:
         rows = rows_of(self._example, self.segment)
-        charges = [CacheCharges(self.model, rows) for _ in range(max(self._passes, default=0) + 1)]
+        later = [CacheCharges(self.model.drafter, rows) for _ in range(max(self._passes, default=0))]
+        charges = [CacheCharges(self.model, rows), *later]
         return [
             StepRates()
             if index in self._encoder
@@ -121,6 +145,10 @@ class PlacedProgram:
             return False
         return self._is_pass and index not in self._encoder
 
+    def takes_one_token_each(self, index: int) -> bool:
+        """Of each request, as a drafter's later passes do."""
+        return self._passes[index] in self._narrowed
+
     def estimates_flops(self, index: int) -> bool:
         """An encoder's pictures are taken to be of one size."""
         is_attention = index in self._encoder and "attention" in self._roles[index].terms
@@ -139,6 +167,8 @@ class PlacedProgram:
 
     def cost(self, index: int, extents: tuple[Extent, ...], observation: Observation) -> OperandCost:
         observed, tokens, experts = self.launches[index], rows_of(observation, self.segment), self.experts[index]
+        if self.takes_one_token_each(index):  # It has the same share of padding as the step.
+            tokens = round(observation.requests * tokens / observation.size[0])
         alike = (self._forms[index], extents, tokens, observation.requests)
         if alike not in self._by_form:
             operands = tuple(self._sized_operands(observed, extents))

@@ -1,10 +1,10 @@
-"""A STAND-IN for TensorRT-LLM, which cannot be installed without NVIDIA's index and a GPU.
+"""A STAND-IN for TensorRT-LLM, which cannot be installed without NVIDIA's index.
 
-It has the real module paths, signatures and order of calls, and runs a small PyTorch model on the CPU.
-TLLM_STAND_IN_ERA picks the signatures: `old` (1.2) or `new` (1.3 and later).
+It has the real module paths, signatures and order of calls, and runs on the emulated GPU. Its graphs, compiled helpers
+and FlashInfer's norms are real. It is 1.2 on the torch which that release pins, and a later release on any other.
 """
 
-import os
+import torch
 
-OLD = os.environ.get("TLLM_STAND_IN_ERA", "new") == "old"
+OLD = torch.__version__.startswith("2.9.")
 __version__ = "1.2.1+stand.in" if OLD else "1.4.0+stand.in"

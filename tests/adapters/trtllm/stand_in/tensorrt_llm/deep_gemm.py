@@ -1,12 +1,10 @@
-"""Native functions in the real one, so their parameters have no names. An input or a weight comes with its scales."""
+"""These are native functions in the real one, so their parameters have no names."""
 
-from tensorrt_llm.bindings.kernels import kernel
+from tensorrt_llm.bindings.kernels import launch
 
 
-@kernel
-def fp8_gemm_nt(*args, **_options):
-    (inputs, _), (weight, _), output, *_ = args
-    output.copy_(inputs.float() @ weight.float().mT)
+def fp8_gemm_nt(*_args, **_options):
+    launch("sm100_fp8_gemm_1d1d_impl")
 
 
 fp8_m_grouped_gemm_nt_masked = fp8_gemm_nt

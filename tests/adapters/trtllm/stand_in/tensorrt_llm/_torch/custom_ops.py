@@ -1,136 +1,128 @@
-"""Operators under their real names. Their arithmetic is hidden from the dispatcher, as a CUDA kernel's is.
+"""Operators under their real names, with the operands that matter. Those of `trtllm_kernel` are the real ones."""
 
-They take the real operands that matter, at the real sizes. Those of quantised, expert and latent layers make up values.
-"""
-
+# fmt: off
+import flashinfer
 import torch
+import triton
+import triton.language as tl
+from torch import Tensor
 
-from tensorrt_llm import deep_gemm
-from tensorrt_llm.bindings.kernels import kernel
-from tensorrt_llm.executor.worker import mpi_comm
+from tensorrt_llm import OLD, deep_gemm
+from tensorrt_llm.bindings.kernels import launch
+
+FP8, ops = torch.float8_e4m3fn, torch.ops.trtllm
+attention_layers, current = {}, {}  # A compiled graph reaches its layer and the batch through these.
 
 
-def operator(schema):
+def native(name, schema, kernels, results=lambda *_: None):
+    """An operator that is C++ in the real one."""
+
+    def run(*args):
+        launch(*kernels.split())
+        return results(*args)
+
+    torch.library.define(name if "::" in name else f"trtllm::{name}", schema)
+    torch.library.impl(name if "::" in name else f"trtllm::{name}", "CUDA", run)
+
+
+def new(like, *shape, dtype=torch.bfloat16):
+    return like.new_empty(shape, dtype=dtype)
+
+
+if OLD:  # `trtllm_kernel` has no build for this torch. Its GEMMs reach the same cuBLAS through PyTorch.
+    native("fp8_quantize_1x128", "(Tensor input) -> (Tensor, Tensor)", "scale_1x128_kernel",
+           lambda x: (new(x, *x.shape, dtype=FP8), new(x, -(-x.shape[1] // 128), len(x), dtype=torch.float32)))
+    native("tensorrt_llm::quantize_e4m3_per_tensor", "(Tensor input) -> (Tensor, Tensor)",
+           "memset computeFP8QuantizeScale scaleMatrix", lambda x: (new(x, *x.shape, dtype=FP8), new(x, 1, 1)))
+    cublas_mm = lambda a, b, *_: torch.mm(a, b)  # noqa: E731
+    cublas_scaled_mm = lambda a, b, of_a, of_b, _, dtype: torch._scaled_mm(a, b, of_a, of_b, out_dtype=dtype)  # noqa: E731
+else:
+    import trtllm_kernel  # noqa: F401
+
+    cublas_mm, cublas_scaled_mm = ops.cublas_mm, ops.cublas_scaled_mm
+
+native("fused_qk_norm_rope", "(Tensor(a!) qkv, Tensor q_weight, Tensor k_weight, Tensor position_ids) -> ()",
+       "fusedQKNormRopeKernel")
+native("allreduce", "(Tensor input, Tensor residual, Tensor norm_weight, Tensor workspace) -> Tensor[]",
+       "allreduce_fusion_kernel_oneshot_lamport", lambda x, *_: [torch.empty_like(x), torch.empty_like(x)])
+native("fp4_quantize", "(Tensor input, Tensor globalScale) -> (Tensor, Tensor)", "quantize_with_block_size",
+       lambda x, _: (new(x, len(x), x.shape[1] // 2, dtype=torch.uint8), new(x, x.numel() // 16, dtype=torch.uint8)))
+native("nvfp4_gemm", "(Tensor act_fp4, Tensor weight, Tensor act_sf, Tensor weight_scale, Tensor alpha) -> Tensor",
+       "nvfp4_gemm_kernel", lambda x, weight, *_: new(x, len(x), len(weight)))
+native("fp8_block_scale_moe_runner",
+       "(Tensor routing_logits, Tensor hidden_states, Tensor hidden_states_scale, Tensor gemm1_weights,"
+       " Tensor gemm1_weights_scale, Tensor gemm2_weights, Tensor gemm2_weights_scale) -> Tensor",
+       "routingMainKernel bmm_E4m3_t128x8 activationDeepSeekKernel bmm_Bfloat16_t128x8 finalizeKernel",
+       lambda _, x, *__: new(x, *x.shape))
+native("renorm_moe_routing_op", "(Tensor router_logits, int topk) -> (Tensor, Tensor)", "customMoeRoutingKernel",
+       lambda x, topk: (new(x, len(x), topk, dtype=torch.int32), new(x, len(x), topk, dtype=torch.float32)))
+native("moe_permute_op", "(Tensor input, Tensor token_selected_experts, Tensor(a!) workspace) -> Tensor",
+       "expandInputRowsKernel", lambda x, _, workspace: new(x, len(workspace), dtype=torch.int32))
+native("moe_finalize_scale_op", "(Tensor workspace, Tensor token_final_scales) -> Tensor", "finalizeMoeRoutingKernel",
+       lambda rows, scales: new(rows, len(scales), rows.shape[-1]))
+_TABLES = "Tensor latent_cache, Tensor rotary_cos_sin, Tensor kv_cache_block_offsets"
+native("mla_rope_generation", f"(Tensor(a!) fused_q, Tensor(a!) q_pe, {_TABLES}) -> ()", "applyMLARopeAndAssignQKV")
+# The real one changes `q` and the cache, and has this schema all the same.
+native("mla_rope_append_paged_kv_assign_q", f"(Tensor q, {_TABLES}) -> ()", "applyMLARopeAppendPagedKVAssignQ")
+native("load_paged_kv_cache_for_mla", "(int tokens, Tensor kv_cache_block_offsets, int[] sizes) -> Tensor[]",
+       "loadPagedKVCacheForMLAKernel", lambda tokens, like, sizes: [new(like, tokens, size) for size in sizes])
+native("causal_conv1d_update", "(Tensor(a!) x, Tensor(b!) conv_state, Tensor weight, Tensor indices) -> ()",
+       "causal_conv1d_update_kernel")
+native("selective_state_update", "(Tensor(a!) state, Tensor x, Tensor A, Tensor indices) -> Tensor",
+       "selective_state_update_kernel", lambda _, x, *__: torch.empty_like(x))
+
+
+def operator(*mutated, fake=lambda *_: None):
+    """An operator that is Python in the real one too."""
+
     def define(function):
-        name = f"trtllm::{function.__name__}"
-        torch.library.define(name, schema)
-        torch.library.impl(name, "CPU", kernel(function))
+        torch.library.custom_op(f"trtllm::{function.__name__}", function, mutates_args=mutated).register_fake(fake)
 
     return define
 
 
-def _norm(x, weight):
-    return torch.nn.functional.rms_norm(x, weight.shape, weight, 1e-6)
+@operator(fake=lambda x, *_: torch.empty_like(x))
+def flashinfer_rmsnorm(input: Tensor, weight: Tensor) -> Tensor:
+    return flashinfer.norm.rmsnorm(input, weight)
 
 
-def rotate(x, positions):
-    """`x` is [tokens, heads, size]."""
-    half = x.shape[-1] // 2
-    angles = positions.view(-1, 1, 1) * 1e4 ** (-torch.arange(half) / half)
-    first, second = x[..., :half], x[..., half:]
-    return torch.cat([first * angles.cos() - second * angles.sin(), second * angles.cos() + first * angles.sin()], -1)
+@operator("input", "residual")
+def flashinfer_fused_add_rmsnorm(input: Tensor, residual: Tensor, weight: Tensor) -> None:
+    flashinfer.norm.fused_add_rmsnorm(input, residual, weight)
 
 
-@operator("(Tensor input, Tensor weight) -> Tensor")
-def flashinfer_rmsnorm(input, weight):
-    return _norm(input, weight)
+@triton.jit
+def silu_and_mul_kernel(o_ptr, x_ptr, width, BLOCK: tl.constexpr):
+    row, at = tl.program_id(0), tl.arange(0, BLOCK)
+    gate = tl.load(x_ptr + 2 * row * width + at, at < width).to(tl.float32)
+    up = tl.load(x_ptr + (2 * row + 1) * width + at, at < width)
+    tl.store(o_ptr + row * width + at, gate * tl.sigmoid(gate) * up, at < width)
 
 
-@operator("(Tensor(a!) input, Tensor(b!) residual, Tensor weight) -> ()")
-def flashinfer_fused_add_rmsnorm(input, residual, weight):
-    input.copy_(_norm(residual.add_(input), weight))
+@operator(fake=lambda x: new(x, x.shape[0], x.shape[1] // 2))
+def silu_and_mul(x: Tensor) -> Tensor:
+    output = new(x, len(x), x.shape[1] // 2)
+    silu_and_mul_kernel[(len(x),)](output, x, output.shape[1], 512)
+    return output
 
 
-@operator("(Tensor x) -> Tensor")
-def flashinfer_silu_and_mul(x):
-    gate, up = x.chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
-
-
-@operator(
-    "(Tensor(a!) qkv, int num_heads_q, int num_heads_k, Tensor q_weight, Tensor k_weight, Tensor position_ids) -> ()"
-)
-def fused_qk_norm_rope(qkv, num_heads_q, num_heads_k, q_weight, k_weight, position_ids):
-    q, k, _ = qkv.view(len(qkv), -1, len(q_weight)).split([num_heads_q, num_heads_k, num_heads_k], 1)
-    q.copy_(rotate(_norm(q, q_weight), position_ids))
-    k.copy_(rotate(_norm(k, k_weight), position_ids))
-
-
-@operator("(Tensor input, Tensor residual, Tensor norm_weight, Tensor workspace) -> Tensor[]")
-def allreduce(input, residual, norm_weight, workspace):
-    summed = residual + torch.from_numpy(mpi_comm().allreduce(input.numpy()))
-    return [_norm(summed, norm_weight), summed]
-
-
-@operator("(Tensor input) -> (Tensor, Tensor)")
-def fp8_quantize_1x128(input):
-    return input.to(torch.float8_e4m3fn), torch.ones(len(input), -(-input.shape[1] // 128))
-
-
-@torch.library.custom_op("trtllm::fp8_swap_ab_gemm", mutates_args=())
-def fp8_swap_ab_gemm(input: torch.Tensor, weight: torch.Tensor, weight_scale: torch.Tensor) -> torch.Tensor:
-    """Its first launch can be seen, and its second cannot."""
-    quantised, output = torch.ops.trtllm.fp8_quantize_1x128(input), input.new_empty((len(input), len(weight)))
+@operator()
+def fp8_swap_ab_gemm(input: Tensor, weight: Tensor, weight_scale: Tensor) -> Tensor:
+    quantised, output = ops.fp8_quantize_1x128(input), new(input, len(input), len(weight))
     deep_gemm.fp8_gemm_nt(quantised, (weight, weight_scale), output, disable_ue8m0_cast=True)
     return output
 
 
-@operator("(Tensor input, Tensor globalScale) -> (Tensor, Tensor)")
-def fp4_quantize(input, scale):
-    """Two elements to a byte, and a scale for every 16."""
-    return (input[:, ::2] > 0).to(torch.uint8), torch.ones(input.numel() // 16, dtype=torch.uint8)
-
-
-@operator("(Tensor act_fp4, Tensor weight, Tensor act_sf, Tensor weight_scale, Tensor alpha) -> Tensor")
-def nvfp4_gemm(act_fp4, weight, act_sf, weight_scale, alpha):
-    return act_fp4.float() @ weight.float().T / weight.shape[1]
-
-
-@operator(
-    "(Tensor routing_logits, Tensor hidden_states, Tensor hidden_states_scale, Tensor gemm1_weights,"
-    " Tensor gemm1_weights_scale, Tensor gemm2_weights, Tensor gemm2_weights_scale, int num_experts, int top_k)"
-    " -> Tensor"
-)
-def fp8_block_scale_moe_runner(routing_logits, hidden_states, *_weights_and_sizes):
-    """It routes inside, so no operand holds the choices."""
-    return hidden_states.float() * routing_logits.softmax(-1).amax(-1, keepdim=True)
-
-
-@operator("(Tensor router_logits, int topk) -> (Tensor, Tensor)")
-def renorm_moe_routing_op(router_logits, topk):
-    scales, experts = router_logits.topk(topk)
-    return experts.int(), scales.softmax(-1)
-
-
-@operator("(Tensor input, Tensor token_selected_experts, Tensor(a!) workspace, Tensor(b!) workspace_sf) -> Tensor")
-def moe_permute_op(input, token_selected_experts, workspace, workspace_sf):
-    """With the Triton kernels after it, which fill the workspace. Returns how many rows each expert has."""
-    return token_selected_experts.flatten().bincount(minlength=len(workspace)).int()
-
-
-@operator("(Tensor workspace, Tensor token_final_scales) -> Tensor")
-def moe_finalize_scale_op(workspace, token_final_scales):
-    return token_final_scales[:, :1].repeat(1, workspace.shape[-1])
-
-
-@torch.library.custom_op("trtllm::bmm_out", mutates_args=("out",))
-def bmm_out(a: torch.Tensor, b: torch.Tensor, out: torch.Tensor) -> None:
+@operator("out")
+def bmm_out(a: Tensor, b: Tensor, out: Tensor) -> None:
     torch.bmm(a, b, out=out)
 
 
-@operator(
-    "(Tensor(a!) fused_q, Tensor(a!) q_pe, Tensor latent_cache, Tensor? rotary_cos_sin,"
-    " Tensor? kv_cache_block_offsets) -> ()"
-)
-def mla_rope_generation(fused_q, q_pe, latent_cache, rotary_cos_sin, kv_cache_block_offsets):
-    fused_q[..., -q_pe.shape[-1] :] = q_pe
+@operator(fake=lambda q, layer_idx: [attention_layers[layer_idx].create_output(q)])
+def create_attn_outputs(q: Tensor, layer_idx: str) -> list[Tensor]:
+    return [attention_layers[layer_idx].create_output(q)]
 
 
-@operator("(Tensor q, Tensor latent_cache, Tensor cos_sin_cache, Tensor kv_cache_block_offsets) -> ()")
-def mla_rope_append_paged_kv_assign_q(q, latent_cache, cos_sin_cache, kv_cache_block_offsets):
-    """The real one changes `q` and the cache, and has this schema all the same."""
-
-
-@operator("(int num_ctx_kv_tokens, Tensor kv_cache_block_offsets, int lora_size, int rope_size) -> Tensor[]")
-def load_paged_kv_cache_for_mla(num_ctx_kv_tokens, kv_cache_block_offsets, lora_size, rope_size):
-    return [torch.ones(num_ctx_kv_tokens, size) for size in (lora_size, rope_size)]
+@operator("output")
+def attn_custom_op_inplace(q: Tensor, layer_idx: str, output: Tensor) -> None:
+    attention_layers[layer_idx].forward(q, None, None, current["attn_metadata"], output=output)

@@ -1,32 +1,32 @@
 import os
 
-from tensorrt_llm.bindings import executor as tllm
-
-
-def mpi_comm():
-    if os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1":
-        return None
-    from mpi4py import MPI
-
-    return MPI.COMM_WORLD
+from tensorrt_llm.bindings.executor import Executor
 
 
 class GenerationExecutorWorker:
-    def __init__(self, engine, executor_config=None, hf_model_dir=None, llm_args=None):
-        self.rank = mpi_comm().rank if mpi_comm() else 0
-        if llm_args is None:
-            self.engine = tllm.Executor(engine)
-        else:
+    def __init__(self, engine, llm_args=None, rank=0):
+        self.rank, self.engine = rank, Executor()
+        if llm_args is not None:
+            import torch
+
             from tensorrt_llm._torch.pyexecutor.py_executor_creator import create_py_executor
 
-            self.engine = create_py_executor(llm_args=llm_args, checkpoint_dir=hf_model_dir)
+            torch.cuda.set_device(rank)
+            self.engine = create_py_executor(llm_args, rank)
 
 
 def worker_main(args, requests):
-    if mpi_comm():
-        mpi_comm().barrier()  # so that each worker takes one task
-    is_built = args.backend == "tensorrt"
-    worker = GenerationExecutorWorker(args.model, hf_model_dir=args.model, llm_args=None if is_built else args)
-    responses = worker.engine.await_responses(worker.engine.enqueue_requests(requests))
+    rank = 0
+    if os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") != "1":
+        from mpi4py import MPI
+
+        MPI.COMM_WORLD.barrier()  # so that each worker takes one task
+        rank = MPI.COMM_WORLD.rank
+    from tensorrt_llm.bindings.kernels import mark
+
+    worker = GenerationExecutorWorker(args.model, None if args.backend == "tensorrt" else args, rank)
+    mark("serving", rank)
+    worker.engine.generate(requests)
+    mark("served")
     worker.engine.shutdown()
-    return {"tokens": responses, "pid": os.getpid()}
+    return os.getpid()

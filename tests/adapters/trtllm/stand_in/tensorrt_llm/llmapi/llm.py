@@ -12,20 +12,25 @@ _DEFAULTS = {
     "pipeline_parallel_size": 1,
     "max_num_tokens": 32,
     "max_seq_len": 128,
-    "cuda_graph_config": None,
+    "cuda_graph_config": {"batch_sizes": [1, 4], "enable_padding": True},
+    "speculative_config": None,
+    "encode_only": False,
+    "sizes_warmed_up": None,  # This one is the stand-in's own.
     "torch_compile_config": None,
     "disable_overlap_scheduler": False,
     "enable_autotuner": True,
     "attn_backend": "TRTLLM",
-    "moe_config": SimpleNamespace(backend="CUTLASS"),
+    "moe_config": {"backend": "CUTLASS"},
     "max_attention_window": None,
 }
 
 
 class LLM:
     def __init__(self, model, **arguments):
-        given = {name: SimpleNamespace(**v) if isinstance(v, dict) else v for name, v in arguments.items()}
-        self.args = SimpleNamespace(model=model, **{**_DEFAULTS, **given})
+        given = {
+            name: SimpleNamespace(**v) if isinstance(v, dict) else v for name, v in (_DEFAULTS | arguments).items()
+        }
+        self.args = SimpleNamespace(model=model, **given)
 
     def generate(self, requests):
         if os.environ.get("TLLM_WORKER_USE_SINGLE_PROCESS") == "1":

@@ -1,118 +1,71 @@
+import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
-from tensorrt_llm import OLD
 from tensorrt_llm._torch.models.modeling_llama import LlamaForCausalLM
 from tensorrt_llm._torch.pyexecutor.cuda_graph_runner import CUDAGraphRunner
-from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, ScheduledRequests, dummy_batch
+from tensorrt_llm._torch.pyexecutor.scheduler import LlmRequest, ScheduledRequests
 
-POISON = 666  # a prompt that begins with this fails in the forward pass
+FAILING_CHUNK = 31  # A chunk of this length fails before the model is reached.
 
 
-class _Engine:
-    def __init__(self, config, mapping, llm_args):
-        self.mapping, self.llm_args = mapping, llm_args
-        self.model = LlamaForCausalLM(config, mapping, llm_args.moe_config.backend)
-        self.cuda_graph_runner = CUDAGraphRunner(llm_args.cuda_graph_config)
-        self._steady_ids = self._position_ids = None
+class PyTorchModelEngine:
+    def __init__(self, model_path, mapping, llm_args, drafts=0):
+        config = SimpleNamespace(**json.loads(Path(model_path, "config.json").read_text()))
+        self.mapping, self.llm_args, self._drafts = mapping, llm_args, drafts
+        torch.set_default_dtype(torch.bfloat16)
+        with torch.device("cuda"):
+            self.model = LlamaForCausalLM(config, mapping, llm_args)
+            self.cuda_graph_runner = CUDAGraphRunner(llm_args.cuda_graph_config)
+            self._ids, self._positions, self._lengths = (torch.zeros(64, dtype=torch.int32) for _ in range(3))
+        torch.set_default_dtype(torch.float32)
+        if llm_args.torch_compile_config:  # By default its backend does without Inductor.
+            self.model.model = torch.compile(self.model.model, backend="eager", fullgraph=True, dynamic=True)
 
     def warmup(self, resource_manager):
-        prompt = LlmRequest(-1, [1] * 8, 1, is_dummy=True)
-        prompt.context_chunk_size = 8
-        self.forward(ScheduledRequests([prompt]), resource_manager)
+        for length in (8, 1):
+            self.forward(ScheduledRequests([LlmRequest(-1, length, chunk=length)], []), resource_manager)
         self.cuda_graph_runner.graphs.clear()
-        # The old era captures a size that warm-up passed over when traffic first meets it.
-        for size in self.cuda_graph_runner.supported_batch_sizes[: -1 if OLD else None]:
-            self.forward(ScheduledRequests([], dummy_batch(size)), resource_manager)
+        # 1.2 captures a size that warm-up passed over when traffic first meets it.
+        for size in self.cuda_graph_runner.supported_batch_sizes[: self.llm_args.sizes_warmed_up]:
+            self.forward(ScheduledRequests([], [LlmRequest(-1, 2)] * size), resource_manager)
 
-    def _prepare_inputs(self, batch, resource_manager, new_tensors_device):
-        ids, cached, on_device = [], [], 0
-        for request in batch.context_requests:
-            cached.append(begin := request.context_current_position)
-            ids.append(request.tokens[begin : begin + request.context_chunk_size])
-        for request in batch.generation_requests:
-            if new_tensors_device is None or request.is_dummy or request.py_batch_idx is None:
-                ids.append(request.tokens[-1:])
-                cached.append(request.max_beam_num_tokens - 1)
-            else:
-                ids.append([new_tensors_device[request.py_batch_idx]])
-                cached.append(request.max_beam_num_tokens)
-                on_device += 1
-        for at, request in enumerate(batch.all_requests()):
-            request.py_batch_idx = at
-        lengths, manager = list(map(len, ids)), resource_manager.resource_managers["kv_cache_manager"]
-        metadata = SimpleNamespace(
-            request_ids=[request.py_request_id for request in batch.all_requests()],
-            seq_lens=lengths,
-            seq_lens_cuda=torch.tensor(lengths).clone(),
-            num_cached=cached,
-            num_contexts=len(batch.context_requests),
-            kv_cache_manager=manager,
-            kv_cache_block_offsets=manager.block_offsets,
+    def prepare_inputs(self, lengths, contexts=(), manager=None, new_tensors_device=None):
+        ids, positions, seq_lens = (
+            self._ids[: sum(lengths)],
+            self._positions[: sum(lengths)],
+            self._lengths[: len(lengths)],
         )
-        positions = [before + n for before, length in zip(cached, lengths, strict=True) for n in range(length)]
-        # The new era advances the positions in place while the same requests go on decoding under overlap.
-        if on_device == len(ids) and metadata.request_ids == self._steady_ids and not OLD:
-            self._position_ids.add_(1)
-        else:
-            self._position_ids = torch.tensor([positions]).int()
-        self._steady_ids = metadata.request_ids if on_device == len(ids) else None
-        return {
-            "attn_metadata": metadata,
-            "input_ids": torch.tensor([token for own in ids for token in own]).int(),
-            "position_ids": self._position_ids,
-        }
+        for tensor, values in ((ids, [0] * len(ids)), (positions, range(len(ids))), (seq_lens, lengths)):
+            tensor.copy_(torch.tensor(values, dtype=torch.int32, pin_memory=True), non_blocking=True)
+        if new_tensors_device is not None:  # The last step's tokens have not reached the host.
+            positions.add_(1)
+        metadata = SimpleNamespace(
+            seq_lens_cuda=seq_lens,
+            num_contexts=len(contexts),
+            num_cached=sum(request.context_current_position for request in contexts),
+            kv_cache_manager=manager,
+            block_offsets=manager and manager.block_offsets,
+        )
+        return {"attn_metadata": metadata, "input_ids": ids, "position_ids": positions}
 
-    def _run(self, batch, resource_manager, new_tensors_device):
-        runner = self.cuda_graph_runner
-        with runner.pad_batch(batch):
-            inputs, key = self._prepare_inputs(batch, resource_manager, new_tensors_device), runner.key_for(batch)
-            if any(request.tokens[0] == POISON for request in batch.context_requests):
-                raise RuntimeError("out of memory")
-            if key is None:
-                return {"logits": self._call_model(inputs)}
-            if key not in runner.graphs:
-                runner.capture(key, self._call_model, inputs)
-            return {"logits": runner.replay(key, inputs)}
+    @torch.inference_mode()
+    def forward(self, scheduled_requests, resource_manager, new_tensors_device=None):
+        runner, contexts = self.cuda_graph_runner, scheduled_requests.context_requests
+        key, chunks = runner.padded_size(scheduled_requests), [request.context_chunk_size for request in contexts]
+        lengths = chunks + [1 + self._drafts] * (key or len(scheduled_requests.generation_requests))
+        manager = resource_manager.resource_managers["kv_cache_manager"]
+        inputs = self.prepare_inputs(lengths, contexts, manager, new_tensors_device)
+        if FAILING_CHUNK in chunks:
+            raise MemoryError
+        if key is None:
+            return {"logits": self.model.forward(**inputs)}
+        if key not in runner.graphs:
+            runner.capture(key, lambda given: self.model.forward(**given), inputs)
+        return {"logits": runner.replay(key, inputs)}
 
-
-if OLD:
-
-    class PyTorchModelEngine(_Engine):
-        @torch.inference_mode()
-        def forward(
-            self,
-            scheduled_requests,
-            resource_manager,
-            new_tensors_device=None,
-            gather_context_logits=False,
-            cache_indirection_buffer=None,
-        ):
-            return self._run(scheduled_requests, resource_manager, new_tensors_device)
-
-        def model_forward(self, **kwargs):
-            return self.model.forward(**kwargs)
-
-        def _call_model(self, inputs):
-            return self.model_forward(**inputs)
-
-else:
-    from tensorrt_llm._torch.pyexecutor.engine.model_call import ModelCaller
-
-    class ModelEngine(_Engine):
-        @torch.inference_mode()
-        def forward(
-            self,
-            batch,
-            resource_manager=None,
-            new_tensors_device=None,
-            cache_indirection_buffer=None,
-            *,
-            enable_spec_decode=False,
-            runtime_draft_len=0,
-        ):
-            return self._run(batch, resource_manager, new_tensors_device)
-
-        def _call_model(self, inputs):
-            return ModelCaller(self.model)(**inputs)
+    @torch.inference_mode()
+    def encode(self, lengths):
+        return self.model.forward(**self.prepare_inputs(lengths, [LlmRequest(-1, n) for n in lengths]))

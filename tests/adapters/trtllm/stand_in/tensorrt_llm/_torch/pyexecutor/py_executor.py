@@ -1,117 +1,117 @@
-import os
 import threading
 
 import torch
 
-import tensorrt_llm.runtime.model_runner_cpp  # noqa: F401  another of the adapter's cues, while this is half loaded
-from tensorrt_llm import OLD
-from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, ScheduledRequests
-from tensorrt_llm.executor.worker import mpi_comm
+import tensorrt_llm.runtime.model_runner_cpp  # noqa: F401  This cues the adapter while the module is half loaded.
+from tensorrt_llm._torch.pyexecutor.scheduler import LlmRequest, ScheduledRequests, schedule
+from tensorrt_llm.bindings.kernels import mark
 
 
-class TorchSampler:
-    @torch.inference_mode()
-    def sample_async(self, batch, outputs):
-        logits = outputs["logits"][: len(batch.all_requests())]
-        if any(request.sampling_config.temperature for request in batch.all_requests()):
-            return torch.multinomial(logits.softmax(-1), 1).flatten().tolist()
-        return logits.argmax(-1).tolist()
+@torch.compile(dynamic=True, fullgraph=True)
+def _probabilities(logits, temperature):
+    return (logits / temperature).softmax(-1)
+
+
+class ModelDrafter:
+    def __init__(self, draft_model_engine, drafts):
+        self.draft_model_engine, self._drafts = draft_model_engine, drafts
+
+    def prepare_draft_tokens(self, scheduled_requests, resource_manager=None):
+        batch = scheduled_requests
+        for _ in range(self._drafts):
+            self.draft_model_engine.forward(batch, resource_manager)["logits"].argmax(-1)
+            batch = ScheduledRequests([], [*batch.context_requests, *batch.generation_requests])
 
 
 class PyExecutor:
-    def __init__(self, resource_manager, scheduler, model_engine, sampler, dist, disable_overlap_scheduler=False):
-        self.resource_manager, self.model_engine, self.sampler, self.dist = (
+    def __init__(self, resource_manager, scheduler, model_engine, sampler, dist, drafter=None):
+        self.resource_manager, self.model_engine, self.dist, self.drafter = (
             resource_manager,
             model_engine,
-            sampler,
             dist,
+            drafter,
         )
-        self.llm_args = model_engine.llm_args
-        self.disable_overlap_scheduler = disable_overlap_scheduler or dist.pp_size > 1
-        self.requests, self.failed = [], set()
-        self.is_warmup = True
-        model_engine.warmup(resource_manager)
+        self.llm_args, self.execution_stream, self.is_warmup = model_engine.llm_args, torch.cuda.Stream(), True
+        self.disable_overlap_scheduler = self.llm_args.disable_overlap_scheduler or dist.pp_size > 1
+        for engine in (model_engine, drafter.draft_model_engine) if drafter else (model_engine,):
+            engine.warmup(resource_manager)
         self.is_warmup = False
 
-    def enqueue_requests(self, requests):
-        self.requests = [LlmRequest(number, **request) for number, request in enumerate(requests)]
-        self._thread = threading.Thread(target=self._executor_loop, daemon=True)
-        self._thread.start()
-        return range(len(requests))
-
-    def await_responses(self, ids):
-        self._thread.join()
-        return [self.requests[number].tokens[self.requests[number].py_prompt_len :] for number in ids]
+    def generate(self, requests):
+        self.active_requests = [LlmRequest(number, **request) for number, request in enumerate(requests)]
+        (thread := threading.Thread(target=self._event_loop_wrapper, daemon=True)).start()
+        thread.join()
+        assert not self.active_requests, "the loop has failed"
 
     def shutdown(self):
         del self.model_engine
 
-    def _schedule(self):
-        batch, room = ScheduledRequests(), self.llm_args.max_num_tokens
-        waiting = [r for r in self.requests if r.steps_scheduled < r.py_max_new_tokens and r not in self.failed]
-        batch.generation_requests = [r for r in waiting if r.context_current_position == r.py_prompt_len]
-        for request in waiting:
-            request.context_chunk_size = min(request.py_prompt_len - request.context_current_position, room)
-            room -= request.context_chunk_size
-            batch.context_requests += [request] * bool(request.context_chunk_size)
-        return batch
+    def _next_batch(self):
+        for request in self.active_requests:
+            request.py_draft_tokens = [0] * getattr(self.llm_args.speculative_config, "max_draft_len", 0)
+            if request.paused_after == request.sampled:
+                self._terminate_request(request)
+                request.pause()
+        return schedule([r for r in self.active_requests if r.sampled < r.new_tokens], self.llm_args.max_num_tokens)
 
-    def _executor_loop(self):
+    def _event_loop_wrapper(self):
         """With overlap, a step's tokens reach their requests only after the next forward pass has been launched."""
         previous, new_tokens = [], None
-        while (batch := self._schedule()).all_requests():
-            outputs = getattr(self, _FORWARD)(batch, new_tokens)
-            self._update_requests(previous)
+        while any(batch := self._next_batch()):
+            mark("step", "prompt" if batch.context_requests else "decode")
+            if self.drafter:
+                self.drafter.prepare_draft_tokens(batch, self.resource_manager)
+            outputs, scheduled = getattr(self, FORWARD)(batch, new_tokens), [*batch[0], *batch[1]]
+            self._handle_responses(previous)
             previous, new_tokens = [], None
             if outputs is None:
-                self.failed.update(batch.all_requests())
+                self._finish(scheduled)
                 continue
-            sampled = getattr(self, _SAMPLE)(batch, outputs) if self.dist.is_last_pp_rank() else None
-            if self.dist.pp_size > 1:
-                sampled = mpi_comm().bcast(sampled, root=self.dist.world_size - 1)
-            for request, token in zip(batch.all_requests(), sampled, strict=True):
+            if self.dist.pp_rank == self.dist.pp_size - 1:
+                new_tokens = getattr(self, SAMPLE)(batch, outputs)
+            for at, request in enumerate(scheduled):
+                request.py_batch_idx = at
                 request.context_current_position += request.context_chunk_size
                 if request.context_current_position == request.py_prompt_len:
-                    request.steps_scheduled += 1
-                    previous.append((request, token))
+                    request.sampled += 1
+                    previous.append(request)
             if self.disable_overlap_scheduler:
-                self._update_requests(previous)
-                previous = []
-            else:
-                new_tokens = sampled
-        self._update_requests(previous)
+                self._handle_responses(previous)
+                previous, new_tokens = [], None
+        self._handle_responses(previous)
+
+    def _forward_step(self, scheduled_requests, new_tensors_device=None):
+        try:
+            with torch.cuda.stream(self.execution_stream):
+                return self.model_engine.forward(scheduled_requests, self.resource_manager, new_tensors_device)
+        except MemoryError:
+            return None
+        finally:
+            torch.cuda.current_stream().wait_stream(self.execution_stream)
+
+    @torch.inference_mode()
+    def _sample_async(self, scheduled_batch, batch_outputs):
+        logits, requests = batch_outputs["logits"], [*scheduled_batch[0], *scheduled_batch[1]]
+        if temperature := max(request.temperature or 0 for request in requests):
+            logits = _probabilities(logits, temperature).div_(torch.empty_like(logits).exponential_())
+        return logits.argmax(-1).to("cpu", non_blocking=True)
 
     def _update_requests(self, sampled):
-        for request, token in sampled:
-            request.tokens.append(token)
+        for request in sampled:
+            request.max_beam_num_tokens += 1
 
-    def _forward(self, scheduled_requests, new_tensors_device):
-        try:
-            return self.model_engine.forward(scheduled_requests, self.resource_manager, new_tensors_device)
-        except RuntimeError:
-            return None
+    def _handle_responses(self, sampled):
+        self._update_requests(sampled)
+        self._finish([r for r in sampled if r.max_beam_num_tokens == r.py_orig_prompt_len + r.new_tokens])
 
-    if OLD:
+    def _finish(self, requests):
+        for request in requests:
+            request.is_finished = True
+            self._terminate_request(request)
+            self.active_requests.remove(request)
 
-        def _forward_step(self, scheduled_requests, new_tensors_device=None, num_accepted_tokens_device=None):
-            return self._forward(scheduled_requests, new_tensors_device)
-
-    else:
-
-        def _forward_step(self, scheduled_requests, new_tensors_device=None):
-            return self._forward(scheduled_requests, new_tensors_device)
-
-    def _sample_async(self, scheduled_batch, batch_outputs):
-        return self.sampler.sample_async(scheduled_batch, batch_outputs)
+    def _terminate_request(self, request):
+        """The real one frees the request's cache."""
 
 
-def _renamed(method):
-    """Some later version, in which the methods that TLLM_STAND_IN_RENAMES lists have other names."""
-    if method not in os.environ.get("TLLM_STAND_IN_RENAMES", ""):
-        return method
-    setattr(PyExecutor, f"{method}_v2", vars(PyExecutor)[method])
-    delattr(PyExecutor, method)
-    return f"{method}_v2"
-
-
-_FORWARD, _SAMPLE = _renamed("_forward_step"), _renamed("_sample_async")
+FORWARD, SAMPLE = "_forward_step", "_sample_async"  # A test changes these, as a later release might.

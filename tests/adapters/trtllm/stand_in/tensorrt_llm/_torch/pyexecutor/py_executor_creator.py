@@ -1,49 +1,48 @@
 import gc
-import json
 import weakref
-from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 
 from tensorrt_llm import OLD
-from tensorrt_llm._torch.pyexecutor import model_engine as engines
-from tensorrt_llm._torch.pyexecutor.py_executor import PyExecutor, TorchSampler
-from tensorrt_llm._torch.pyexecutor.resource_manager import KVCacheManager, KVCacheManagerV2, ResourceManager
-from tensorrt_llm.executor.worker import mpi_comm
+from tensorrt_llm._torch.pyexecutor.encoder_executor import EncoderExecutor
+from tensorrt_llm._torch.pyexecutor.model_engine import PyTorchModelEngine
+from tensorrt_llm._torch.pyexecutor.py_executor import ModelDrafter, PyExecutor
+from tensorrt_llm._torch.pyexecutor.resource_manager import KVCacheManager, KVCacheManagerV2
+from tensorrt_llm._torch.pyexecutor.scheduled_encoder_executor import ScheduledEncoderExecutor
 
 
-@dataclass
-class Mapping:
-    rank: int
-    tp_size: int
-    pp_size: int
-
-    def __post_init__(self):
-        self.world_size, self.pp_rank = self.tp_size * self.pp_size, self.rank // self.tp_size
-
-    def is_last_pp_rank(self):
-        return self.pp_rank == self.pp_size - 1
-
-
-def create_py_executor(llm_args, checkpoint_dir=None):
-    config = SimpleNamespace(**json.loads(Path(checkpoint_dir, "config.json").read_text()))
-    rank = mpi_comm().rank if mpi_comm() else 0
-    mapping = Mapping(rank, llm_args.tensor_parallel_size, llm_args.pipeline_parallel_size)
-    engine = (engines.PyTorchModelEngine if OLD else engines.ModelEngine)(config, mapping, llm_args)
+def create_py_executor(llm_args, rank):
+    shards, stages, speculation = (
+        llm_args.tensor_parallel_size,
+        llm_args.pipeline_parallel_size,
+        llm_args.speculative_config,
+    )
+    mapping = SimpleNamespace(
+        rank=rank, tp_size=shards, pp_size=stages, world_size=shards * stages, pp_rank=rank // shards
+    )
+    drafts, drafter = getattr(speculation, "max_draft_len", 0), None
+    engine = PyTorchModelEngine(llm_args.model, mapping, llm_args, drafts)
+    if llm_args.encode_only:
+        return EncoderExecutor(engine, mapping)
+    if engine.model.config.model_type == "bert":
+        runner = SimpleNamespace(_model=engine.model, forward=engine.encode)
+        return ScheduledEncoderExecutor(runner, llm_args=llm_args, mapping=mapping, dist=mapping)
+    if hasattr(speculation, "speculative_model"):
+        drafter = ModelDrafter(PyTorchModelEngine(speculation.speculative_model, mapping, llm_args), drafts)
 
     def executor_with(blocks):
-        manager = (KVCacheManager if OLD else KVCacheManagerV2)(config, mapping, llm_args, blocks)
-        resources = ResourceManager({"kv_cache_manager": manager})
-        return PyExecutor(resources, None, engine, TorchSampler(), mapping, llm_args.disable_overlap_scheduler)
+        manager = (KVCacheManager if OLD else KVCacheManagerV2)(engine.model.config, llm_args, blocks)
+        resources = SimpleNamespace(resource_managers={"kv_cache_manager": manager})
+        return PyExecutor(resources, None, model_engine=engine, sampler=None, dist=mapping, drafter=drafter)
 
     # A first executor, with a small cache, serves made-up requests to measure how much memory is left.
     trial = executor_with(blocks=2)
     trial.is_warmup = True
-    trial.await_responses(trial.enqueue_requests([{"prompt": [1] * 17, "new_tokens": 3}]))
+    trial.generate([{"prompt": 17, "new_tokens": 3}])
     trial.is_warmup = False
     trial.shutdown()
-    first = weakref.ref(trial)
+    first_cache = weakref.ref(trial.resource_manager.resource_managers["kv_cache_manager"])
     del trial
+    executor = executor_with(blocks=100)
     gc.collect()
-    assert first() is None, "something keeps the first executor, and so its cache, alive"
-    return executor_with(blocks=100)
+    assert first_cache() is None, "something keeps the first executor's cache alive"
+    return executor

@@ -1,53 +1,38 @@
 from enum import Enum
+from types import SimpleNamespace
 
 import torch
 
-DataType = Enum("DataType", "FLOAT HALF")
+DataType = Enum("DataType", "BF16 FP8")
 
 
 class KVCacheManager:
-    def __init__(self, config, mapping, llm_args, blocks):
-        self.dtype, self.kv_factor, self.head_dim = DataType.FLOAT, 2 - hasattr(config, "kv_lora_rank"), config.head_dim
-        self.tokens_per_block, self.blocks_in_primary_pool = 32, blocks
-        self.block_offsets = torch.zeros((1, 256, 2, 1024), dtype=torch.int32)  # for the largest batch
-        self.max_seq_len = llm_args.max_seq_len
+    def __init__(self, config, llm_args, blocks):
+        self.dtype, self.kv_factor = DataType.BF16, 1 if hasattr(config, "kv_lora_rank") else 2
+        self.tokens_per_block, self.blocks_in_primary_pool, self.max_seq_len = 32, blocks, llm_args.max_seq_len
+        self.block_offsets = torch.empty((1, 256, 2, 1024), dtype=torch.int32, device="cuda")  # for the largest batch
         self.max_attention_window_vec = llm_args.max_attention_window or [self.max_seq_len]
-        self._shape = (2, self.max_seq_len, config.num_key_value_heads // mapping.tp_size, config.head_dim)
-        self._pools = {}
+        self.mamba_layer_offsets = {layer: at for at, layer in enumerate(getattr(config, "mamba_layers", ()))}
+        slots = (len(self.mamba_layer_offsets), blocks, config.hidden_size)
+        self._conv, self._ssm = (torch.empty((*slots, size), dtype=torch.bfloat16, device="cuda") for size in (3, 16))
 
-    def pool(self, request, layer):
-        return self._pools.setdefault((request, layer), torch.zeros(self._shape))
+    def get_conv_states(self, layer_idx):
+        return self._conv[self.mamba_layer_offsets[layer_idx]]
 
-    def window(self, layer):
-        return self.max_attention_window_vec[layer % len(self.max_attention_window_vec)]
-
-
-class _Pools:
-    """Layers with one window share a pool, in which a block has a page for the keys and the values of each."""
-
-    def __init__(self, windows, kv_factor, blocks):
-        self.layer_grouping = [[n for n, own in enumerate(windows) if own == each] for each in dict.fromkeys(windows)]
-        self._kv_factor, self._blocks = kv_factor, blocks
-
-    def _group_of(self, layer_id):
-        return next(group for group in self.layer_grouping if layer_id in group)
-
-    def get_page_index_scale(self, layer_id, data_role):
-        return len(self._group_of(layer_id)) * self._kv_factor
-
-    def get_page_index_upper_bound(self, layer_id, data_role):
-        first_page = self._group_of(layer_id).index(layer_id) * self._kv_factor + ("key", "value").index(data_role)
-        return self.get_page_index_scale(layer_id, data_role) * self._blocks - first_page
+    def get_ssm_states(self, layer_idx):
+        return self._ssm[self.mamba_layer_offsets[layer_idx]]
 
 
 class KVCacheManagerV2(KVCacheManager):
-    def __init__(self, config, mapping, llm_args, blocks):
-        super().__init__(config, mapping, llm_args, blocks)
-        windows = map(self.window, range(config.num_hidden_layers // mapping.pp_size))
-        self.impl = _Pools(list(windows), self.kv_factor, blocks)
-        self.blocks_in_primary_pool = self.impl.get_page_index_upper_bound(0, "key")
+    """Layers with one window share a pool, in which a block has a page for the keys and the values of each."""
 
-
-class ResourceManager:
-    def __init__(self, resource_managers):
-        self.resource_managers = resource_managers
+    def __init__(self, config, llm_args, blocks):
+        super().__init__(config, llm_args, blocks)
+        windows = self.max_attention_window_vec
+        pages = self.kv_factor * config.num_hidden_layers // len(windows)
+        self.blocks_in_primary_pool = pages * blocks
+        self.impl = SimpleNamespace(
+            layer_grouping=[list(range(at, config.num_hidden_layers, len(windows))) for at in range(len(windows))],
+            get_page_index_scale=lambda layer_id, data_role: pages,
+            get_page_index_upper_bound=lambda layer_id, data_role: pages * blocks,
+        )

@@ -1,7 +1,6 @@
-from tensorrt_llm.bindings.kernels import kernel
+from tensorrt_llm.bindings.kernels import launch
 
 
-@kernel
 def silu_and_mul_masked_post_quant_fwd(output, output_scale, input, masked_m):
-    output.copy_(input.chunk(2, -1)[0])
+    launch("_silu_and_mul_post_quant_kernel")
     return output_scale
