@@ -53,7 +53,8 @@ class Assembly:
                 if called.name == "aten::copy_" and content == 2 and self._is_same_view(start, start + 1):
                     kind = None  # PyTorch skips it
                 if kind or notes.nodes is not None:
-                    launch = (called.name, kind or called.kind, self._operands(start, end), *scope, called.code, None)
+                    operands = self._operands(start, end)
+                    launch = (called.name, kind or called.kind, operands, *scope, called.code, None, called.site)
                     self.launches.append(_make(ObservedLaunch, launch))
             self.calls += [index] * (len(self.launches) - len(self.calls))
 
@@ -93,7 +94,9 @@ class Assembly:
             if index in graph.nodes:
                 self.nodes[len(self.launches)] = graph.nodes[index]
             operands = tuple([_make(Operand, (*o[:4], buffers[o.buffer], *o[5:])) for o in launch.operands])
-            self.launches.append(_make(ObservedLaunch, (*launch[:2], operands, *launch[3:6], self.replays)))
+            self.launches.append(
+                _make(ObservedLaunch, (*launch[:2], operands, *launch[3:6], self.replays, launch.site))
+            )
         extents = [self.extents.setdefault(extent, len(self.extents)) for extent in graph.extents]
         self.operands += [extents[index] for index in graph.operands]
         self.replays += 1

@@ -5,7 +5,7 @@ This runs for each of a start-up's 100,000 launches, so it only copies facts dow
 
 import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 from weakref import ref
 
@@ -114,6 +114,11 @@ class CallLog:
         self.calls.append((launched, scope, count))
         self.readings.append(reading)
         return True
+
+    def locate_last(self, locate: Callable[[Signature], Signature]) -> None:
+        """Most calls launch nothing, so a call site is looked for only once the launch has been added."""
+        launched, scope, count = self.calls[-1]
+        self.calls[-1] = (locate(launched), scope, count)
 
     def add_operands(self, launched: Signature, values: Sequence[Any]) -> None:
         """To the last launch, which was handed only their addresses."""

@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ledgerprobe.probe.observe.call_log import CallLog, Notes, Scope
+from ledgerprobe.probe.observe.call_sites import CallSites
 from ledgerprobe.probe.observe.direct import tvm_ffi
 from ledgerprobe.probe.observe.direct.watchers import DirectCalls
 from ledgerprobe.probe.observe.mode_stack import ModeOnStack
@@ -40,6 +41,7 @@ class Observer(TorchDispatchMode):
         self.scope = Scope()
         self.thread: int | None = None  # None while stopped
         self.depth = 0  # of the watched calls that are under way
+        self.call_sites = CallSites()
         self.direct_calls = DirectCalls(self._watch_direct_call)
         self.stack = ModeOnStack(self, self.direct_calls.unpatch)
         self._inside_launch = False
@@ -123,12 +125,17 @@ class Observer(TorchDispatchMode):
             recording.engine_ns += elapsed_ns
             try:
                 if isinstance(what, Signature):
-                    if not recording.add(what, args, result, self.scope, reading) and what.name in self.address_copies:
+                    is_launch = recording.add(what, args, result, self.scope, reading)
+                    if not is_launch and what.name in self.address_copies:
                         recording.add_copy(what.name, reading)
+                        is_launch = True
                 elif isinstance(what, Notes):
                     recording.add_replay(what, reading)
+                    is_launch = False  # Its launches have the sites at which they were captured.
                 else:
-                    recording.add(*what(args, kwargs, result), result, self.scope, reading)
+                    is_launch = recording.add(*what(args, kwargs, result), result, self.scope, reading)
+                if is_launch:
+                    recording.locate_last(self.call_sites.locate)
             except Exception as error:
                 self._fail(error)
         return result
@@ -182,7 +189,10 @@ class Observer(TorchDispatchMode):
     def _add_opaque(self, recording: CallLog, operator: Operator, call: tuple[Any, Any, Any], reading: Any) -> bool:
         if recording.disturbed or not operator.wrote_something(*call):
             return False
-        return recording.add(*operator.launch(*call), call[2], self.scope, reading)
+        is_launch = recording.add(*operator.launch(*call), call[2], self.scope, reading)
+        if is_launch:
+            recording.locate_last(self.call_sites.locate)
+        return is_launch
 
     def _note_scope_change(self) -> None:
         """So that a graph's unclaimed nodes can be given the scope in which they were made."""

@@ -43,6 +43,23 @@ class ObservedLaunch(NamedTuple):
     module: str | None = None  # the module that one of those wrappers was called for
     code: str | None = None  # a digest of a kernel's source and launch configuration
     graph: int | None = None  # which of its segment's replays runs it
+    site: str | None = None  # the id of its `CallSite`
+
+
+class SourceLine(NamedTuple):
+    path: str  # within its package, or within Inductor's cache
+    line: int | None
+    function: str
+    is_generated: bool = False
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """Where a launch was made. For one in a graph, that is where it was captured."""
+
+    id: str
+    lines: tuple[SourceLine, ...]  # the innermost first, without PyTorch's own
+    operators: tuple[str, ...] = ()  # that Inductor made a compiled kernel from
 
 
 class Node(NamedTuple):
@@ -54,6 +71,15 @@ class Node(NamedTuple):
     block: tuple[int, ...] | None = None
 
 
+class GraphKernel(NamedTuple):
+    """A launch in a captured graph, which may never be replayed."""
+
+    launch: str
+    code: str | None
+    nodes: tuple[Node, ...]
+    launches: int  # in one graph
+
+
 @dataclass(frozen=True)
 class CapturedGraph:
     launches: int
@@ -61,6 +87,7 @@ class CapturedGraph:
     digest: str  # of its launches, and its kernels' names, grids and blocks
     during_startup: bool
     is_trial: bool = False
+    new_kernels: tuple[GraphKernel, ...] | None = None  # that no earlier graph held; None in older runs
 
 
 class Extent(NamedTuple):

@@ -3,16 +3,46 @@
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from ledgerprobe.probe.observe.signatures import Signature, signature
 from ledgerprobe.store.records.program import Access
 
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''(.*?)'''\)", re.MULTILINE | re.DOTALL)
 _SIGNATURE = re.compile(r'extern "C"\s+void\s+\w+\((.*?)\)\s*\{', re.DOTALL)
+_GENERATED_MODULES = "torch._inductor.runtime.compile_tasks."
+_ORIGINS = re.compile(r"\s*# .*Source Nodes: .*, Original ATen: \[(.*)\]")
+_ANOTHER_CALL = re.compile(r"\.run\(|extern_kernels\.|= torch\.ops\.|^\s*(torch\.ops\.|cpp_fused|def )")
+
+
+def is_generated(module: Mapping[str, Any]) -> bool:
+    """`module` holds its global variables."""
+    name = module.get("__name__")
+    return isinstance(name, str) and name.startswith(_GENERATED_MODULES)
+
+
+def path_in_cache(filename: str) -> str:
+    """Inductor names a file by a digest, in a folder that is named by two of its letters."""
+    path = Path(filename)
+    return f"{path.parent.name}/{path.name}" if path.parent.name == path.name[1:3] else path.name
+
+
+def operators_at(filename: str, line: int) -> tuple[str, ...]:
+    """Those that Inductor lists above the call on that line. It lists none for a combo kernel, or a C++ one."""
+    try:
+        above = Path(filename).read_text(encoding="utf-8").split("\n")[: line - 1]
+    except OSError:  # The cache has been cleared since.
+        return ()
+    for text in reversed(above):
+        if origins := _ORIGINS.match(text):
+            return tuple(origins[1].replace(",", " ").split())
+        if _ANOTHER_CALL.search(text):
+            break
+    return ()
 
 
 def compiled_modules() -> list[ModuleType]:
