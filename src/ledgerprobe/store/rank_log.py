@@ -12,7 +12,7 @@ from ledgerprobe.store.history import History
 from ledgerprobe.store.records.model import Model, Worker
 from ledgerprobe.store.records.overhead import Overhead
 from ledgerprobe.store.records.plan import Plan
-from ledgerprobe.store.records.program import CapturedGraph, Observation, Program, SegmentPath
+from ledgerprobe.store.records.program import CallSite, CapturedGraph, Observation, Program, SegmentPath
 from ledgerprobe.store.records.startup import LateCompile, Startup
 from ledgerprobe.store.records.step import Sample, SegmentRun, Step
 from ledgerprobe.store.records.timed_sums import TimedSums
@@ -33,6 +33,7 @@ class Line(msgspec.Struct):
     kernel_build: LateCompile | None = None
     graph: CapturedGraph | None = None
     key: SegmentPath | None = None
+    site: CallSite | None = None
     program: Program | None = None
     observation: Observation | None = None
     sample: Sample | None = None
@@ -77,6 +78,7 @@ class RankLog(Totals):
     kernel_builds: list[LateCompile] = field(default_factory=list)
     graphs: list[CapturedGraph] = field(default_factory=list)
     paths: dict[int, SegmentPath] = field(default_factory=dict)
+    sites: dict[str, CallSite] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
     observations: dict[int, Observation] = field(default_factory=dict)
     fitted_observations: list[Observation] = field(default_factory=list)  # all but those of samples
@@ -130,6 +132,8 @@ class RankLog(Totals):
             self.graphs.append(line.graph)
         if line.key:
             self.paths.setdefault(line.key.id, line.key)
+        if line.site:
+            self.sites.setdefault(line.site.id, line.site)
         if line.program:
             self.programs.setdefault(line.program.id, line.program)
         if line.observation:

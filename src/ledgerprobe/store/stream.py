@@ -20,7 +20,7 @@ from ledgerprobe.store.records.step import Step
 _LONG_NUMBER = b"0" * (LONGEST_INTEGER + 1)
 _DIGITS_ALIKE = bytes.maketrans(b"123456789", b"0" * 9)
 _CLOSING_BYTES = 64  # The record that closes a stream is its last, and is short.
-_COMMON_TO_RANKS = (b'{"model"', b'{"key"', b'{"program"', b'{"observation"', b'{"graph"')
+_COMMON_TO_RANKS = (b'{"model"', b'{"key"', b'{"site"', b'{"program"', b'{"observation"', b'{"graph"')
 _decode = msgspec.json.Decoder(Line).decode
 
 

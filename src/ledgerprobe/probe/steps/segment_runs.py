@@ -48,6 +48,7 @@ class SegmentRuns:
         origin_ns: int,
     ) -> None:
         self.observer = observer
+        observer.call_sites.on_new = lambda site: writer.add("site", site)
         self.graphs = GraphWatch(probe, self, self.observer, device.index or 0)
         self.tensors = TensorMap(torch.nn.Module())
         self.starting_up = False  # while set, only the forward is observed
