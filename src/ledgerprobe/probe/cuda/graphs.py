@@ -4,7 +4,7 @@ import hashlib
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial, wraps
 from itertools import chain, compress
 from threading import get_ident
@@ -17,6 +17,7 @@ from ledgerprobe.probe.cuda.graph_passes import GraphPass, pass_in
 from ledgerprobe.probe.cuda.node_mapping import MappedGraph
 from ledgerprobe.probe.messages import cause_of
 from ledgerprobe.probe.observe.call_log import CallLog, Meter, Notes, Scope
+from ledgerprobe.probe.observe.graph_kernels import GraphKernels
 from ledgerprobe.probe.observe.observer import Observer
 from ledgerprobe.probe.observe.signatures import signature
 from ledgerprobe.probe.observe.tensors import TensorMap
@@ -83,6 +84,7 @@ class GraphWatch:
         self._warned: set[str] = set()
         self._shared: dict[Any, Any] = {}
         self._summaries: dict[tuple[int, int, bool, bool], CapturedGraph] = {}
+        self._graph_kernels = GraphKernels()
         self._capture: tuple[CallLog, CallLog | None] | None = None  # and the recording that it interrupts
         self._started_observer = self._in_break = False
         self._patches = Patches()
@@ -197,6 +199,7 @@ class GraphWatch:
         is_trial = starting_up and not self._listener.announces_captures
         identity = (id(notes.calls), id(notes.nodes), starting_up, is_trial)  # `_shared` keeps both alive
         if identity not in self._summaries:
+            new_kernels = self._graph_kernels.new_in(notes, (starting_up, is_trial))
             calls = notes.calls if notes.nodes is None else list(compress(notes.calls, notes.nodes))
             nodes = list(chain.from_iterable(notes.nodes or ()))
             if any(node.kind == "nested" for node in nodes):
@@ -204,7 +207,8 @@ class GraphWatch:
             content = " ".join([*(called.code or called.name for called, _, _ in calls), *map(_text_of, nodes)])
             kernels = None if notes.nodes is None else sum(node.kind == "kernel" for node in nodes)
             digest = hashlib.sha256(content.encode()).hexdigest()[:12]
-            self._summaries[identity] = CapturedGraph(len(calls), kernels, digest, starting_up, is_trial)
+            self._summaries[identity] = CapturedGraph(len(calls), kernels, digest, starting_up, is_trial, ())
+            return replace(self._summaries[identity], new_kernels=new_kernels)
         return self._summaries[identity]
 
     def _working_lister(self) -> NodeLister | None:
