@@ -79,7 +79,7 @@ def narrow(run: Run, since: str | None, until: str | None) -> TimeAxis | None:
         return axis
     if axis is None:
         raise InputError(f"{name}: has no steps in time, so it has no windows")
-    asked = Window(*(None if text is None else _moment(text, axis) for text in (since, until)))
+    asked = Window(*(None if text is None else moment(text, axis) for text in (since, until)))
     if asked.edges[0] >= asked.edges[1]:
         raise InputError(f"the window from {since} to {until} ends before it begins")
     intervals = [each for log in run.ranks for each in _intervals(log, axis)]
@@ -109,7 +109,7 @@ def seconds(time_ns: float) -> str:
     return f"{time_ns / 1e9:.3f}".rstrip("0").rstrip(".") + "s"
 
 
-def _moment(text: str, axis: TimeAxis) -> int:
+def moment(text: str, axis: TimeAxis) -> int:
     plain = text.strip().lower()
     if match := re.fullmatch(rf"([-+]?)((?:{_PART})+|0)", plain):
         length_ns = round(sum(float(number) * _UNIT_NS[unit] for number, unit in re.findall(_PART, match[2])))
