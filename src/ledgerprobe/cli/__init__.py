@@ -12,6 +12,7 @@ from ledgerprobe.cli.common import tell
 from ledgerprobe.cli.diff import diff
 from ledgerprobe.cli.doctor import doctor
 from ledgerprobe.cli.emulate import emulate
+from ledgerprobe.cli.explain import explain
 from ledgerprobe.cli.export import export
 from ledgerprobe.cli.import_ import import_
 from ledgerprobe.cli.report import report
@@ -22,7 +23,7 @@ from ledgerprobe.cli.top import top
 from ledgerprobe.cli.warm_cold import warm_cold
 from ledgerprobe.errors import CommandError, InputError
 
-_VERBS = [attach, budget, diff, doctor, emulate, export, import_, report, run, size, top, warm_cold]
+_VERBS = [attach, budget, diff, doctor, emulate, explain, export, import_, report, run, size, top, warm_cold]
 
 
 @click.group(commands=_VERBS, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,14 +1,16 @@
 """The cost model: what a launch reads, writes and multiplies, whichever source it comes from."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from ledgerprobe.ledger.detail import Charge
 from ledgerprobe.ledger.figures import Figures
-from ledgerprobe.ledger.launch import Experts, Launch, SizedOperand
+from ledgerprobe.ledger.launch import Experts, Launch, SizedOperand, StepRates
 
 # FLOPs follow the term and not the operators, so that every engine gives the same.
 PER_ELEMENT = {"norm": 4, "residual": 1, "rope": 3, "activation": 5}
+_CACHE_IS_USED_BY = ("tokens of context", "new tokens", "requests' states")
 
 
 class Sizes(Protocol):
@@ -46,11 +48,6 @@ def cost(launch: Launch, sizes: Sizes, basis: str, fitted: OperandCost | None = 
     flops = own.flops
     if flops and launch.is_padded and sizes.tokens is not None and sizes.padded_tokens:
         flops = flops * sizes.tokens // sizes.padded_tokens
-    cache_use = (
-        (rates.bytes_per_context_token, sizes.context_tokens.get(rates.window, 0)),
-        (rates.bytes_per_token, sizes.tokens),
-        (rates.bytes_per_request, sizes.requests),
-    )
     arithmetic = (
         (rates.flops_per_pair, sizes.context_pairs.get(rates.window, 0)),
         (rates.flops_per_token, sizes.tokens),
@@ -59,7 +56,7 @@ def cost(launch: Launch, sizes: Sizes, basis: str, fitted: OperandCost | None = 
     for column, value in (
         ("weight_bytes", None if "weight" in launch.unsized else own.weight_bytes),
         ("activation_bytes", None if "activation" in launch.unsized else own.activation_bytes),
-        ("kv_bytes", None if "kv" in launch.unsized else _plus(own.kv_bytes, cache_use)),
+        ("kv_bytes", None if "kv" in launch.unsized else _plus(own.kv_bytes, _cache_use(rates, sizes))),
     ):
         if value is not None:
             figures.values[column], figures.basis[column] = value, basis
@@ -72,14 +69,33 @@ def cost(launch: Launch, sizes: Sizes, basis: str, fitted: OperandCost | None = 
 
 def operand_cost(launch: Launch, tokens: int = 0, requests: int = 0) -> OperandCost:
     """The step's sizes matter only to an operand of which a launch touches an element for each token or request."""
-    moved, operands = dict.fromkeys(("weight", "activation", "kv"), 0.0), launch.operands
-    for at, operand in enumerate(operands):
-        if operand.touch == "all":
-            touched = 2 * operand.elements if operand.access == "mutate" else operand.elements
-        else:
-            touched = _touched_part(operand, (*operands[:at], *operands[at + 1 :]), tokens, requests)
+    moved = dict.fromkeys(("weight", "activation", "kv"), 0.0)
+    for operand, touched in zip(launch.operands, touched_elements(launch, tokens, requests), strict=True):
         moved[operand.role] += operand.item_bytes * touched
     return OperandCost(round(moved["weight"]), round(moved["activation"]), round(moved["kv"]), launch.flops)
+
+
+def touched_elements(launch: Launch, tokens: int = 0, requests: int = 0) -> list[float]:
+    """Of each operand. An element that is read and written counts twice."""
+    operands, touched = launch.operands, []
+    for at, operand in enumerate(operands):
+        if operand.touch == "all":
+            touched.append(2 * operand.elements if operand.access == "mutate" else operand.elements)
+        else:
+            touched.append(_touched_part(operand, (*operands[:at], *operands[at + 1 :]), tokens, requests))
+    return touched
+
+
+def charges_of(launch: Launch, sizes: Sizes) -> Iterator[Charge]:
+    """What `cost` adds to the operands' bytes, part by part."""
+    for what, (each, times) in zip(_CACHE_IS_USED_BY, _cache_use(launch.rates, sizes), strict=True):
+        if each and times is not None:
+            yield Charge("kv", what, times, each)
+    if experts := launch.experts:
+        read = 0.0
+        for tokens, steps in sizes.by_tokens.items():
+            read += steps * _experts_read(experts, tokens * experts.groups)[1]
+        yield Charge("weight", f"experts or adapters read, of {experts.held}", read, experts.bytes_each)
 
 
 def product_flops(operator: str, source: SizedOperand, outputs: float) -> int:
@@ -98,6 +114,14 @@ def expert_flops(experts: Experts, tokens: int) -> int | None:
     if experts.per_token is None or experts.flops_each is None:
         return None
     return tokens * experts.per_token * experts.flops_each * experts.held // experts.total
+
+
+def _cache_use(rates: StepRates, sizes: Sizes) -> tuple[tuple[float, int | None], ...]:
+    return (
+        (rates.bytes_per_context_token, sizes.context_tokens.get(rates.window, 0)),
+        (rates.bytes_per_token, sizes.tokens),
+        (rates.bytes_per_request, sizes.requests),
+    )
 
 
 def _plus(start: int | None, products: Iterable[tuple[float, int | None]]) -> int | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from operator import add
 from typing import NamedTuple, TypeVar
 
+from ledgerprobe.ledger.detail import Describe
 from ledgerprobe.store.records.program import Segment
 from ledgerprobe.store.records.step import Phase
 
@@ -140,6 +141,7 @@ class Entry(NamedTuple):
     name: str
     position: int  # among the launches of its layer in its program
     figures: Figures
+    describe: Describe | None = None  # A sum over steps of several sizes has none, and nor has a prediction.
 
 
 def error_of_difference(one: Figures, other: Figures, *columns: str) -> float:

@@ -1,13 +1,13 @@
 """What one launch does, in the form that every source gives. `cost.py` turns it into bytes and FLOPs."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
+from ledgerprobe.ledger.detail import OperandRole as OperandRole
 from ledgerprobe.ledger.rules.table import Touch
 from ledgerprobe.store.records.program import Access
 from ledgerprobe.store.records.step import NO_WINDOW
 
 INDEX_DTYPES = ("int32", "int64")
-OperandRole = Literal["weight", "activation", "kv"]
 
 
 class SizedOperand(NamedTuple):

@@ -7,6 +7,7 @@ import msgspec
 
 from ledgerprobe.analysis.results.budget import Budget
 from ledgerprobe.analysis.results.diff import Diff, WarmCold
+from ledgerprobe.analysis.results.explain import Explain
 from ledgerprobe.analysis.results.report import Report
 from ledgerprobe.analysis.results.size import Size
 
@@ -14,7 +15,7 @@ _NAMES = {"WarmCold": "warm-cold", "FigureFields": "figures"}
 
 
 def schema_text() -> str:
-    documents, definitions = msgspec.json.schema_components([Report, Budget, Size, Diff, WarmCold])
+    documents, definitions = msgspec.json.schema_components([Report, Budget, Size, Diff, WarmCold, Explain])
     for definition in definitions.values():
         del definition["title"]
         if "description" in definition:

@@ -66,6 +66,26 @@ def kernel_names(
     return labels
 
 
+@lru_cache(maxsize=4096)
+def readable_symbol(name: str) -> str:
+    """A kernel's function with its template arguments, and without its parameters."""
+    name = _demangled(name)
+    if not _FUNCTION.fullmatch(name):
+        return name
+    depth = 0
+    for at, character in enumerate(name):
+        if character == "(" and depth == 0:
+            return name[:at]
+        depth += (character == "<") - (character == ">")
+    return name
+
+
+def _demangled(name: str) -> str:
+    name = name[:_LONGEST_READ]
+    name = (name.startswith("_Z") and name.isascii() and demangle(name)) or name
+    return _NOISE.sub("", name[:_LONGEST_READ])
+
+
 def _ties(names: Iterable[str], label: Callable[[str], str]) -> list[list[str]]:
     alike = defaultdict(list)
     for name in names:
@@ -97,9 +117,7 @@ def _parse(name: str, symbols: tuple[str, ...] = ()) -> _ParsedName:
 
 
 def _parse_kernel(name: str) -> _ParsedName:
-    name = name[:_LONGEST_READ]
-    name = (name.startswith("_Z") and name.isascii() and demangle(name)) or name
-    name = _NOISE.sub("", name[:_LONGEST_READ])
+    name = _demangled(name)
     if not (function := _FUNCTION.fullmatch(name)):
         return _ParsedName(name, tuple(re.findall(r"[^\W_]+", name)))
     *namespaces, head = function[1].split("::")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ledgerprobe.ledger.cost import OperandCost
@@ -13,6 +13,7 @@ from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, summed
 from ledgerprobe.ledger.model import ModelIndex
 from ledgerprobe.sources.live.balance.steps import more_than_held
 from ledgerprobe.sources.live.depth import Depth
+from ledgerprobe.sources.live.details import RunDetails
 from ledgerprobe.sources.live.device_counts import DeviceCounts
 from ledgerprobe.sources.live.launch_counts import counts_of, launch_name
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, add_costs, counted
@@ -51,6 +52,7 @@ class _Samples(NamedTuple):
     samples: list[Observation]
     siblings: Sequence[Observation]
     labels: tuple[_Label, ...]
+    launches: tuple[int, ...]  # for each label, the index of its launch in the samples
     groups: list[tuple[_Traits, Alike]]
     observed: dict[Hashable, list[tuple[Figures, Alike]]]  # the figures of runs that were observed, by their sizes
 
@@ -116,8 +118,8 @@ class LaunchCounter:
         merged: dict[tuple[Phase, Segment, tuple[_Label, ...]], list[list[Figures]]] = defaultdict(list)
         for (phase, path_id, observation), tally in self.log.runs.items():
             path = self.log.paths[path_id]
-            labels, groups = self._work_out(phase, path, tally, observation)
-            merged[phase, path.segment, labels].append(_for_each_launch(groups))
+            plan, groups = self._work_out(phase, path, tally, observation)
+            merged[phase, path.segment, plan.labels].append(_for_each_launch(groups))
         entries = []
         for (phase, segment, labels), runs in merged.items():
             sums: dict[tuple[int, ...], Figures] = {}
@@ -147,9 +149,15 @@ class LaunchCounter:
         times: PassTimes | None = None,
     ) -> Iterator[Entry]:
         """What the runs in `tally` launched: as observed, or else as the path's observations predict."""
-        labels, groups = self._work_out(phase, path, tally, observation, times)
-        for label, figures in zip(labels, _for_each_launch(groups), strict=True):
-            yield Entry(phase, path.segment, *label, figures.times(1))
+        plan, groups = self._work_out(phase, path, tally, observation, times)
+        details = self.details_of(plan.samples, path, tally, is_observed=observation is not None)
+        can_describe = tally.count == 1 and bool(plan.samples)
+        for label, index, figures in zip(plan.labels, plan.launches, _for_each_launch(groups), strict=True):
+            describe = partial(details.of, index) if can_describe else None
+            yield Entry(phase, path.segment, *label, figures.times(1), describe)
+
+    def details_of(self, samples: list[Observation], path: SegmentPath, tally: Tally, is_observed: bool) -> RunDetails:
+        return RunDetails(self.log, self.device_counts, self.placed, samples, (path, tally), is_observed)
 
     def alike_of(
         self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None = None
@@ -195,14 +203,15 @@ class LaunchCounter:
 
     def _work_out(
         self, phase: Phase, path: SegmentPath, tally: Tally, observation: int | None, times: PassTimes | None = None
-    ) -> tuple[tuple[_Label, ...], list[tuple[Figures, Alike]]]:
+    ) -> tuple[_Samples, list[tuple[Figures, Alike]]]:
         if observation is None:
             samples, sure_of_program = samples_for(self.log, path, tally, self._sequence_of)
         else:
             samples, sure_of_program = [self.log.observations[observation]], True
         if not samples:
             unknown = Figures(partial={"kernels", "host_launches", *BYTE_COLUMNS, "flops"})
-            return ((None, ("other",), f"unobserved {path.segment}", 0),), [(unknown, Alike(("other",), (None,), (0,)))]
+            label = (None, ("other",), f"unobserved {path.segment}", 0)
+            return _Samples(self.log.model, [], [], (label,), (0,), [], {}), [(unknown, Alike(label[1], (None,), (0,)))]
         may_borrow = observation is None and sure_of_program
         plan = self._plan(samples, self._siblings_of(path, tally, samples) if may_borrow else [])
         if observation is None:
@@ -211,10 +220,10 @@ class LaunchCounter:
             groups = _as_observed(plan, path, tally)
         times = times or self._all_times()
         if not times.has(phase, path.segment):
-            return plan.labels, groups
+            return plan, groups
         timed = times.added_to(_for_each_launch(groups), (phase, path.id, observation), tally, self.placed(samples[0]))
         labelled = enumerate(zip(plan.labels, timed, strict=True))
-        return plan.labels, [(figures, Alike(label[1], (label[0],), (index,))) for index, (label, figures) in labelled]
+        return plan, [(figures, Alike(label[1], (label[0],), (index,))) for index, (label, figures) in labelled]
 
     def _plan(self, samples: list[Observation], siblings: Sequence[Observation] = ()) -> _Samples:
         plans = self._shared.plans
@@ -231,7 +240,7 @@ class LaunchCounter:
 
     def _group_alike(
         self, samples: list[Observation], siblings: Sequence[Observation]
-    ) -> tuple[tuple[_Label, ...], list[tuple[_Traits, Alike]]]:
+    ) -> tuple[tuple[_Label, ...], tuple[int, ...], list[tuple[_Traits, Alike]]]:
         first, program = samples[0], self.placed(samples[0])
         counts = counts_of(first, self.log, self.device_counts)
         names, alike, members = [], [], dict[_Traits, list[int]]()
@@ -248,10 +257,11 @@ class LaunchCounter:
         for (index, layer), position in zip(whole, positions_in_layers(layer for _, layer in whole), strict=True):
             alike[index].append(len(labels))
             labels.append((layer, program.places[index].terms, names[index], position))
-        return tuple(labels), [
+        groups = [
             (traits, Alike(traits.launch.terms, tuple(labels[index][0] for index in indices), tuple(indices)))
             for traits, indices in members.items()
         ]
+        return tuple(labels), tuple(index for index, _ in whole), groups
 
     def _costs_between_graphs(self, observation: Observation) -> list[OperandCost]:
         program = self.placed(observation)

@@ -57,12 +57,16 @@ def add_costs(figures: Figures, fitted: OperandCost, exact: list[bool], traits: 
         figures.doubt(doubt)
 
 
+def launch_at(traits: LaunchTraits, sizes: PassSizes) -> tuple[Launch, PassSizes]:
+    """Without its operands, and with the sizes that its cache and experts follow."""
+    launch = Launch(rates=traits.rates, experts=traits.experts, is_padded=traits.is_padded)
+    return _for_every_replica(launch, sizes, traits.replicas) if traits.replicas > 1 else (launch, sizes)
+
+
 def _add_costs(
     figures: Figures, fitted: OperandCost, exact: list[bool], traits: LaunchTraits, sizes: PassSizes
 ) -> None:
-    launch = Launch(rates=traits.rates, experts=traits.experts, is_padded=traits.is_padded)
-    if traits.replicas > 1:
-        launch, sizes = _for_every_replica(launch, sizes, traits.replicas)
+    launch, sizes = launch_at(traits, sizes)
     if traits.kind in ("node", "graph"):  # It has no operands, though its scope may tell of the cache.
         figures.partial |= {*BYTE_COLUMNS, "flops"}
         if not traits.rates.covers_cache:

@@ -17,6 +17,7 @@ from ledgerprobe.sources.live.cache_charges import CacheCharges
 from ledgerprobe.sources.live.experts import experts_of
 from ledgerprobe.sources.live.flops import ProgramFlops, sequences_in
 from ledgerprobe.sources.live.flow import Flow
+from ledgerprobe.sources.live.model_names import modules_of, tensor_names
 from ledgerprobe.sources.live.other_models import apart, drafters_passes, encoder_in_forward
 from ledgerprobe.sources.live.pass_sizes import rows_of
 from ledgerprobe.sources.live.placement import named_terms, place_forward, place_outside_passes
@@ -35,6 +36,8 @@ class PlacedProgram:
         self._extents = list(example.extents_by_launch(program))
         self._costs: dict[object, list[OperandCost]] = {}
         self._by_form: dict[object, OperandCost] = {}
+        self._forms_in_layers: dict[Hashable, int] = {}
+        self._forms_by_launch: dict[int, int] = {}
         self._is_pass = segment in MODEL_PASSES and bool(example.size)
         self.flow = Flow(launches, model)
         self._passes = [0] * len(launches)
@@ -109,6 +112,16 @@ class PlacedProgram:
                     doubts[index].append(doubt)
         return dict(doubts)
 
+    def form_in_layer(self, index: int) -> int:
+        """Launches have the same number where they differ only in their layer. Their sizes are left out."""
+        if index not in self._forms_by_launch:
+            launch, layer = self.launches[index], self.places[index].layer
+            names = (*tensor_names(launch, layer, self.model), modules_of(launch, layer, self.model))
+            charged = (self.rates[index], self.experts[index], self.hides_cache_use(index))
+            form = (self._forms[index], launch.scope, launch.code, launch.site, launch.graph is None, names, charged)
+            self._forms_by_launch[index] = self._forms_in_layers.setdefault(form, len(self._forms_in_layers))
+        return self._forms_by_launch[index]
+
     def replicas_served(self, index: int) -> int:
         """More than one for the work of experts that data-parallel replicas share."""
         experts, activated = self.experts[index], self._flops.activated_experts(index)
@@ -141,7 +154,7 @@ class PlacedProgram:
         observed, tokens, experts = self.launches[index], rows_of(observation, self.segment), self.experts[index]
         alike = (self._forms[index], extents, tokens, observation.requests)
         if alike not in self._by_form:
-            operands = tuple(self._sized_operands(observed, extents))
+            operands = tuple(self.sized_operands(observed, extents))
             flops = _product_flops(observed, operands) if rules.is_product(observed.name) else None
             self._by_form[alike] = operand_cost(Launch(operands, flops), tokens, observation.requests)
         own = self._by_form[alike]
@@ -164,11 +177,11 @@ class PlacedProgram:
         forms = []
         for launch, extents in zip(self.launches, self._extents, strict=True):
             arguments = tuple(operand.argument for operand in launch.operands)
-            operands = tuple(self._sized_operands(launch, extents))
+            operands = tuple(self.sized_operands(launch, extents))
             forms.append(numbers.setdefault((launch.name, arguments, operands), len(numbers)))
         return forms
 
-    def _sized_operands(self, launch: ObservedLaunch, extents: Sequence[Extent]) -> Iterator[SizedOperand]:
+    def sized_operands(self, launch: ObservedLaunch, extents: Sequence[Extent]) -> Iterator[SizedOperand]:
         model, has_result = self.model, False
         for operand, extent in zip(launch.operands, extents, strict=True):
             is_cache = launch.kind == "transfer" or model.is_cache(operand)

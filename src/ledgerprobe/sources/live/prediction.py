@@ -105,12 +105,13 @@ class CostFit:
     def predict(self, costs: Sequence[OperandCost], is_fixed: bool) -> tuple[OperandCost, list[bool]]:
         """The summed cost, and for each byte column whether it is exact. A graph fixes its launches' sizes."""
         *byte_columns, flops = zip(*costs, strict=True)
-        (weight, activation, kv), exact = zip(*(self._column(c, is_fixed) for c in byte_columns), strict=True)
-        return OperandCost(weight, activation, kv, None if None in flops else self._column(flops, is_fixed)[0]), list(
+        (weight, activation, kv), exact = zip(*(self.sum_of(c, is_fixed) for c in byte_columns), strict=True)
+        return OperandCost(weight, activation, kv, None if None in flops else self.sum_of(flops, is_fixed)[0]), list(
             exact
         )
 
-    def _column(self, values: tuple[int, ...], is_fixed: bool) -> tuple[int, bool]:
+    def sum_of(self, values: tuple[int, ...], is_fixed: bool) -> tuple[int, bool]:
+        """From a number's value in each sample: its sum over the runs, and whether that is exact."""
         if (values, is_fixed) not in self._known:
             weights, denominator = self._target
             total = Fraction(sum(w * v for w, v in zip(weights, values, strict=True)), denominator)

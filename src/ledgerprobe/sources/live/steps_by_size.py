@@ -83,7 +83,7 @@ class LiveSteps(PhaseSteps):
                 around[is_for_one_request] += self._counter.entries_of(self._phase, path, tally, observation)
         step = []
         for is_for_one_request, entries in around.items():
-            for place, summed in group(entries, lambda entry: entry[:-1]).items():
+            for place, summed in group(entries, lambda entry: entry[:6]).items():
                 figures = summed.times((growth if is_for_one_request else 1) / sums.count)
                 for column in ("activation_bytes", "flops"):
                     grow(figures, column, 1 if is_for_one_request else growth)

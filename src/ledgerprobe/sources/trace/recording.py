@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 from ledgerprobe.ledger.entries import Place, positions_in_layers, segment_of
 from ledgerprobe.ledger.figures import Entry, Figures
@@ -12,6 +12,7 @@ from ledgerprobe.model.architecture import read_architecture
 from ledgerprobe.sources.plan.layer_names import NVTX_PREFIX
 from ledgerprobe.sources.plan.nvtx_layers import place_by_layer_names
 from ledgerprobe.sources.plan.planned_engine import PlannedEngine
+from ledgerprobe.sources.trace.details import StepDetails
 from ledgerprobe.sources.trace.dram import DramJoin
 from ledgerprobe.sources.trace.layout_notes import describe_layouts, hold_against_config
 from ledgerprobe.sources.trace.placing.marked_layers import place_by_marks
@@ -167,6 +168,7 @@ class PlacedRecording:
         model = self.model if example.form == "step" and self.model_fits else None
         costs = step_costs(activities, layout, times, self.batch_of(example), model, self._stage)
         positions = positions_in_layers(place.layer for place in places)
+        details = StepDetails(activities, places, times)
         for index, (activity, (layer, terms)) in enumerate(zip(activities, places, strict=True)):
             count = len(steps) * (example.counts[index] if example.counts else 1)
             figures = costs[index].times(count)
@@ -184,7 +186,8 @@ class PlacedRecording:
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = dram, "measured"
             elif joined := self._dram.bytes_of(activity):
                 figures.values["dram_bytes"], figures.basis["dram_bytes"] = joined[0] * count, joined[1]
-            yield Entry(example.batch.phase, segment_of(terms), layer, terms, activity.name, positions[index], figures)
+            place = (example.batch.phase, segment_of(terms), layer, terms, activity.name, positions[index])
+            yield Entry(*place, figures, partial(details.of, index) if len(steps) == 1 else None)
 
 
 def _summed(columns: Iterable[Sequence[int | None]]) -> list[int | None]:

@@ -83,6 +83,11 @@ def _longest(indices: Sequence[int], times: list[int | None]) -> int:
 def _from_shapes(
     activities: list[Activity], places: list[Place], times: list[int | None], batch: Batch
 ) -> list[Figures]:
+    launches, sizes = launches_from_shapes(activities, places, times), sizes_of(batch)
+    return [cost(launches[at], sizes, "operands") if at in launches else Figures() for at in range(len(activities))]
+
+
+def launches_from_shapes(activities: list[Activity], places: list[Place], times: list[int | None]) -> dict[int, Launch]:
     """An operator's arguments are charged once, to the longest of the kernels that it launched."""
     launches: dict[int, Launch] = {}
     calls: list[list[int]] = []
@@ -98,8 +103,7 @@ def _from_shapes(
         if launch := launch_of(activities[main], places[main].terms):
             launches |= dict.fromkeys(call, Launch(flops=None if launch.flops is None else 0))
             launches[main] = launch._replace(is_padded=places[main].layer is not None)
-    sizes = sizes_of(batch)
-    return [cost(launches[at], sizes, "operands") if at in launches else Figures() for at in range(len(activities))]
+    return launches
 
 
 def _by_layer_and_term(activities: list[Activity], places: list[Place]) -> dict[int | None, dict[str, list[int]]]:

@@ -51,7 +51,7 @@ class RecordedSteps(PhaseSteps):
         """The mean of the steps, with the head."""
         steps = self._steps[size[:2]]
         entries = [entry for entry in self._recording.entries(steps) if entry.segment in _COMPARED]
-        sums = group(entries, lambda entry: entry._replace(name="", position=0)[:-1])
+        sums = group(entries, lambda entry: entry._replace(name="", position=0)[:6])
         return [Entry(*place, figures.times(1 / len(steps))) for place, figures in sums.items()], True
 
     def row_times(self, size: StepSize) -> dict[TimedRow, list[int]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from functools import partial
 
 from ledgerprobe.ledger.entries import forget
 from ledgerprobe.ledger.figures import Entry
@@ -50,5 +51,6 @@ class AnySize:
         for number, figures in mean.at(requests, tokens):
             label = self._launches.labels[number]
             forget(figures, RUNS)
-            entries.append(Entry(self._phase, segment, None, label.terms, label.name, number, figures))
+            describe = partial(self._launches.example_of, number)
+            entries.append(Entry(self._phase, segment, None, label.terms, label.name, number, figures, describe))
         return entries, mean.covers(requests, tokens)

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
+from ledgerprobe.ledger.detail import LaunchDetail
 from ledgerprobe.ledger.figures import COLUMNS as LEDGER_COLUMNS
 from ledgerprobe.ledger.figures import MEASURED_COLUMNS, Doubt, Figures
 from ledgerprobe.ledger.rules.operators import touch
 from ledgerprobe.sources.live.balance.steps import more_than_held
 from ledgerprobe.sources.live.counting import LaunchCounter
+from ledgerprobe.sources.live.details import RunDetails
 from ledgerprobe.sources.live.launch_counts import count_of, launch_name
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, add_costs, counted
 from ledgerprobe.sources.live.pass_sizes import sizes_of
@@ -49,6 +51,8 @@ class SampledLaunches:
     def __init__(self, counter: LaunchCounter) -> None:
         self.labels: list[Label] = []
         self._counter = counter
+        self._examples: list[tuple[int, int]] = []  # for each label, an observation and its launch's index
+        self._details: dict[int, RunDetails] = {}
         self._numbers: dict[Label, int] = {}
         self._by_observation: dict[int, list[tuple[int, Values]]] = {}
         self._forms: dict[object, int] = {}
@@ -60,6 +64,19 @@ class SampledLaunches:
         if observation not in self._by_observation:
             self._by_observation[observation] = self._work_out(self._counter.log.observations[observation])
         return self._by_observation[observation]
+
+    def detail_of(self, observation: int, index: int) -> LaunchDetail:
+        if observation not in self._details:
+            seen = self._counter.log.observations[observation]
+            path = self._counter.log.paths[seen.key]
+            self._details[observation] = self._counter.details_of([seen], path, _one_step(seen), is_observed=True)
+        return self._details[observation].of(index)
+
+    def example_of(self, label: int) -> LaunchDetail:
+        """From the first step that launched it."""
+        observation, index = self._examples[label]
+        tokens = self._counter.log.observations[observation].tokens
+        return self.detail_of(observation, index)._replace(seen_at_tokens=tokens)
 
     def _work_out(self, observation: Observation) -> list[tuple[int, Values]]:
         program = self._counter.log.programs[observation.program]
@@ -94,10 +111,9 @@ class SampledLaunches:
 
     def _cost(self, observation: Observation, index: int, extents: tuple[Extent, ...]) -> tuple[int, Values]:
         program = self._counter.placed(observation)
-        launch, tokens = program.launches[index], observation.tokens
+        launch, step = program.launches[index], _one_step(observation)
         counts = count_of(observation, index, extents, self._counter.log, self._counter.device_counts)
         traits = LaunchTraits.of(program, index, counts)
-        step = Tally(1, tokens, tokens, observation.requests, by_tokens=Counter([tokens]))
         figures = counted(traits.counts, True, step)
         sizes = sizes_of(self._counter.log.paths[observation.key], step)
         add_costs(figures, program.cost(index, extents, observation), [True] * 3, traits, sizes)
@@ -119,6 +135,7 @@ class SampledLaunches:
         if label not in self._numbers:
             self._numbers[label] = len(self.labels)
             self.labels.append(label)
+            self._examples.append((observation.id, index))
         return self._numbers[label], tuple([figures.values.get(column, 0) for column in COLUMNS])
 
     def _hold_against_requests(self, figures: Figures, observation: Observation) -> None:
@@ -128,3 +145,8 @@ class SampledLaunches:
             each = max((sums.context_tokens[NO_WINDOW] / sums.requests for sums in log.phases.values()), default=1)
             if doubt := more_than_held(moved, log.model, each * requests, requests, observation.tokens):
                 figures.doubt(doubt)
+
+
+def _one_step(observation: Observation) -> Tally:
+    tokens = observation.tokens
+    return Tally(1, tokens, tokens, observation.requests, by_tokens=Counter([tokens]))

@@ -3,9 +3,11 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
+from ledgerprobe.ledger.detail import Describe
 from ledgerprobe.ledger.entries import forget
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 from ledgerprobe.sources.live.counting import LaunchCounter
@@ -64,13 +66,13 @@ class SampledWork:
         if window := self._log.timed.single_steps().get(step.start_ns):
             return self._timed_entries(step.phase, TimedTotals([window]))
         times = self._times(step.phase, self._log.timed.totals, by_label=False)
-        for label, values in self._launches_in(own):
-            figures = self._figures(label, values)
-            if own[0].start_ns != step.start_ns:
-                figures.basis = dict.fromkeys(figures.basis, "sampled")
-            entries.append(
-                self._entry(step.phase, label, figures, times.get(self._launches.labels[label].launch), False)
-            )
+        for observation in [number for sample in own for number in sample.observations]:
+            for index, (label, values) in enumerate(self._launches.of(observation)):
+                figures = self._figures(label, values)
+                if own[0].start_ns != step.start_ns:
+                    figures.basis = dict.fromkeys(figures.basis, "sampled")
+                entry = self._entry(step.phase, label, figures, times.get(self._launches.labels[label].launch), False)
+                entries.append(entry._replace(describe=partial(self._launches.detail_of, observation, index)))
         return [*entries, *unclaimed_entries(self._log, self._log.timed.totals, step.phase, 1)]
 
     def kernels_in(self, step: Step) -> int:
@@ -140,7 +142,9 @@ class SampledWork:
     def _timed_entries(self, phase: Phase, timed: TimedTotals) -> list[Entry]:
         """Of the timed steps alone. Those whose sizes were not stored have the bytes of one that launched the same."""
         sums: dict[int, Figures] = defaultdict(Figures)
-        for runs, _, label, values in self._timed_launches(phase, timed):
+        describe: dict[int, Describe] = {}
+        for runs, index, label, values in self._timed_launches(phase, timed):
+            describe[label] = partial(self._launches.detail_of, runs.observation, index)
             figures = self._figures(label, values).times(runs.runs)
             if runs.tally.observation is None:
                 figures.basis |= dict.fromkeys(figures.basis.keys() & BYTE_COLUMNS, "estimated")
@@ -148,6 +152,8 @@ class SampledWork:
         times = self._times(phase, timed, by_label=True)
         entries = [self._entry(phase, label, figures, times.get(label), True) for label, figures in sums.items()]
         steps = timed.steps.phases[phase].count if phase in timed.steps.phases else 0
+        if steps == 1:
+            entries = [entry._replace(describe=own) for entry, own in zip(entries, describe.values(), strict=True)]
         return [*entries, *unclaimed_entries(self._log, timed, phase, steps)]
 
     def _figures(self, label: int, values: Values) -> Figures:

@@ -1,0 +1,1 @@
+"""What `explain` shows: one step's launches, each with its operands and the code that made it."""
