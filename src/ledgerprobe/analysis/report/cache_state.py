@@ -6,6 +6,7 @@ from ledgerprobe.store.screening import is_hidden
 
 _COMPILED_STATES = {"cold", "warm", "partial", "load-failed", "disabled"}
 _CAUSES_NAMED = 3
+_ENGINE_VERSION = "config.version"
 
 
 def explain_miss(cache: CacheEvidence | None) -> str | None:
@@ -37,6 +38,10 @@ def capacity_change(before: Startup | None, after: Startup | None) -> str | None
 
 
 def name_causes(changes: list[FactorChange]) -> str:
+    """A new version comes first, since it brings settings of its own."""
+    changes = sorted(
+        changes, key=lambda change: (change.name != _ENGINE_VERSION, not change.name.startswith("version."))
+    )
     named = "; ".join(map(describe_change, changes[:_CAUSES_NAMED]))
     rest = len(changes) - _CAUSES_NAMED
     return f"{named}; and {rest} more" if rest > 0 else named
@@ -48,6 +53,8 @@ def describe_change(change: FactorChange) -> str:
         fate = "is newly traced" if change.before is None else "is not traced" if change.after is None else "changed"
         return f"source file {name} {fate}"
     label = {"env": "variable", "config": "setting", "compiler": "compiler setting"}.get(kind, kind)
+    if change.name == _ENGINE_VERSION:
+        label = "the engine's"
     if is_hidden(change.before) or is_hidden(change.after):
         fate = "was added" if change.before is None else "was removed" if change.after is None else "changed"
         return f"{label} {name} {fate} (its value is hidden)"
