@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("run_a", type=PATH)
 @click.argument("run_b", type=PATH)
-@click.option("--by", type=click.Choice(["term"]), help="Set the runs side by side, a row for each term or fusion.")
+@click.option(
+    "--by",
+    type=click.Choice(["term", "kernel"]),
+    help="Set the runs side by side, with a row for each term or fusion, or for each kernel.",
+)
 @click.option("--batch", type=BATCH, metavar="N", help="Compare decode steps of this many requests.")
 @click.option("--context", type=CONTEXT, metavar="N", help="Compare at this context length.")
 @click.option(
@@ -68,38 +72,43 @@ def diff(
     before, after = open_run([run_a], life_a), open_run([run_b], life_b)
     result = diff_runs(ledgers_of(before, *edges[0]), ledgers_of(after, *edges[1]), batch, context)
     failed = [failure for gate in gates for failure in failures(result, gate)]
-    _print(result, failed, by, format_)
+    changes = _print(result, failed, by, format_)
     if failed:
-        raise CheckFailed(f"the gate failed: {'; '.join(failed)}")
+        names = f". {' '.join(changes)}" if changes and any(gate.measure == "kernels" for gate in gates) else ""
+        raise CheckFailed(f"the gate failed: {'; '.join(failed)}{names}")
     gaps = left_out(result, gates)
     if gaps:
         tell(f"the gate passed, but did not compare: {'; '.join(gaps)}")
 
 
-def _print(compared: "Diff", failed: list[str], by: str | None, format_: str) -> None:
+def _print(compared: "Diff", failed: list[str], by: str | None, format_: str) -> list[str]:
+    """Returns the sentences that name the kernels which changed."""
     from ledgerprobe.analysis.compare.result import diff_page_result, diff_result
     from ledgerprobe.render import terminal
     from ledgerprobe.render.csv import write_csv
     from ledgerprobe.render.json import as_json
     from ledgerprobe.render.markdown import markdown
-    from ledgerprobe.render.tables.diff import diff_sections, gate_section, headline
+    from ledgerprobe.render.tables.diff import change_sentences, diff_sections, gate_section, headline
+    from ledgerprobe.render.tables.diff_kernels import kernel_records
     from ledgerprobe.render.tables.records import diff_records
 
     if format_ == "html":
         from ledgerprobe.render.html.diff import diff_page
 
-        print(diff_page(diff_page_result(compared, failed)))
-        return
+        page = diff_page_result(compared, failed)
+        print(diff_page(page))
+        return change_sentences(page.diff)
     result = diff_result(compared, failed, fold=format_ in ("table", "markdown"))
     if format_ == "json":
-        print(as_json(result.document()))
+        print(as_json(result.document(by_kernel=by == "kernel")))
     elif format_ == "csv":
-        write_csv(diff_records(result), utf8_output())
+        write_csv(kernel_records(result) if by == "kernel" else diff_records(result), utf8_output())
         for note in (headline(result), *(f"not compared: {gap}" for gap in result.not_compared), *result.warnings):
             tell(note)
     elif format_ == "markdown":
-        sections = list(diff_sections(result, by_term=True))
+        sections = list(diff_sections(result, by, is_comment=True))
         sections.insert(1, gate_section(result))
         print(markdown(sections), file=utf8_output())
     else:
-        terminal.show(diff_sections(result, by == "term", terminal.name_width()))
+        terminal.show(diff_sections(result, by, terminal.name_width()))
+    return change_sentences(result)

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from ledgerprobe.ledger.detail import LaunchDetail
 from ledgerprobe.ledger.figures import OTHER_MODELS, Entry, Figures, sum_if_known
 from ledgerprobe.store.records.program import Segment
 
@@ -45,6 +46,10 @@ def positions_in_layers(layers: Iterable[int | None]) -> list[int]:
         positions.append(seen[layer])
         seen[layer] += 1
     return positions
+
+
+def detail_of(entry: Entry) -> LaunchDetail:
+    return entry.describe() if entry.describe else LaunchDetail(entry.name)
 
 
 def launches_of(entries: Iterable[Entry]) -> int:

@@ -6,6 +6,7 @@ from collections import Counter
 
 from ledgerprobe.ledger.ledger import KernelUse
 from ledgerprobe.store.reader import RankLog
+from ledgerprobe.store.records.program import serving_graphs
 
 
 def fingerprint(kernels: Counter[KernelUse], log: RankLog) -> str | None:
@@ -14,10 +15,7 @@ def fingerprint(kernels: Counter[KernelUse], log: RankLog) -> str | None:
     for kernel, count in kernels.items():
         launches[json.dumps([kernel.name, kernel.code, kernel.dtypes])] += count
     compiled = log.startup.cache.kernels if log.startup and log.startup.cache else ()
-    captured = [graph for graph in log.graphs if graph.during_startup]
-    # An autotuner's trials never serve, and only a cold start has them.
-    serving = [graph for graph in captured if not graph.is_trial]
-    graphs = sorted({graph.digest for graph in serving or captured})
+    graphs = sorted({graph.digest for graph in serving_graphs(log.graphs)})
     if graphs and not any(observation.during_startup for observation in log.observations.values()):
         launches.clear()  # they are of served steps, which follow the traffic
     if not (launches or compiled or graphs):

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from ledgerprobe.analysis.compare.like_for_like import SameStep
-from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, in_term_order, total
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures, error_of_difference, in_term_order, total
 
 _BULK = {
     "kv_bytes": {"attention", "linear_attention"},
@@ -15,6 +15,16 @@ Unknown = Counter[tuple[tuple[str, ...], str]]  # launches, by their terms and t
 
 def cover_the_same(step: SameStep, columns: Sequence[str]) -> bool:
     return _unknown(step.before, columns) == _unknown(step.after, columns)
+
+
+def figures_differ(old: Figures, new: Figures, column: str) -> bool:
+    """Only if both know the column, and for as many of their launches."""
+    before, after = old.get(column), new.get(column)
+    if before is None or after is None or old.is_whole(column) != new.is_whole(column):
+        return False
+    error = error_of_difference(old, new, column)
+    # A sampled figure is a mean, which has also been rounded.
+    return abs(after - before) > (error + 1 if error else 0)
 
 
 def terms_without_bytes(entries: Iterable[Entry]) -> str:

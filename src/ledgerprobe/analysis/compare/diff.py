@@ -5,13 +5,15 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ledgerprobe.analysis.compare.by_term import TermTable, table_of_step, table_of_summaries
-from ledgerprobe.analysis.compare.coverage import comparable_flops, terms_without_bytes
+from ledgerprobe.analysis.compare.coverage import comparable_flops, figures_differ, terms_without_bytes
+from ledgerprobe.analysis.compare.kernels import KernelComparison, KernelEvidence
 from ledgerprobe.analysis.compare.like_for_like import SameStep, same_step
 from ledgerprobe.analysis.compare.set_up import set_up_changes
 from ledgerprobe.analysis.compare.step_time import FEWEST_STEPS, TimeChange, compare_step_time
+from ledgerprobe.analysis.compare.unnamed import why_none_is_named
 from ledgerprobe.analysis.report.cache_state import explain_miss, name_causes
 from ledgerprobe.analysis.report.layout import run_warnings
 from ledgerprobe.analysis.report.rows import model_order
@@ -19,28 +21,20 @@ from ledgerprobe.ledger.figures import (
     BYTE_COLUMNS,
     TERMS,
     Figures,
-    error_of_difference,
     group,
     in_term_order,
     total,
 )
 from ledgerprobe.ledger.ledger import KernelUse, Ledger, RunLedgers, Summary
 from ledgerprobe.store.records.model import NOT_EMULATED
-from ledgerprobe.store.records.program import COMBO
+from ledgerprobe.store.records.program import COMBO, MODEL_PASSES
 from ledgerprobe.store.records.startup import FactorChange, changed_factors, is_another_model
 from ledgerprobe.store.records.step import Phase
 from ledgerprobe.store.windows import TimeAxis
 
 _COMPARED_PHASES: tuple[Phase, ...] = ("decode", "prefill")
 _FLOPS_TOLERANCE = 0.01
-
-
-class KernelChange(NamedTuple):
-    kind: Literal["kernel_added", "kernel_removed", "kernel_changed"]
-    name: str
-    terms: tuple[str, ...]
-    before: int  # launches in a forward pass, or in the whole of a summary
-    after: int
+_SIZES = ("operands", "grid", "bytes")
 
 
 class Fusion(NamedTuple):
@@ -75,13 +69,14 @@ class RowChange(NamedTuple):
 class _ComparedSteps(NamedTuple):
     steps: list[SameStep]
     rows: list[RowChange]
+    kernels: dict[Hashable, list[KernelComparison]]  # by the two fingerprints
 
 
 @dataclass(frozen=True)
 class RankDiff:
     before: Ledger
     after: Ledger
-    kernels: list[KernelChange]
+    every_kernel: list[KernelComparison]  # Empty if their names cannot be matched.
     fusions: list[FusionChange]
     steps: list[SameStep]
     rows: list[RowChange]
@@ -92,6 +87,23 @@ class RankDiff:
     set_up: list[FactorChange]
     summaries: tuple[Summary | None, Summary | None]
     launches: tuple[Counter[KernelUse], Counter[KernelUse]]
+
+    @cached_property
+    def kernels(self) -> list[KernelComparison]:
+        """Those that differ. The same kernel on larger operands is left to the rows."""
+        changed = []
+        for kernel in self.every_kernel:
+            only_in_size = kernel.status == "changed" and all(each.aspect in _SIZES for each in kernel.differences)
+            if kernel.status != "same" and not (only_in_size and self.same_fingerprint):
+                changed.append(kernel)
+        return changed
+
+    @property
+    def why_unnamed(self) -> str | None:
+        """Where the fingerprints differ, if none of the kernels that they cover was seen to."""
+        if self.same_fingerprint or any(kernel.segment in (*MODEL_PASSES, None) for kernel in self.kernels):
+            return None
+        return why_none_is_named(self.before, self.after)
 
     @cached_property
     def term_tables(self) -> list[TermTable]:
@@ -187,7 +199,7 @@ def _is_predicted(ledger: Ledger) -> bool:
 def _compare_steps(sides: Sequence[Ledger], batch: int | None, context: int | None) -> _ComparedSteps:
     found = (same_step(sides, phase, batch, context) for phase in _COMPARED_PHASES)
     steps = [step for step in found if step]
-    return _ComparedSteps(steps, [row for step in steps for row in _row_changes(step)])
+    return _ComparedSteps(steps, [row for step in steps for row in _row_changes(step)], {})
 
 
 def _diff_rank(before: Ledger, after: Ledger, compared: _ComparedSteps, batch: int | None) -> RankDiff:
@@ -199,7 +211,9 @@ def _diff_rank(before: Ledger, after: Ledger, compared: _ComparedSteps, batch: i
     if _emulated_sides(before, after):
         time = None
     comparable = all(kernels) and before.launch_unit == after.launch_unit and all(summaries) == any(summaries)
-    changes = _kernel_changes(*kernels) if comparable else ()
+    fingerprints = before.fingerprint, after.fingerprint
+    if comparable and fingerprints not in compared.kernels:
+        compared.kernels[fingerprints] = KernelEvidence(ledgers, kernels, compared.steps).comparisons()
     shows_fusion = not any(summaries) and (comparable or (all(kernels) and not both_ran))
     startups = [report.startup for report in (before, after)]
     settings = [ledger.settings for ledger in ledgers if ledger.settings]
@@ -224,8 +238,7 @@ def _diff_rank(before: Ledger, after: Ledger, compared: _ComparedSteps, batch: i
     return RankDiff(
         before,
         after,
-        # In a summary, how often a kernel ran follows the traffic.
-        kernels=[change for change in changes if change.kind != "kernel_changed" or not any(summaries)],
+        every_kernel=compared.kernels.get(fingerprints, []),
         fusions=list(_fusion_changes(*kernels)) if shows_fusion else [],
         steps=compared.steps,
         rows=compared.rows,
@@ -266,15 +279,6 @@ def _emulated_sides(before: Ledger, after: Ledger) -> list[str]:
     return [side for side, report in (("A", before), ("B", after)) if report.worker.emulated]
 
 
-def _kernel_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[KernelChange]:
-    for name in sorted({kernel.name for kernel in (before - after) + (after - before)}):
-        old, new = (sum(count for kernel, count in side.items() if kernel.name == name) for side in (before, after))
-        terms = in_term_order(term for kernel in before + after if kernel.name == name for term in kernel.terms)
-        yield KernelChange(
-            "kernel_changed" if old and new else "kernel_added" if new else "kernel_removed", name, terms, old, new
-        )
-
-
 def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> Iterator[FusionChange]:
     def fusion(kernels: Counter[KernelUse], term: str) -> Fusion:
         own = [kernel for kernel in kernels if term in kernel.terms]
@@ -295,18 +299,8 @@ def _row_changes(step: SameStep) -> Iterator[RowChange]:
     nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
     for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
         old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
-        alike = (column for column in columns if old.is_whole(column) == new.is_whole(column))
-        if any(_differ(old, new, column) for column in alike):
+        if any(figures_differ(old, new, column) for column in columns):
             yield RowChange(step.shape.phase, layer, terms, old, new)
-
-
-def _differ(old: Figures, new: Figures, column: str) -> bool:
-    before, after = old.get(column), new.get(column)
-    if before is None or after is None:
-        return False
-    error = error_of_difference(old, new, column)
-    # A sampled figure is a mean, which has also been rounded.
-    return abs(after - before) > (error + 1 if error else 0)
 
 
 def _gaps(diff: RankDiff) -> Iterator[str]:

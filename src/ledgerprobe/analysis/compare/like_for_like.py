@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import NamedTuple
 
 from ledgerprobe.analysis.compare.step_time import TimeChange, timing_of
+from ledgerprobe.analysis.explain.steps import kinds_of_step, shown_step
 from ledgerprobe.analysis.report.rows import model_order
 from ledgerprobe.ledger.entries import forget
 from ledgerprobe.ledger.figures import Entry
@@ -34,6 +36,14 @@ class SameStep:
     times: list[RowTime] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)
     time: TimeChange | None = None  # of the whole step, on the device
+    segments: set[Segment] = field(default_factory=set)  # those that were compared
+    estimated: set[Segment] = field(default_factory=set)  # those of them that a side has from other sizes
+    # A recording's entries are its mean step's, by layer and term. These are the launches of one of its steps.
+    recorded: dict[int, list[Entry]] = field(default_factory=dict)
+
+    @property
+    def launches(self) -> tuple[list[Entry], list[Entry]]:
+        return self.recorded.get(0, self.before), self.recorded.get(1, self.after)
 
 
 def same_step(ledgers: Sequence[Ledger], phase: Phase, batch: int | None, context: int | None) -> SameStep | None:
@@ -66,7 +76,8 @@ def _as_listed(first: Ledger, sides: Sequence[PhaseSteps]) -> SameStep:
     """Lists of layers with no model behind them have one size each."""
     own = StepSize(next(iter(sides[0].usual_sizes())).requests, 0, None)
     before, after = (side.segment_at(own, "forward", "")[0] for side in sides)
-    return SameStep(Shape(next(iter(first.phases)), own.requests, 0), before, after, _row_times(sides, own))
+    shape = Shape(next(iter(first.phases)), own.requests, 0)
+    return SameStep(shape, before, after, _row_times(sides, own), segments={"forward", "head"})
 
 
 def _at_recorded_size(
@@ -89,11 +100,23 @@ def _at_recorded_size(
     contexts = [side[requests, tokens][1] or 0 for side in recorded]
     size = StepSize(requests, tokens, tokens // requests if phase == "prefill" else contexts[0])
     step = _at(ledgers, sides, phase, size)
+    if len(recorded) == 2:
+        step.recorded = {side: _usual_launches(ledger, phase, size) for side, ledger in enumerate(ledgers)}
     if not all(contexts) or max(contexts) > min(contexts) * (1 + _SAME_CONTEXT):
         step.caveats.append(f"attention's KV bytes and FLOPs in {phase}: the contexts differ or are unknown")
-        for entry in (*step.before, *step.after):
+        for entry in chain(step.before, step.after, *step.recorded.values()):
             forget(entry.figures, *("kv_bytes", "flops") if "attention" in entry.terms else ())
     return step
+
+
+def _usual_launches(ledger: Ledger, phase: Phase, size: StepSize) -> list[Entry]:
+    held = ledger.timeline.held_steps() if ledger.timeline else []
+    steps = [
+        step for step in held if step.batch.phase == phase and (step.batch.requests, step.batch.tokens) == size[:2]
+    ]
+    usual = next(kinds_of_step(ledger, steps), None)
+    entries = shown_step(ledger, usual).entries if usual else []
+    return [entry for entry in entries if entry.segment in ("forward", "head")]
 
 
 def _at(ledgers: Sequence[Ledger], sides: Sequence[PhaseSteps], phase: Phase, size: StepSize) -> SameStep:
@@ -129,9 +152,12 @@ def _add_segment(step: SameStep, sides: Sequence[PhaseSteps], size: StepSize, se
     if not all(is_exact for own in runs for _, is_exact in own):
         if segment == "forward":
             step.caveats.append(f"{where}, exactly: it is estimated from other sizes")
+            step.estimated.add(segment)
         elif all(runs):
             step.caveats.append(f"{where}: the runs' observations cover no common size")
             return
+    if any(runs) or segment == "head":
+        step.segments.add(segment)
     for entries, own in zip((step.before, step.after), runs, strict=True):
         entries += (entry for run, _ in own for entry in run)
 

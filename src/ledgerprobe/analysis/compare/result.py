@@ -1,12 +1,13 @@
 """Builds the results of `diff` and `warm-cold`."""
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from ledgerprobe.analysis.compare.by_term import TermTable
 from ledgerprobe.analysis.compare.coverage import cover_the_same, why_bytes_are_not_comparable
 from ledgerprobe.analysis.compare.diff import Diff, RankDiff
+from ledgerprobe.analysis.compare.kernels import KernelComparison
 from ledgerprobe.analysis.compare.like_for_like import RowTime, SameStep
 from ledgerprobe.analysis.compare.step_time import TimeChange
 from ledgerprobe.analysis.compare.warm_cold import Experiment
@@ -26,9 +27,9 @@ from ledgerprobe.ledger.ledger import Ledger
 from ledgerprobe.store.records.step import PHASES, Phase
 
 _KERNEL_CHANGES = {
-    "kernel_added": results.KernelAdded,
-    "kernel_removed": results.KernelRemoved,
-    "kernel_changed": results.KernelChange,
+    "added": results.KernelAdded,
+    "removed": results.KernelRemoved,
+    "changed": results.KernelChange,
 }
 
 
@@ -40,6 +41,7 @@ def diff_result(diff: Diff, gate_failures: list[str], fold: bool) -> results.Dif
         ranks=[_rank_result(alike[0], [rank.rank for rank in alike]) for alike in groups],
         verdict=_verdict(diff),
         same_kernels=diff.same_kernels,
+        lone_ranks=diff.lone_ranks,
         capacity_change=next(filter(None, capacity_changes), None),
         windows=results.Windows(*map(axis_of, diff.axes)) if diff.axes else None,
         not_compared=diff.not_compared,
@@ -54,7 +56,7 @@ def diff_page_result(diff: Diff, gate_failures: list[str]) -> results.DiffPageRe
     adviser, views = Adviser(), []
     for shown in result.ranks:
         rank = ranks[shown.rank.rank]
-        gpu, kernels = find_gpu(rank.before.worker.device), _kernel_counts(rank)
+        gpu = find_gpu(rank.before.worker.device)
         for at, step in enumerate(rank.steps or [None]):
             phase = step.shape.phase if step else None
             view = results.DiffViewResult(
@@ -65,7 +67,6 @@ def diff_page_result(diff: Diff, gate_failures: list[str]) -> results.DiffPageRe
                 know_the_same_bytes=step is not None and cover_the_same(step, BYTE_COLUMNS),
                 advice_a=_advice(adviser, rank.before, phase),
                 advice_b=_advice(adviser, rank.after, phase),
-                kernels=kernels,
                 gpu=gpu if gpu == find_gpu(rank.after.worker.device) else None,
             )
             views.append(view)
@@ -88,7 +89,8 @@ def _group_alike(ranks: list[RankDiff]) -> list[list[RankDiff]]:
     first_in_b = {each.rank: alike[0].rank for alike in group_alike(rank.after for rank in ranks) for each in alike}
     groups: dict[object, list[RankDiff]] = {}
     for rank in ranks:
-        outcome = rank.same_kernels, tuple(rank.kernels), rank.why_cold
+        changes = tuple((kernel.name, kernel.status, kernel.differences) for kernel in rank.kernels)
+        outcome = rank.same_kernels, changes, rank.why_cold
         groups.setdefault((first_in_a[rank.rank], first_in_b[rank.rank], outcome), []).append(rank)
     return list(groups.values())
 
@@ -101,7 +103,9 @@ def _verdict(diff: Diff) -> results.LedgerVerdict:
         return "unknown"
     if not diff.same_kernels:
         return "other_kernels"
-    if rows_differ:
+    if any(kernel.segment != "forward" for rank in diff.ranks for kernel in rank.kernels):
+        return "same_forward"
+    if rows_differ or any(rank.kernels for rank in diff.ranks):
         return "other_figures"
     steps = [step for rank in diff.ranks for step in rank.steps]
     return "same" if steps and not any(map(why_bytes_are_not_comparable, steps)) else "same_kernels"
@@ -123,8 +127,11 @@ def _rank_result(rank: RankDiff, stands_for: list[int]) -> results.RankDiffResul
         settings=changed_values(rank.settings),
         cache_key_changes=changed_values(rank.key_changes),
         why_cold=rank.why_cold,
+        why_unnamed=rank.why_unnamed,
     )
-    kernels = [_KERNEL_CHANGES[own.kind](number, own.name, own.terms, own.before, own.after) for own in rank.kernels]
+    kernels = [_KERNEL_CHANGES[own.status](**_kernel_fields(number, own)) for own in rank.kernels]
+    listed = rank.every_kernel or _unmatched_kernels(rank)
+    every_kernel = [results.ComparedKernel(**_kernel_fields(number, own)) for own in listed]
     fusions = []
     for fusion in rank.fusions:
         before, after = results.Fusion(*fusion.before), results.Fusion(*fusion.after)
@@ -133,7 +140,9 @@ def _rank_result(rank: RankDiff, stands_for: list[int]) -> results.RankDiffResul
     for row in rank.rows:
         rows.append(results.RowChange(number, row.phase, row.layer, row.terms, in_json(row.before), in_json(row.after)))
     summaries = sum(summary is not None for summary in rank.summaries)
-    return results.RankDiffResult(document, stands_for, steps, kernels, fusions, rows, rank.term_tables, summaries)
+    return results.RankDiffResult(
+        document, stands_for, steps, kernels, every_kernel, fusions, rows, rank.term_tables, summaries
+    )
 
 
 def _side(rank: Ledger) -> results.Side:
@@ -198,11 +207,29 @@ def _advice(adviser: Adviser, rank: Ledger, phase: Phase | None) -> AdviceResult
     return adviser.advice_on(rank, phase) if phase else None
 
 
-def _kernel_counts(rank: RankDiff) -> list[results.KernelCountResult]:
-    in_a, in_b = Counter[str](), Counter[str]()
-    terms: dict[str, set[str]] = {}
-    for counts, side in zip((in_a, in_b), rank.launches, strict=True):
-        for kernel, launches in side.items():
-            counts[kernel.name] += launches
-            terms.setdefault(kernel.name, set()).update(kernel.terms)
-    return [results.KernelCountResult(name, in_term_order(own), in_a[name], in_b[name]) for name, own in terms.items()]
+def _unmatched_kernels(rank: RankDiff) -> Iterator[KernelComparison]:
+    """Where the two runs name their launches differently, each one's are still listed."""
+    names = dict.fromkeys(kernel.name for side in rank.launches for kernel in side)
+    for name in names:
+        old, new = ({use: count for use, count in side.items() if use.name == name} for side in rank.launches)
+        terms = in_term_order(term for use in old | new for term in use.terms)
+        launches = sum(old.values()), sum(new.values())
+        yield KernelComparison(name, "forward", "not_compared", terms, launches, ((), ()), (None, None), (), [])
+
+
+def _kernel_fields(rank: int, kernel: KernelComparison) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "name": kernel.name,
+        "terms": kernel.terms,
+        "a": kernel.launches[0],
+        "b": kernel.launches[1],
+        "status": kernel.status,
+        "segment": kernel.segment,
+        "differences": [results.KernelDifference(*each) for each in kernel.differences],
+        "symbols_a": kernel.symbols[0],
+        "symbols_b": kernel.symbols[1],
+        "caller_a": kernel.callers[0],
+        "caller_b": kernel.callers[1],
+        "steps": [results.KernelStep(own.phase, in_json(own.before), in_json(own.after)) for own in kernel.steps],
+    }

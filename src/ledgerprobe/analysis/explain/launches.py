@@ -5,15 +5,12 @@ from itertools import groupby
 
 from ledgerprobe.analysis.results.explain import LaunchResult, LayersResult
 from ledgerprobe.ledger.detail import Charge, LaunchDetail, OperandRole
+from ledgerprobe.ledger.entries import detail_of
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, Entry, Figures
 
 _ROLES: dict[str, OperandRole] = {"weight_bytes": "weight", "activation_bytes": "activation", "kv_bytes": "kv"}
 _FOLDED_ON = ("kernels", "copies", *BYTE_COLUMNS, "flops")
 _ROUNDING = 1  # byte, in each column
-
-
-def detail_of(entry: Entry) -> LaunchDetail:
-    return entry.describe() if entry.describe else LaunchDetail(entry.name)
 
 
 def in_layers(entries: Iterable[Entry], fold: bool) -> list[LayersResult]:

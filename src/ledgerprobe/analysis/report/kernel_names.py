@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
+from operator import eq
 from typing import NamedTuple
 
 from pydemumble import demangle
@@ -19,6 +20,7 @@ _NOISE = re.compile(
     r"^(?:void |(?:std::)?enable_if<.*?>::type )|\(anonymous namespace\)::|<unnamed>::|\((?:bool|(?:unsigned )?int)\)"
 )
 _FUNCTION = re.compile(r"((?!\d)(?:\w+::)*\w+)(?:[<(][^/]*)?")  # TensorRT's layers have paths in their brackets
+_OPERATOR = re.compile(r"\w+::[\w.]+")
 _WORD = re.compile(r"(?:\w+::)*(-?\w+)")
 # These only launch the class that they are given, which says what the kernel is.
 _WRAPPER = re.compile(r"device_kernel|Kernel2?|kentry|enable_sm\w+|-?\d+\w*")
@@ -78,6 +80,28 @@ def readable_symbol(name: str) -> str:
             return name[:at]
         depth += (character == "<") - (character == ">")
     return name
+
+
+def launch_title(operator: str, symbols: Sequence[str]) -> str:
+    """An operator is followed by its kernels, unless it is one itself."""
+    heads = list(dict.fromkeys(_parse_kernel(symbol).head for symbol in symbols))
+    if not heads or not _OPERATOR.fullmatch(operator) or operator in symbols:
+        return operator
+    return f"{operator}{_LAUNCHED}{', '.join(heads)}"
+
+
+def where_they_differ(one: str, other: str) -> tuple[str, str]:
+    """Two lists, such as template arguments, without most of what they begin and end with alike."""
+    lists = one.split(", "), other.split(", ")
+    shortest = min(map(len, lists))
+    start = sum(takewhile(bool, map(eq, *lists)))
+    end = min(sum(takewhile(bool, map(eq, *map(reversed, lists)))), shortest - start)
+    start, end = max(start - 1, 0), max(end - 1, 0)  # One item on each side shows the place.
+    first, second = (
+        _cut(", ".join(["…"] * bool(start) + own[start : len(own) - end] + ["…"] * bool(end)), ROOMY_NAME)
+        for own in lists
+    )
+    return first, second
 
 
 def _demangled(name: str) -> str:

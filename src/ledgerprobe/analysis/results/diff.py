@@ -2,11 +2,13 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from ledgerprobe.analysis.compare.by_term import PORTABLE_WITHIN as PORTABLE_WITHIN
 from ledgerprobe.analysis.compare.by_term import TERM_COLUMNS as TERM_COLUMNS
 from ledgerprobe.analysis.compare.by_term import TermTable as TermTable
+from ledgerprobe.analysis.compare.kernel_forms import Aspect
+from ledgerprobe.analysis.compare.kernels import Status
 from ledgerprobe.analysis.compare.warm_cold import Outcome
 from ledgerprobe.analysis.results import SCHEMA, Terms, about, one_of
 from ledgerprobe.analysis.results.figures import FigureFields, Row
@@ -15,22 +17,53 @@ from ledgerprobe.analysis.results.ranks import ChangedValue, Engine
 from ledgerprobe.analysis.results.steps import Percentiles, StepSums, TimeAxis
 from ledgerprobe.hardware.gpus import Gpu
 from ledgerprobe.ledger.compile_cache import State
+from ledgerprobe.store.records.program import Segment
 from ledgerprobe.store.records.step import Phase
 
-LedgerVerdict = Literal["departs", "as_planned", "unknown", "other_kernels", "other_figures", "same_kernels", "same"]
-_Launches = Annotated[int, about("Launches in a forward pass, or in the whole of a summary.")]
+LedgerVerdict = Literal[
+    "departs", "as_planned", "unknown", "other_kernels", "same_forward", "other_figures", "same_kernels", "same"
+]
+_Launches = Annotated[
+    int, about("Launches in a forward pass, or in the whole of a summary. Outside the forward pass, in one step.")
+]
+_Symbols = Annotated[tuple[str, ...], about("The whole names of the kernels that it was seen to launch.")]
+_Caller = Annotated[str | None, about("The function that launches it, if one stands out.")]
 
 
-class KernelChange(Struct, tag_field="kind", tag="kernel_changed"):
+class KernelDifference(Struct):
+    """Each value is that of a launch which the other run lacks. Null where there is none to show."""
+
+    aspect: Aspect
+    a: str | None
+    b: str | None
+
+
+class KernelStep(Struct):
+    """Its sums in one of the compared steps."""
+
+    phase: Phase
+    a: FigureFields
+    b: FigureFields
+
+
+class ComparedKernel(Struct):
     rank: int
-    name: str
+    name: Annotated[str, about("Its operator, where the run knows that, and else the kernel's own name in A.")]
     terms: Terms
     a: _Launches
     b: _Launches
+    status: Status
+    segment: Annotated[Segment | None, about("Null if only a captured graph shows it, and it then has no launches.")]
+    differences: list[KernelDifference]
+    symbols_a: _Symbols
+    symbols_b: _Symbols
+    caller_a: _Caller
+    caller_b: _Caller
+    steps: list[KernelStep]
 
-    @property
-    def status(self) -> str:
-        return str(self.__struct_config__.tag).removeprefix("kernel_")
+
+class KernelChange(ComparedKernel, tag_field="kind", tag="kernel_changed"):
+    pass
 
 
 class KernelAdded(KernelChange, tag="kernel_added"):
@@ -149,6 +182,7 @@ class RankDiff(Struct):
     settings: list[ChangedValue]
     cache_key_changes: list[ChangedValue]
     why_cold: str | None
+    why_unnamed: Annotated[str | None, about("Where the fingerprints differ, if no kernel can be named for it.")]
 
 
 class Windows(Struct):
@@ -167,6 +201,9 @@ class Diff(Struct):
     not_compared: list[str]
     warnings: list[str]
     gate_failures: list[str]
+    kernels: Annotated[list[ComparedKernel] | UnsetType, about("With --by kernel: all of them, changed or not.")] = (
+        UNSET
+    )
 
 
 class Start(Struct):
@@ -205,6 +242,7 @@ class RankDiffResult(Struct):
     stands_for: list[int]  # Its own number comes first, and then those of the ranks that are alike and left out.
     steps: list[SameStepResult]
     kernels: list[KernelChange]
+    every_kernel: list[ComparedKernel]
     fusions: list[FusionChange]
     rows: list[RowChange]
     term_tables: list[TermTable]
@@ -215,13 +253,14 @@ class DiffResult(Struct):
     ranks: list[RankDiffResult]
     verdict: LedgerVerdict
     same_kernels: bool
+    lone_ranks: list[int]
     capacity_change: str | None
     windows: Windows | None
     not_compared: list[str]
     warnings: list[str]
     gate_failures: list[str]
 
-    def document(self) -> Diff:
+    def document(self, by_kernel: bool = False) -> Diff:
         changes: list[KernelChange | FusionChange | RowChange] = []
         for rank in self.ranks:
             changes += [*rank.kernels, *rank.fusions, *rank.rows]
@@ -234,14 +273,8 @@ class DiffResult(Struct):
             not_compared=self.not_compared,
             warnings=self.warnings,
             gate_failures=self.gate_failures,
+            kernels=[kernel for rank in self.ranks for kernel in rank.every_kernel] if by_kernel else UNSET,
         )
-
-
-class KernelCountResult(Struct):
-    name: str
-    terms: tuple[str, ...]
-    a: int
-    b: int
 
 
 class DiffViewResult(Struct):
@@ -254,7 +287,6 @@ class DiffViewResult(Struct):
     know_the_same_bytes: bool
     advice_a: AdviceResult | None
     advice_b: AdviceResult | None
-    kernels: list[KernelCountResult]
     gpu: Gpu | None  # It is None unless both ran on the same kind.
 
 

@@ -2,14 +2,23 @@
 
 from typing import Any
 
-from ledgerprobe.analysis.report.kernel_names import ROOMY_NAME, kernel_names
+from ledgerprobe.analysis.report.kernel_names import ROOMY_NAME
 from ledgerprobe.analysis.results.diff import DiffPageResult, DiffResult, DiffViewResult
 from ledgerprobe.render.html.bars import byte_bars
 from ledgerprobe.render.html.heat_maps import heat_maps
 from ledgerprobe.render.html.page import render
 from ledgerprobe.render.html.roofline import roofline
-from ledgerprobe.render.tables.blocks import Cell, Column, Table
-from ledgerprobe.render.tables.diff import add_decode_time, add_sides, add_step, headline, rank_notes, served_table
+from ledgerprobe.render.tables.blocks import Column, Table
+from ledgerprobe.render.tables.diff import (
+    add_decode_time,
+    add_sides,
+    add_step,
+    change_sentences,
+    rank_notes,
+    served_table,
+    verdict_words,
+)
+from ledgerprobe.render.tables.diff_kernels import kernel_blocks
 from ledgerprobe.render.tables.diff_terms import describe_shape, term_section
 from ledgerprobe.render.tables.findings import proof_cells, verdict_cell
 from ledgerprobe.render.tables.ranks import once_for_all_ranks
@@ -20,7 +29,8 @@ def diff_page(page: DiffPageResult) -> str:
     diff = page.diff
     return render(
         "diff.html",
-        title=headline(diff),
+        title=verdict_words(diff),
+        changes=change_sentences(diff),
         views=[_view(diff, view) for view in page.views],
         first_view=0,
         notes={"Not compared": diff.not_compared, "Warnings": once_for_all_ranks(diff.warnings)},
@@ -54,8 +64,8 @@ def _view(diff: DiffResult, view: DiffViewResult) -> dict[str, Any]:
         "roofline": roofline(sides, view.gpu),
         "heat_maps": maps,
         "verdicts": _verdict_table(view),
-        "kernels": _kernel_table(view),
-        "has_summary": view.rank.summaries > 0,
+        "kernels": kernel_blocks(view.rank.every_kernel, ROOMY_NAME),
+        "kernels_unit": _kernels_unit(view),
     }
 
 
@@ -71,18 +81,7 @@ def _verdict_table(view: DiffViewResult) -> Table:
     return table
 
 
-def _kernel_table(view: DiffViewResult) -> Table:
-    """The changed kernels come first."""
-    table = Table.of(["kernel", "terms", "status"], ["launches in A", "launches in B", "change"])
-    names = kernel_names((kernel.name for kernel in view.kernels), ROOMY_NAME)
-    changed = {change.name: change.status for change in view.rank.kernels}
-    for kernel in sorted(view.kernels, key=lambda own: (own.name not in changed, -abs(own.b - own.a), own.name)):
-        more = kernel.b - kernel.a
-        status = changed.get(kernel.name, "" if more else "same")
-        counts = [
-            Cell(count(kernel.a), kernel.a),
-            Cell(count(kernel.b), kernel.b),
-            Cell(f"{more:+,}" if more else "0", more),
-        ]
-        table.add(Cell(names[kernel.name], full=kernel.name), " ".join(kernel.terms), status, *counts)
-    return table
+def _kernels_unit(view: DiffViewResult) -> str:
+    if any(kernel.steps for kernel in view.rank.every_kernel):
+        return "in the same steps, the changed ones first"
+    return "in one forward pass, or in the whole of a summary" if view.rank.summaries else "in one forward pass"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from ledgerprobe.analysis.report.kernel_names import LONGEST_NAME, kernel_names
+from ledgerprobe.analysis.report.kernel_names import LONGEST_NAME
 from ledgerprobe.analysis.results.diff import (
     DiffResult,
     Fusion,
@@ -17,26 +17,30 @@ from ledgerprobe.analysis.results.diff import (
     TimeChange,
     Windows,
 )
-from ledgerprobe.render.tables.blocks import Block, Lines, Section, Table
+from ledgerprobe.render.tables.blocks import Lines, Section, Table
+from ledgerprobe.render.tables.diff_kernels import changed_kernels_section, kernel_blocks, named_changes
 from ledgerprobe.render.tables.diff_terms import describe_shape, term_section
 from ledgerprobe.render.tables.ledger import LEGEND, figure_cell, marked_bytes
 from ledgerprobe.render.tables.ranks import alike_words, device_name, engine_name, warning_lines
 from ledgerprobe.render.tables.steps import window_words
 from ledgerprobe.render.text import UNKNOWN, count, duration, ranges, ranks_named, ratio
 
-_KERNELS_LISTED = 12
 _VERDICTS: dict[LedgerVerdict, str] = {
     "departs": "Launches or bytes depart from the plan.",
     "as_planned": "No departure from the plan was found.",
     "unknown": "Whether the kernels are the same is unknown, as a recording lacks some.",
     "other_kernels": "The kernels are not the same.",
+    "same_forward": "The same kernels in the forward pass, but not outside it.",
     "other_figures": "The same kernels, but their launches or bytes differ.",
     "same_kernels": "The same kernels.",
     "same": "No difference in kernels, launches or bytes.",
 }
 
 
-def diff_sections(diff: DiffResult, by_term: bool, name_width: int = LONGEST_NAME) -> Iterator[Section]:
+def diff_sections(
+    diff: DiffResult, by: str | None, name_width: int = LONGEST_NAME, is_comment: bool = False
+) -> Iterator[Section]:
+    """With no `by`, a comment on a pull request has the changed kernels and the terms, and not every row."""
     yield Section(None, [Lines([headline(diff)], "strong")])
     for result in diff.ranks:
         label = ranks_named(result.stands_for)
@@ -50,9 +54,13 @@ def diff_sections(diff: DiffResult, by_term: bool, name_width: int = LONGEST_NAM
             add_step(summary, step, indent="  ")
         add_decode_time(summary, result.rank)
         yield Section(None, [summary, Lines(rank_notes(result))])
-        if not by_term:
+        if by == "kernel":
+            yield Section(None, kernel_blocks(result.every_kernel, name_width))
+        elif by is None and is_comment:
+            yield from [changed_kernels_section(result, name_width)] if result.kernels else []
+        elif by is None:
             yield from _change_sections(result, name_width)
-        if by_term or result.summaries == 2:
+        if by == "term" or (by is None and (is_comment or result.summaries == 2)):
             yield from map(term_section, result.term_tables)
     notes = Lines([LEGEND, *(f"not compared: {gap}" for gap in diff.not_compared)], "quiet")
     yield Section(None, [notes, warning_lines(diff.warnings)])
@@ -63,6 +71,20 @@ def gate_section(diff: DiffResult) -> Section:
 
 
 def headline(diff: DiffResult) -> str:
+    return " ".join([verdict_words(diff), *change_sentences(diff)])
+
+
+def change_sentences(diff: DiffResult) -> list[str]:
+    """A verdict that the kernels differ names them, or says why it cannot."""
+    sentences = [named_changes(diff)]
+    if diff.verdict == "other_kernels":
+        causes = [f"only one run has {ranks_named(diff.lone_ranks)}"] if diff.lone_ranks else []
+        causes += dict.fromkeys(rank.rank.why_unnamed for rank in diff.ranks if rank.rank.why_unnamed)
+        sentences += [f"{cause[0].upper()}{cause[1:]}." for cause in causes]
+    return list(filter(None, sentences))
+
+
+def verdict_words(diff: DiffResult) -> str:
     sentences = []
     changes = [f"{own.name} {own.before} against {own.after}" for rank in diff.ranks for own in rank.rank.set_up]
     if changes:
@@ -182,7 +204,7 @@ def _change_sections(result: RankDiffResult, name_width: int) -> Iterator[Sectio
             table.add(fusion.term, fusion.verdict, _describe_fusion(fusion.a), _describe_fusion(fusion.b))
         yield Section(None, [table])
     if result.kernels:
-        yield Section(None, _kernel_blocks(result, name_width))
+        yield changed_kernels_section(result, name_width)
     for phase, rows in groupby(result.rows, lambda row: row.phase):
         yield Section(None, [_row_table(phase, list(rows))])
 
@@ -190,16 +212,6 @@ def _change_sections(result: RankDiffResult, name_width: int) -> Iterator[Sectio
 def _describe_fusion(fusion: Fusion) -> str:
     partners = f", with {'+'.join(fusion.fused_with)}" if fusion.fused_with else ""
     return count(fusion.launches) + partners
-
-
-def _kernel_blocks(result: RankDiffResult, name_width: int) -> list[Block]:
-    table = Table.of(["in B", "kernel", "terms"], ["launches A", "B"])
-    largest = sorted(result.kernels, key=lambda kernel: -max(kernel.a, kernel.b))[:_KERNELS_LISTED]
-    names = kernel_names((kernel.name for kernel in largest), name_width)
-    for kernel in sorted(largest, key=lambda kernel: (kernel.status, kernel.name)):
-        table.add(kernel.status, names[kernel.name], " ".join(kernel.terms), count(kernel.a), count(kernel.b))
-    rest = len(result.kernels) - len(largest)
-    return [table, Lines([f"and {rest} more, which --format json lists"], "quiet")] if rest else [table]
 
 
 def _row_table(phase: str, rows: list[RowChange]) -> Table:

@@ -10,7 +10,7 @@ from ledgerprobe.sources.live.device_counts import DeviceCounts
 from ledgerprobe.sources.live.launch_counts import count_of
 from ledgerprobe.sources.live.launch_figures import LaunchTraits, launch_at
 from ledgerprobe.sources.live.model_names import modules_of, tensor_names
-from ledgerprobe.sources.live.pass_sizes import sizes_of
+from ledgerprobe.sources.live.pass_sizes import rows_of, sizes_of
 from ledgerprobe.sources.live.placed_program import PlacedProgram
 from ledgerprobe.sources.live.prediction import CostFit
 from ledgerprobe.store.reader import RankLog
@@ -112,7 +112,8 @@ class RunDetails:
         program, sizes = self._program, sizes_of(self._path, self._tally)
         launch = program.launches[index]
         sized = tuple(program.sized_operands(launch, extents))
-        touched = touched_elements(Launch(sized), sizes.padded_tokens, self._tally.requests)
+        tokens = rows_of(self._samples[0], program.segment) if self._is_observed else sizes.padded_tokens
+        touched = touched_elements(Launch(sized), tokens, self._tally.requests)
         names = tensor_names(launch, program.places[index].layer, program.model)
         operands = []
         for operand, own, elements, name in zip(launch.operands, sized, touched, names, strict=True):

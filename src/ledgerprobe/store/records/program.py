@@ -1,6 +1,6 @@
 """What the probe sees when it observes a segment of a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -88,6 +88,12 @@ class CapturedGraph:
     during_startup: bool
     is_trial: bool = False
     new_kernels: tuple[GraphKernel, ...] | None = None  # that no earlier graph held; None in older runs
+
+
+def serving_graphs(graphs: Iterable[CapturedGraph]) -> list[CapturedGraph]:
+    """Of those captured at start-up. An autotuner's trials never serve, and only a cold start has them."""
+    captured = [graph for graph in graphs if graph.during_startup]
+    return [graph for graph in captured if not graph.is_trial] or captured
 
 
 class Extent(NamedTuple):
