@@ -8,6 +8,7 @@ from ledgerprobe.store.records.program import Access
 from ledgerprobe.store.records.step import NO_WINDOW
 
 INDEX_DTYPES = ("int32", "int64")
+_ONLY: dict[Touch, Access] = {"read": "read", "written": "write", "scattered": "write", "filled_rows": "write"}
 
 
 class SizedOperand(NamedTuple):
@@ -19,6 +20,11 @@ class SizedOperand(NamedTuple):
     role: OperandRole = "activation"
     touch: Touch = "all"
     is_table: bool = False  # An index picks a row of a table, and an element of any other tensor.
+
+    @property
+    def real_access(self) -> Access:
+        """A schema may say that an operand changes in place, where it is known to be only read or only written."""
+        return _ONLY.get(self.touch, self.access)
 
     @property
     def is_index(self) -> bool:

@@ -13,7 +13,7 @@ from ledgerprobe.errors import InputError
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.ledger import Ledger, RunLedgers
 from ledgerprobe.ledger.steps import HeldStep
-from ledgerprobe.store.windows import moment, seconds
+from ledgerprobe.store.windows import TimeAxis, moment, seconds
 
 _SHOWN_TO_NS = 500_000  # `report --by step` rounds a step's start to the millisecond.
 
@@ -66,7 +66,7 @@ def explain_result(run: RunLedgers, question: Question, fold: bool) -> ExplainRe
         step = _step_at(run, rank, question.step) if question.step else _usual_step(rank, question)
         entries = [entry for entry in step.entries if question.wants(entry, rank)] if step else []
         if step and entries:
-            shown = step_launches(run, rank, step._replace(entries=entries), fold)
+            shown = step_launches(run.axis, rank, step._replace(entries=entries), fold)
             if len(ranks) > 1:
                 shown.notes.append(f"This is rank {rank.rank}, of {len(ranks)}. --rank N shows another.")
             failed = [check.in_words for check in rank.checks if not check.holds and check.phase == step.phase]
@@ -74,16 +74,16 @@ def explain_result(run: RunLedgers, question: Question, fold: bool) -> ExplainRe
     raise InputError(f"{run.path}: has no {question.in_words()}")
 
 
-def step_launches(run: RunLedgers, rank: Ledger, step: ShownStep, fold: bool) -> StepLaunchesResult:
+def step_launches(axis: TimeAxis | None, rank: Ledger, step: ShownStep, fold: bool) -> StepLaunchesResult:
     parts, described = in_layers(step.entries, fold), None
     if step.held and step.batch:
-        batch, start_ns = step.batch, _start_ns(run, rank, step.held)
+        batch, start_ns = step.batch, _start_ns(axis, rank, step.held)
         described = ExplainedStep(start_ns, batch.tokens, batch.padded_tokens, batch.requests, batch.context_tokens)
     return StepLaunchesResult(step.phase, described, parts, list(_notes(rank, step, parts)))
 
 
-def _start_ns(run: RunLedgers, rank: Ledger, step: HeldStep) -> int:
-    return run.axis.time_of(rank.worker, step.start_ns) if run.axis else step.start_ns
+def _start_ns(axis: TimeAxis | None, rank: Ledger, step: HeldStep) -> int:
+    return axis.time_of(rank.worker, step.start_ns) if axis else step.start_ns
 
 
 def _usual_step(rank: Ledger, question: Question) -> ShownStep | None:
@@ -106,7 +106,7 @@ def _step_at(run: RunLedgers, rank: Ledger, time: str) -> ShownStep:
     if not (held and run.axis):
         raise InputError(f"{run.path}: has no steps in time, as a plan or a summary has none")
     time_ns = moment(time, run.axis)
-    starts = [(_start_ns(run, rank, step), step) for step in held]
+    starts = [(_start_ns(run.axis, rank, step), step) for step in held]
     steps = [step for start_ns, step in starts if abs(start_ns - time_ns) <= _SHOWN_TO_NS]
     steps = steps or [step for start_ns, step in starts if 0 <= time_ns - start_ns < (step.wall_ns or 0)]
     if not steps:
@@ -122,7 +122,7 @@ def _notes(rank: Ledger, step: ShownStep, parts: Sequence[LayersResult]) -> Iter
         yield "These launches are a plan's. It has no operands, kernels or call sites."
     elif step.held is None:
         amount = "the mean step's" if rank.phases[step.phase].steps else "those of the whole recording"
-        yield f"The run holds no whole step with these launches, so the figures are {amount}."
+        yield f"No whole step with these launches was found, so the figures are {amount}."
     if rank.timeline and rank.worker.source:
         yield "A recording has no modules or call sites, and has operands only where the profiler recorded shapes."
     elif step.held and not any(launch.detail.site for launch in launches):

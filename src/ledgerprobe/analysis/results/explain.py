@@ -119,6 +119,13 @@ class StepLaunchesResult(Struct):
     notes: list[str]
 
 
+class RankLaunchesResult(Struct):
+    """What a page can open of one rank."""
+
+    by_phase: dict[Phase, list[StepLaunchesResult]]  # The usual step comes first, and then launches that it lacks.
+    slowest: list[StepLaunchesResult]  # These are in the order of the table of the slowest steps.
+
+
 class ExplainResult(Struct):
     worker: Worker
     shown: StepLaunchesResult

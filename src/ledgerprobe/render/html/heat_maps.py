@@ -24,6 +24,7 @@ _Values = dict[tuple[int | None, Terms], float | None]
 class HeatMap(NamedTuple):
     measure: str
     columns: list[str]
+    layers: list[int | None]  # of the columns
     rows: dict[str, list[tuple[str, str]]]  # Each term has its cells' shades and descriptions.
     low: str
     high: str
@@ -75,4 +76,4 @@ def _heat_map(measure: str, values: _Values, show: Callable[[float], str], is_ch
     rows = {}
     for terms in in_model_order(terms for _, terms in values):
         rows["+".join(terms)] = [cell(layer, terms) for layer in layers]
-    return HeatMap(measure, columns, rows, show(low) if sizes else "", show(high) if sizes else "", is_change)
+    return HeatMap(measure, columns, layers, rows, show(low) if sizes else "", show(high) if sizes else "", is_change)

@@ -11,6 +11,8 @@ from markupsafe import Markup
 from ledgerprobe import __version__
 from ledgerprobe.render.text import printable
 
+_SCRIPTS = ("page.js", "tables.js", "launches.js")
+
 
 def _as_text(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
@@ -27,7 +29,8 @@ def render(template: str, **values: Any) -> str:
     )
     environment.filters["kind"] = lambda block: type(block).__name__
     templates = files(__package__) / "templates"
-    style, script = (templates / "page.css").read_text("utf-8"), (templates / "page.js").read_text("utf-8")
+    style = (templates / "page.css").read_text("utf-8")
+    script = "\n".join((templates / name).read_text("utf-8") for name in _SCRIPTS)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     assets = {"style": Markup(style), "script": Markup(script), "script_digest": digest, "version": __version__}
     # As ASCII, the page survives a shell that redirects it in another encoding.

@@ -1,14 +1,16 @@
 """A report as one HTML page, with a view for each phase of each kind of rank."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ledgerprobe.analysis.report.kernel_names import ROOMY_NAME
+from ledgerprobe.analysis.results.explain import RankLaunchesResult
 from ledgerprobe.analysis.results.report import PageResult, PhasePageResult, PhaseResult, RankResult
 from ledgerprobe.hardware.gpus import Gpu
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, summed
 from ledgerprobe.render.html.bars import byte_bars, time_bars
 from ledgerprobe.render.html.heat_maps import heat_maps
+from ledgerprobe.render.html.launches import PageLaunches
 from ledgerprobe.render.html.page import render
 from ledgerprobe.render.html.roofline import roofline
 from ledgerprobe.render.html.timeline import timeline_chart
@@ -29,19 +31,22 @@ class Tile(NamedTuple):
     source: str
 
 
-def report_page(page: PageResult) -> str:
-    report, views = page.report, []
-    for rank, drawn in zip(report.ranks, page.ranks, strict=True):
+def report_page(page: PageResult, launches: Sequence[RankLaunchesResult]) -> str:
+    report, views, stored = page.report, [], PageLaunches()
+    for rank, drawn, opened in zip(report.ranks, page.ranks, launches, strict=True):
         timeline = timeline_chart(drawn)
+        slowest = list(map(stored.add, opened.slowest)) if timeline else []
         for phase, drawn_phase in zip(rank.phases, drawn.phases, strict=True):
             name = phase.sums.phase
             label = f"{ranks_named(rank.stands_for)} {name}" if len(report.places) > 1 else name
             view = _view(rank, phase, drawn_phase, drawn.gpu)
+            view |= {"opens": list(map(stored.add, opened.by_phase[name])), "slowest": slowest}
             views.append(view | {"label": label, "timeline": timeline, "is_usual": drawn_phase.advice is rank.advice})
     return render(
         "report.html",
         title=describe_worker(report.ranks[0].rank, []),
         views=views,
+        launch_data=stored.as_json(),
         first_view=next((at for at, view in enumerate(views) if view["is_usual"]), 0),
         gpu_title=GPU_TITLE,
         gpu_blocks=gpu_blocks(report.gpu_counters),

@@ -16,7 +16,7 @@ from ledgerprobe.store.windows import seconds
 
 LAUNCHED_FROM = "launched from"
 _LONGEST_SYMBOL = 160
-_ACCESSES = {"read": "reads", "write": "writes", "mutate": "changes", None: UNKNOWN}
+_ACCESSES = {"read": "reads", "write": "writes", "mutate": "reads, writes", None: UNKNOWN}
 _ROLES = {"weight": "weights", "activation": "activations", "kv": "KV", None: UNKNOWN}
 
 
@@ -69,12 +69,12 @@ def launch_names(shown: StepLaunchesResult, name_width: int = ROOMY_NAME) -> dic
 
 def figure_cells(figures: Figures, layers: int = 1) -> list[Cell]:
     """Its kernels, bytes and time. With several layers' figures, those of one."""
+    return [figure_cell(figures, "kernels", layers), Cell(marked_bytes(figures, layers)), time_cell(figures, layers)]
+
+
+def time_cell(figures: Figures, layers: int = 1) -> Cell:
     time, mark = known_time(figures), MARKS.get(figures.basis.get("device_ns", ""), "")
-    return [
-        figure_cell(figures, "kernels", layers),
-        Cell(marked_bytes(figures, layers), ratio(figures.bytes, layers)),
-        Cell(mark + duration(time / layers), time / layers) if time else Cell(UNKNOWN),
-    ]
+    return Cell(mark + duration(time / layers) if time else UNKNOWN)
 
 
 def launched_from(detail: LaunchDetail) -> str:

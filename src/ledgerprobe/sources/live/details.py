@@ -121,6 +121,6 @@ class RunDetails:
             is_stack = traits.experts is not None and own.role == "weight" and len(own.shape) > 1
             is_charged_cache = program.segment in MODEL_PASSES and program.model.cache_of(launch) is not None
             is_charged = is_stack or (own.role == "kv" and (is_charged_cache or traits.hides_cache_use))
-            described = (operand.argument, name, own.dtype, own.item_bytes, own.shape, own.access, own.role)
+            described = (operand.argument, name, own.dtype, own.item_bytes, own.shape, own.real_access, own.role)
             operands.append(OperandDetail(*described, None if is_charged else elements))
         return tuple(operands), tuple(charges_of(*launch_at(traits, sizes)))

@@ -34,7 +34,7 @@ def _operands(activity: Activity, launch: Launch | None) -> tuple[OperandDetail,
     operands = []
     if launch and launch.operands:
         for own, touched in zip(launch.operands, touched_elements(launch), strict=True):
-            described = (own.dtype or None, own.item_bytes, own.shape, own.access, own.role)
+            described = (own.dtype or None, own.item_bytes, own.shape, own.real_access, own.role)
             operands.append(OperandDetail(None, None, *described, touched))
     else:
         for argument in activity.arguments or ():
