@@ -75,10 +75,12 @@ def report(
     elif format_ in ("json", "csv"):
         _print_data(chosen, format_, by, layer, per or "run")
     elif format_ == "html":
+        from ledgerprobe.analysis.explain.page import page_launches
         from ledgerprobe.analysis.report.result import page_result
         from ledgerprobe.render.html.report import report_page
 
-        print(report_page(page_result(chosen)))
+        page = page_result(chosen)
+        print(report_page(page, page_launches(chosen, page)))
     elif format_ == "perfetto":
         from ledgerprobe.analysis.timeline.result import trace_result
         from ledgerprobe.render.perfetto.timeline import write_trace
