@@ -124,9 +124,9 @@ class KernelEvidence:
             if id(detail) not in described:
                 described.add(id(detail))
                 kernel.forms[phase].add_launch(detail)
-            lines = detail.site.lines if detail.site else ()
-            if lines and not lines[0].is_generated:
-                kernel.callers[f"{lines[0].function} in {lines[0].path}"] += 1
+            line = detail.site.telling_line if detail.site else None
+            if line and not line.is_generated:
+                kernel.callers[f"{line.function} in {line.path}"] += 1
 
     def _renamed(self) -> dict[_Key, _Key]:
         """A kernel that goes by its whole name has a new one when its template arguments change."""

@@ -7,7 +7,7 @@ from typing import Any
 from markupsafe import Markup
 
 from ledgerprobe.analysis.results.explain import LaunchResult, LayersResult, StepLaunchesResult
-from ledgerprobe.ledger.figures import summed
+from ledgerprobe.ledger.figures import BYTE_COLUMNS, summed
 from ledgerprobe.render.tables.blocks import Block, Facts, Lines, Table
 from ledgerprobe.render.tables.explain import (
     figure_cells,
@@ -17,14 +17,16 @@ from ledgerprobe.render.tables.explain import (
     step_title,
     time_cell,
 )
-from ledgerprobe.render.tables.shares import known_time
 from ledgerprobe.render.text import printable, ranges
+
+_SHOWN = ("kernels", *BYTE_COLUMNS, "flops")
 
 
 class PageLaunches:
     def __init__(self) -> None:
         self._steps: list[dict[str, Any]] = []
         self._pieces: dict[Hashable, int] = {}  # Each is a launch, or a block of what is known of one.
+        self._launches: dict[Hashable, int] = {}
 
     def add(self, shown: StepLaunchesResult) -> int:
         """Returns the step's number."""
@@ -41,11 +43,20 @@ class PageLaunches:
     def _part(self, part: LayersResult, names: dict[str, str]) -> dict[str, Any]:
         launches = [self._launch(launch, part.only_layer, names[launch.name]) for launch in part.launches]
         data: dict[str, Any] = {"layers": part.layers, "label": ranges(part.layers), "launches": launches}
-        if any(known_time(figures) for launch in part.launches for figures in launch.by_layer):
+        if any("device_ns" in figures.values for launch in part.launches for figures in launch.by_layer):
             data["times"] = [_times(launch) for launch in part.launches]
         return data
 
     def _launch(self, launch: LaunchResult, layer: int | None, name: str) -> int:
+        """The slowest steps are often of one size, and then have nearly all their launches in common."""
+        figures = launch.by_layer[0]
+        marks = (*figures.basis.items(), frozenset(figures.partial), figures.doubts)
+        identity = (launch.name, name, launch.terms, layer, launch.detail, *map(figures.get, _SHOWN), marks)
+        if identity not in self._launches:
+            self._launches[identity] = self._new_launch(launch, layer, name)
+        return self._launches[identity]
+
+    def _new_launch(self, launch: LaunchResult, layer: int | None, name: str) -> int:
         kernels, moved, _ = figure_cells(launch.by_layer[0])
         blocks = tuple(self._number(_block(block)) for block in launch_blocks(launch, layer))
         labels = _texts(name, "+".join(launch.terms), launched_from(launch.detail))

@@ -79,12 +79,12 @@ def time_cell(figures: Figures, layers: int = 1) -> Cell:
 
 def launched_from(detail: LaunchDetail) -> str:
     """In a list there is room only for the file and its folder."""
-    if not (detail.site and detail.site.lines):
+    line = detail.site.telling_line if detail.site else None
+    if line is None:
         return UNKNOWN
-    innermost = detail.site.lines[0]
-    if innermost.is_generated:
+    if line.is_generated:
         return "compiled code"
-    return _place(innermost._replace(path="/".join(innermost.path.split("/")[-2:])))
+    return _place(line._replace(path="/".join(line.path.split("/")[-2:])))
 
 
 def _launch_table(shown: StepLaunchesResult, name_width: int) -> Table:

@@ -35,7 +35,8 @@ def _operands(activity: Activity, launch: Launch | None) -> tuple[OperandDetail,
     if launch and launch.operands:
         for own, touched in zip(launch.operands, touched_elements(launch), strict=True):
             described = (own.dtype or None, own.item_bytes, own.shape, own.real_access, own.role)
-            operands.append(OperandDetail(None, None, *described, touched))
+            # A recording lists no results. The cost model adds one, of which it knows only the size.
+            operands.append(OperandDetail(None if own.dtype else "result, implied", None, *described, touched))
     else:
         for argument in activity.arguments or ():
             described_argument = (argument.dtype, argument.item_bytes, argument.shape)

@@ -61,6 +61,12 @@ class CallSite:
     lines: tuple[SourceLine, ...]  # the innermost first, without PyTorch's own
     operators: tuple[str, ...] = ()  # that Inductor made a compiled kernel from
 
+    @property
+    def telling_line(self) -> SourceLine | None:
+        """For where there is room for one. A decorator's wrapper makes many launches, and says nothing of any."""
+        telling = [line for line in self.lines if "wrap" not in line.function.lower()] or self.lines
+        return telling[0] if telling else None
+
 
 class Node(NamedTuple):
     """Device work in a CUDA graph, as the driver lists it. A `nested` node holds a graph of its own."""
