@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from tests.support import made_up_traces as made_up
+from tests.support.explained import explain, upgrade_run
 from tests.support.helpers import ledgerprobe, report, select
 from tests.support.made_up_engines import write_engine
 from tests.support.plain_model import LAYERS, Decoder, record
@@ -61,7 +62,7 @@ def test_the_report_draws_the_ledger(show, run):
     rows = report(run, "--by", "term", "--phase", "decode")["rows"]
     assert view.locator(".bars th").all_inner_texts() == ["+".join(row["terms"]) for row in rows]
     widths = {
-        kind: view.locator(f".bars tr:has(th:text-is('{kind}')) .weights").bounding_box()["width"]
+        kind: view.locator(f".bars tr:has(th :text-is('{kind}')) .weights").bounding_box()["width"]
         for kind in ("attn_proj", "mlp_proj")
     }
     weights = {row["terms"][0]: row["weight_bytes"] for row in rows}
@@ -194,3 +195,82 @@ def test_size_plots_each_layout_of_its_table_within_the_target(show, tmp_path):
     assert HOSTILE in rows.first.inner_text()
     target = page.locator(".missed").bounding_box()["x"]
     assert all(box["x"] + box["width"] / 2 <= target + 1 for box in (mark.bounding_box() for mark in chosen))
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    return upgrade_run(tmp_path_factory.mktemp("upgrade"), "0.36")
+
+
+def listed(page):
+    return page.locator("dialog .listed tbody tr:visible button")
+
+
+def words_in(text):
+    return text.replace("─", "").split()
+
+
+def test_a_cell_opens_its_launches_and_a_launch_what_explain_shows(show, experts):
+    page = show("report", experts)
+    page.locator(".map:visible td[title^='routing, layer 17:']").click()
+    launches = explain(experts, "--layer", 17, "--term", "routing")["launches"]
+    assert listed(page).evaluate_all("own => own.map(each => each.title)") == [own["name"] for own in launches]
+    listed(page).first.click()
+    shown = " ".join(words_in(page.locator("dialog .launch").inner_text()))
+    printed = " ".join(words_in(ledgerprobe("explain", experts, "--layer", 17, "--term", "routing").stdout))
+    assert "model.layers.17.mlp.gate" in shown and shown.removeprefix(listed(page).first.inner_text()) in printed
+
+
+def test_every_term_and_kernel_opens_some_launch(show, experts):
+    page = show("report", experts)
+    opened = page.evaluate(
+        """() => [...document.querySelectorAll("tr.opens")].map((row) => {
+            row.click();
+            const dialog = document.querySelector("dialog"), isOpen = dialog.open;
+            dialog.close();
+            return isOpen;
+        })"""
+    )
+    assert len(opened) > 100 and all(opened)
+
+
+def test_a_slow_step_opens_its_own_launches_even_when_the_steps_are_sorted(show, experts):
+    page = show("report", experts)
+    slowest = page.locator(".view:visible [data-slowest]")
+    slowest.locator("summary").click()
+    slowest.get_by_role("button", name="requests").click()
+    at, phase, _, tokens, requests, *_ = slowest.locator("tbody tr").first.locator("th, td").all_inner_texts()
+    slowest.locator("tbody button").first.click()
+    assert f"the {phase} step at {at}: {requests} requests, {tokens} tokens" in page.locator("dialog h2").inner_text()
+    page.locator("dialog").get_by_role("button", name="bytes", exact=True).click()
+    assert listed(page).first.inner_text() == "fused_moe_kernel"  # Its gigabyte outranks any number of megabytes.
+    page.get_by_role("searchbox", name="Filter launches").fill("gumbel.py")
+    assert sorted(listed(page).all_inner_texts()) == ["_gumbel_combine_kernel", "_gumbel_sample_kernel"]
+
+
+def test_the_keyboard_alone_reaches_a_launch_and_comes_back(show, run):
+    page = show("report", run)
+    page.locator(".view:visible .heat button").last.focus()
+    for key in ("Tab", "ArrowDown", "ArrowRight"):
+        page.keyboard.press(key)
+    assert page.locator(":focus").get_attribute("title").startswith("norm, layer ")
+    cell = page.locator(":focus").get_attribute("title")
+    for key in ("Enter", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert page.locator("dialog .launch h3").inner_text() == listed(page).nth(1).inner_text()
+    assert "plain_model.py:" in page.locator("dialog .launch").inner_text()
+    page.keyboard.press("Escape")
+    assert page.locator("dialog").is_hidden() and page.locator(":focus").get_attribute("title") == cell
+
+
+def test_names_stay_text_among_the_launches_and_each_layer_has_its_own_time(show, tmp_path):
+    name = f"rms_norm {HOSTILE}<!--"
+    trace = made_up.Trace().decode(2).eager([(name, None, None), *made_up.forward(2)])
+    [event for event in trace.events if "act_and_mul" in event["name"]][2]["dur"] = 2.5
+    page = show("report", trace.write(tmp_path / "trace.json"))
+    page.locator(".kernels tbody button", has_text="onerror").click()
+    assert name in page.locator("dialog .launch").inner_text() and page.locator("img").count() == 0
+    for layer, time in ((1, "2 µs"), (2, "2.5 µs")):
+        page.keyboard.press("Escape")
+        page.locator(f".map:visible td[title^='activation, layer {layer}:']").click()
+        assert page.locator("dialog .listed tbody td").last.inner_text() == time
