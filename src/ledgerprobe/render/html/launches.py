@@ -51,7 +51,7 @@ class PageLaunches:
         """The slowest steps are often of one size, and then have nearly all their launches in common."""
         figures = launch.by_layer[0]
         marks = (*figures.basis.items(), frozenset(figures.partial), figures.doubts)
-        identity = (launch.name, name, launch.terms, layer, launch.detail, *map(figures.get, _SHOWN), marks)
+        identity: Hashable = (launch.name, name, launch.terms, layer, launch.detail, *map(figures.get, _SHOWN), marks)
         if identity not in self._launches:
             self._launches[identity] = self._new_launch(launch, layer, name)
         return self._launches[identity]

@@ -63,8 +63,8 @@ class CallSite:
 
     @property
     def telling_line(self) -> SourceLine | None:
-        """For where there is room for one. A decorator's wrapper makes many launches, and says nothing of any."""
-        telling = [line for line in self.lines if "wrap" not in line.function.lower()] or self.lines
+        """For where there is room for one. An inner function is most often a decorator's, and says nothing."""
+        telling = [line for line in self.lines if "<locals>" not in line.function] or self.lines
         return telling[0] if telling else None
 
 
