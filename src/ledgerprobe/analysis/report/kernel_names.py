@@ -4,7 +4,8 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import zip_longest
+from itertools import takewhile, zip_longest
+from operator import eq
 from typing import NamedTuple
 
 from pydemumble import demangle
@@ -19,6 +20,7 @@ _NOISE = re.compile(
     r"^(?:void |(?:std::)?enable_if<.*?>::type )|\(anonymous namespace\)::|<unnamed>::|\((?:bool|(?:unsigned )?int)\)"
 )
 _FUNCTION = re.compile(r"((?!\d)(?:\w+::)*\w+)(?:[<(][^/]*)?")  # TensorRT's layers have paths in their brackets
+_OPERATOR = re.compile(r"\w+::[\w.]+")
 _WORD = re.compile(r"(?:\w+::)*(-?\w+)")
 # These only launch the class that they are given, which says what the kernel is.
 _WRAPPER = re.compile(r"device_kernel|Kernel2?|kentry|enable_sm\w+|-?\d+\w*")
@@ -66,6 +68,48 @@ def kernel_names(
     return labels
 
 
+@lru_cache(maxsize=4096)
+def readable_symbol(name: str) -> str:
+    """A kernel's function with its template arguments, and without its parameters."""
+    name = _demangled(name)
+    if not _FUNCTION.fullmatch(name):
+        return name
+    depth = 0
+    for at, character in enumerate(name):
+        if character == "(" and depth == 0:
+            return name[:at]
+        depth += (character == "<") - (character == ">")
+    return name
+
+
+def launch_title(operator: str, symbols: Sequence[str]) -> str:
+    """An operator is followed by its kernels, unless it is one itself."""
+    heads = list(dict.fromkeys(_parse_kernel(symbol).head for symbol in symbols))
+    if not heads or not _OPERATOR.fullmatch(operator) or operator in symbols:
+        return operator
+    return f"{operator}{_LAUNCHED}{', '.join(heads)}"
+
+
+def where_they_differ(one: str, other: str) -> tuple[str, str]:
+    """Two lists, such as template arguments, without most of what they begin and end with alike."""
+    lists = one.split(", "), other.split(", ")
+    shortest = min(map(len, lists))
+    start = sum(takewhile(bool, map(eq, *lists)))
+    end = min(sum(takewhile(bool, map(eq, *map(reversed, lists)))), shortest - start)
+    start, end = max(start - 1, 0), max(end - 1, 0)  # One item on each side shows the place.
+    first, second = (
+        _cut(", ".join(["…"] * bool(start) + own[start : len(own) - end] + ["…"] * bool(end)), ROOMY_NAME)
+        for own in lists
+    )
+    return first, second
+
+
+def _demangled(name: str) -> str:
+    name = name[:_LONGEST_READ]
+    name = (name.startswith("_Z") and name.isascii() and demangle(name)) or name
+    return _NOISE.sub("", name[:_LONGEST_READ])
+
+
 def _ties(names: Iterable[str], label: Callable[[str], str]) -> list[list[str]]:
     alike = defaultdict(list)
     for name in names:
@@ -97,9 +141,7 @@ def _parse(name: str, symbols: tuple[str, ...] = ()) -> _ParsedName:
 
 
 def _parse_kernel(name: str) -> _ParsedName:
-    name = name[:_LONGEST_READ]
-    name = (name.startswith("_Z") and name.isascii() and demangle(name)) or name
-    name = _NOISE.sub("", name[:_LONGEST_READ])
+    name = _demangled(name)
     if not (function := _FUNCTION.fullmatch(name)):
         return _ParsedName(name, tuple(re.findall(r"[^\W_]+", name)))
     *namespaces, head = function[1].split("::")

@@ -1,6 +1,6 @@
 """What the probe sees when it observes a segment of a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -43,6 +43,29 @@ class ObservedLaunch(NamedTuple):
     module: str | None = None  # the module that one of those wrappers was called for
     code: str | None = None  # a digest of a kernel's source and launch configuration
     graph: int | None = None  # which of its segment's replays runs it
+    site: str | None = None  # the id of its `CallSite`
+
+
+class SourceLine(NamedTuple):
+    path: str  # within its package, or within Inductor's cache
+    line: int | None
+    function: str
+    is_generated: bool = False
+
+
+@dataclass(frozen=True)
+class CallSite:
+    """Where a launch was made. For one in a graph, that is where it was captured."""
+
+    id: str
+    lines: tuple[SourceLine, ...]  # the innermost first, without PyTorch's own
+    operators: tuple[str, ...] = ()  # that Inductor made a compiled kernel from
+
+    @property
+    def telling_line(self) -> SourceLine | None:
+        """For where there is room for one. An inner function is most often a decorator's, and says nothing."""
+        telling = [line for line in self.lines if "<locals>" not in line.function] or self.lines
+        return telling[0] if telling else None
 
 
 class Node(NamedTuple):
@@ -54,6 +77,15 @@ class Node(NamedTuple):
     block: tuple[int, ...] | None = None
 
 
+class GraphKernel(NamedTuple):
+    """A launch in a captured graph, which may never be replayed."""
+
+    launch: str
+    code: str | None
+    nodes: tuple[Node, ...]
+    launches: int  # in one graph
+
+
 @dataclass(frozen=True)
 class CapturedGraph:
     launches: int
@@ -61,6 +93,13 @@ class CapturedGraph:
     digest: str  # of its launches, and its kernels' names, grids and blocks
     during_startup: bool
     is_trial: bool = False
+    new_kernels: tuple[GraphKernel, ...] | None = None  # that no earlier graph held; None in older runs
+
+
+def serving_graphs(graphs: Iterable[CapturedGraph]) -> list[CapturedGraph]:
+    """Of those captured at start-up. An autotuner's trials never serve, and only a cold start has them."""
+    captured = [graph for graph in graphs if graph.during_startup]
+    return [graph for graph in captured if not graph.is_trial] or captured
 
 
 class Extent(NamedTuple):
