@@ -94,6 +94,7 @@ class HookPoint:
     on_error: str | None = None
     around_block: bool = False
     defined_in: Sequence[str] = ()  # the places of its class or module, where `doctor` can look with no engine running
+    only_while: str | None = field(default=None, kw_only=True)  # names a collection; while it is empty, nothing is done
 
 
 def places_of(table: Iterable[HookPoint]) -> dict[str, list[str]]:
@@ -137,6 +138,7 @@ class EngineProfile:
     any_step_mark: str | None = None
     whole_step_ranges: Collection[str] = field(default=(), kw_only=True)
     input_prep_ranges: Collection[str] = field(default=(), kw_only=True)
+    added_to_request_ids: str | None = field(default=None, kw_only=True)  # a pattern
     operator_namespaces: Collection[str] = ()
     rules: Path | None = None
     operator_kernels: Mapping[str, Callable[[OperatorCall], DeviceWork]] = field(default_factory=dict)

@@ -53,10 +53,9 @@ class Gaps:
                     continue
                 names = (point.before, point.after, point.on_error)
                 before, after, on_error = (getattr(callbacks, name) if name else None for name in names)
-                if (
-                    not hooks.add(owner, point.function, before, after, on_error, point.around_block)
-                    and point.without_it
-                ):
+                only_while = getattr(callbacks, point.only_while) if point.only_while else None
+                is_added = hooks.add(owner, point.function, before, after, on_error, point.around_block, only_while)
+                if not is_added and point.without_it:
                     found_all = False
                     lacks = f"this {self._title} has no {point.function} for the probe to hook"
                     self._note(lacks, f"{lacks}, so {point.without_it}")

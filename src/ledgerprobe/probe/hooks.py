@@ -1,7 +1,7 @@
 """The one way in which an adapter wraps an engine's calls."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial, wraps
 from time import perf_counter_ns
@@ -37,11 +37,13 @@ class Hooks:
         after: Callback | None = None,
         on_error: Callback | None = None,
         around_block: bool = False,
+        only_while: Sized | None = None,
     ) -> bool:
         """Hook `owner.name`, unless these hooks already do. Returns False if it is absent, or cannot be hooked.
 
         `before` gets the call's arguments, `after` its result and then its arguments, and `on_error` its exception.
         With `around_block` the call makes a context manager, and the callbacks run around its `with` block.
+        A call that begins while the collection `only_while` is empty goes straight through.
         """
         if any(placed[0] is owner and placed[1] == name for placed in self._patches.placed):
             return True
@@ -49,6 +51,8 @@ class Hooks:
         if refusal:
             say(f"{name} cannot be hooked, as {refusal}; the engine is unaffected")
         wrapping = partial(self._around_block if around_block else self._around_call, before, after, on_error)
+        if only_while is not None:
+            wrapping = partial(_skipped_while_empty, only_while, wrapping)
         if not refusal and self._patches.wrap(owner, name, wrapping):
             return True
         self.missing.append(name)
@@ -121,6 +125,18 @@ class Hooks:
                 with suppress(Exception):
                     self._on_failure(error)
         self.spent_ns += perf_counter_ns() - started_ns
+
+
+def _skipped_while_empty(collection: Sized, wrapping: Callable[[Callback], Callback], original: Callback) -> Callback:
+    hooked = wrapping(original)
+    if inspect.iscoroutinefunction(original):
+        return hooked
+
+    @wraps(original)
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        return (hooked if collection else original)(*args, **kwargs)
+
+    return chosen
 
 
 def _why_not_hookable(owner: Any, name: str) -> str | None:
