@@ -13,7 +13,7 @@ from ledgerprobe.launcher.environment import probed_environment
 from ledgerprobe.launcher.logged_command import logged_command
 from ledgerprobe.launcher.server import Server
 from ledgerprobe.store.directory import create_run
-from ledgerprobe.store.writer import FLUSH_SECONDS
+from ledgerprobe.store.flushing import FLUSH_SECONDS
 
 _TIMED_ROUNDS = 5  # the probe observes the first 256 decode steps, and only later ones can be timed
 

@@ -13,9 +13,9 @@ from typing import Any
 from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import cause_of, say
+from ledgerprobe.store.flushing import FlushThread
 from ledgerprobe.store.records.request import LONGEST_ID, Request
 from ledgerprobe.store.request_files import RequestFiles, scheduler_name
-from ledgerprobe.store.writer import FLUSH_SECONDS
 
 UNFINISHED_SECONDS = 5.0  # A request that has run for so long is written too, so that a killed engine leaves it.
 _MOST_UNFINISHED_WRITTEN = 2000
@@ -70,8 +70,8 @@ class RequestNotes:
         self._unfinished_due = 0.0
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._closing = threading.Event()
-        threading.Thread(target=self._flush_until_closed, name="ledgerprobe-requests", daemon=True).start()
+        self._is_closing = False
+        self._thread = FlushThread("ledgerprobe-requests", self.flush)
         atexit.register(self.close)
 
     @classmethod
@@ -154,6 +154,9 @@ class RequestNotes:
         except Exception as error:
             self._fail(error)
 
+    def write_soon(self) -> None:
+        self._thread.wake()
+
     def warn(self, message: str) -> None:
         say(message)
         self._warnings.append(str(message))
@@ -180,9 +183,10 @@ class RequestNotes:
             self.writing_ns += time.thread_time_ns() - started_ns
 
     def close(self) -> None:
-        if os.getpid() != self._pid or self._closing.is_set():
+        if os.getpid() != self._pid or self._is_closing:
             return
-        self._closing.set()
+        self._is_closing = True
+        self._thread.stop()
         atexit.unregister(self.close)
         self.hooks.remove()
         with self._lock:
@@ -193,7 +197,7 @@ class RequestNotes:
 
     def _unfinished(self) -> list[Request] | None:
         """None unless it is time to look at them."""
-        is_closing = self._closing.is_set()
+        is_closing = self._is_closing
         if not self.active or not (is_closing or time.monotonic() >= self._unfinished_due):
             return None
         self._unfinished_due = time.monotonic() + UNFINISHED_SECONDS
@@ -202,10 +206,6 @@ class RequestNotes:
         return [
             each for each in (running.record(None, None, False) for running in oldest) if each.start_ns <= latest_ns
         ]
-
-    def _flush_until_closed(self) -> None:
-        while not self._closing.wait(FLUSH_SECONDS):
-            self.flush()
 
     def _fail(self, error: Exception) -> None:
         """A bad argument costs only the call that it was given to."""

@@ -149,6 +149,10 @@ class StepCalls(ProbeState):
         except Exception as error:
             self.turn_off(error)
 
+    def write_soon(self) -> None:
+        """For an engine that has run out of work, and may next be killed without warning."""
+        self._writer.thread.wake()
+
     def drop_step(self) -> None:
         """Forget a step that the engine did not finish."""
         if self._in_step and not self._runs.starting_up:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ledgerprobe.store.directory import join_run, run_file, stop_marker
+from ledgerprobe.store.flushing import FlushThread
 from ledgerprobe.store.json_lines import lines, write_all
 from ledgerprobe.store.records.model import Worker
 from ledgerprobe.store.records.step import Step
@@ -22,7 +23,6 @@ from ledgerprobe.store.start_marks import mark_start
 from ledgerprobe.store.step_files import StepFiles
 from ledgerprobe.store.window_files import write_windows
 
-FLUSH_SECONDS = 0.75
 _GAUGE_SECONDS = 5.0
 _STEPS_QUEUED = 50_000  # bounds memory while a disk hangs
 
@@ -73,8 +73,8 @@ class StreamWriter:
         self._windows: deque[Window] = deque()
         self.add_window = self._windows.append
         self._lock = threading.RLock()
-        self._closing = threading.Event()
-        threading.Thread(target=self._flush_until_closed, name="ledgerprobe-writer", daemon=True).start()
+        self._is_closing = False
+        self.thread = FlushThread("ledgerprobe-writer", self.flush)
         atexit.register(self.close)
 
     def add(self, kind: str, record: object) -> None:
@@ -97,15 +97,16 @@ class StreamWriter:
             if self._file.closed:
                 return
             try:
-                self._write(records, self.finish(steps, self._closing.is_set()), windows)
+                self._write(records, self.finish(steps, self._is_closing), windows)
             except Exception as error:
                 self._stop(error)
             self.spent_ns += time.thread_time_ns() - started_ns
 
     def close(self) -> None:
-        if os.getpid() != self._pid or self._closing.is_set():
+        if os.getpid() != self._pid or self._is_closing:
             return
-        self._closing.set()
+        self._is_closing = True
+        self.thread.stop()
         atexit.unregister(self.close)
         with self._lock:
             self.flush()
@@ -118,7 +119,7 @@ class StreamWriter:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
         write_windows(self.path, windows, self.windows_kept)
-        closing = self._closing.is_set()
+        closing = self._is_closing
         if steps:
             self.serving_ns += steps[-1].start_ns + steps[-1].wall_ns - steps[0].start_ns
         if not (steps or (closing and self.serving_ns)):
@@ -143,10 +144,6 @@ class StreamWriter:
         for file in (self._file, self._step_files):
             with suppress(OSError):
                 file.close()
-
-    def _flush_until_closed(self) -> None:
-        while not self._closing.wait(FLUSH_SECONDS):
-            self.flush()
 
 
 def _drain(queue: deque[Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from failing_hooks import briefly
 import __main__ as engines
 from ledgerprobe import Probe
 from ledgerprobe.probe.observe.call_log import CallLog
-from ledgerprobe.store.writer import FLUSH_SECONDS
+from ledgerprobe.store.flushing import FLUSH_SECONDS
 
 
 def the_probe():
