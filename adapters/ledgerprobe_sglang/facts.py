@@ -56,6 +56,19 @@ def rank_and_world_size() -> tuple[int, int]:
     return replica * in_replica + parallel.pp_rank * parallel.tp_size + parallel.tp_rank, replicas * in_replica
 
 
+def leads_replica() -> bool:
+    """Every rank of a replica has a scheduler, and they all hold the same requests."""
+    parallel = _named("runtime_context", "get_parallel")()
+    return not (parallel.attn_tp_rank or parallel.attn_cp_rank or parallel.pp_rank)
+
+
+def request_classes() -> dict[str, Any]:
+    return {
+        "request": _named("managers.schedule_batch", "Req"),
+        "statistics": _named("observability.req_time_stats", "SchedulerReqTimeStats"),
+    }
+
+
 def draft_runners(scheduler: Any) -> list[Any]:
     """There are none without speculation, and none for drafts that are looked up."""
     drafter = draft_worker(scheduler)

@@ -7,6 +7,9 @@ _SCHEDULER = [f"{SCHEDULER_MODULE}:Scheduler"]
 _RUNNER = ["sglang.srt.model_executor.model_runner:ModelRunner"]
 _PREFILL = ["sglang.srt.model_executor.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner"]
 _HEAD = ["sglang.srt.layers.logits_processor:LogitsProcessor"]
+_REQUEST = ["sglang.srt.managers.schedule_batch:Req"]
+_STATISTICS = ["sglang.srt.observability.req_time_stats:SchedulerReqTimeStats"]
+_NO_REQUESTS = "requests are missing"
 
 # Their callbacks are methods of `Steps`.
 STEP_HOOKS = (
@@ -27,6 +30,14 @@ STEP_HOOKS = (
     HookPoint("drafter", "draft", None, "before_drafts", "after_drafts"),
     HookPoint("drafter", "_draft_extend_for_prefill", None, "go_on_drafting"),
     HookPoint("drafter", "_draft_extend_for_decode", None, "go_on_drafting"),
+)
+
+# Their callbacks are methods of `Requests`. SGLang calls each only when that happens to a request.
+REQUEST_HOOKS = (
+    HookPoint("statistics", "set_prefill_finished_time", _NO_REQUESTS, "first_token", defined_in=_STATISTICS),
+    HookPoint("statistics", "set_completion_time", _NO_REQUESTS, "finish", defined_in=_STATISTICS),
+    HookPoint("request", "reset_for_retract", _NO_REQUESTS, "preempt", defined_in=_REQUEST),
+    HookPoint("scheduler", "send_abort_output", _NO_REQUESTS, "abort", defined_in=_SCHEDULER),
 )
 
 # Their callbacks are methods of `SchedulerLife`. Only the first two are needed for a ledger.

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern, WorkloadScript, places_of
 from ledgerprobe_sglang import ENGINE_MODULE, SCHEDULER_MODULE, libraries
-from ledgerprobe_sglang.hook_table import LIFE_HOOKS, STEP_HOOKS
+from ledgerprobe_sglang.hook_table import LIFE_HOOKS, REQUEST_HOOKS, STEP_HOOKS
 
 _NO_GRAPHS = {"cudagraph_mode": "NONE"}
 _DROP_NO_GRAPHS = "drop --cuda-graph-backend-decode disabled, or --disable-cuda-graph"
@@ -27,7 +27,7 @@ PROFILE = EngineProfile(
     installers=dict.fromkeys((SCHEDULER_MODULE, ENGINE_MODULE), "ledgerprobe_sglang:install"),
     library_calls=libraries.CALLS,
     distribution="sglang",
-    hook_points=places_of((*STEP_HOOKS, *LIFE_HOOKS)),
+    hook_points=places_of((*STEP_HOOKS, *LIFE_HOOKS, *REQUEST_HOOKS)),
     server=ServerProfile(
         command=r"(^| )(sglang\.launch_server|sglang serve)( |$)",
         port=30000,

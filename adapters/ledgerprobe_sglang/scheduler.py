@@ -7,9 +7,10 @@ import sglang
 
 from ledgerprobe.adapter import CacheEvidence, Gaps, Hooks, Probe, Startup, give_up, scrub, with_drafters
 from ledgerprobe_sglang import facts
-from ledgerprobe_sglang.hook_table import LIFE_HOOKS, STEP_HOOKS
+from ledgerprobe_sglang.hook_table import LIFE_HOOKS, REQUEST_HOOKS, STEP_HOOKS
 from ledgerprobe_sglang.kernel_cache import KernelCacheWatch
 from ledgerprobe_sglang.profile import PROFILE
+from ledgerprobe_sglang.requests import Requests
 from ledgerprobe_sglang.shutdown import CLOSE_METHOD
 from ledgerprobe_sglang.steps import Steps
 
@@ -120,10 +121,12 @@ class SchedulerLife:
         speculation = gaps.attribute("the drafts that a step verifies", scheduler, "draft_worker")
         profiler = gaps.attribute("word of the engine's own profiler", scheduler, "profiler_manager")
         gaps.add_hooks(self._hooks, LIFE_HOOKS, self, runner=runner, profiler=profiler)
+        steps = Steps(probe, gaps, speculation, gaps.read("the other replicas' tokens", facts.attention_replicas) or 1)
+        steps.request_notes = gaps.read("requests", lambda: self._hook_requests(probe))
         gaps.add_hooks(
             probe.hooks,
             STEP_HOOKS,
-            Steps(probe, gaps, speculation, gaps.read("the other replicas' tokens", facts.attention_replicas) or 1),
+            steps,
             drafter=gaps.read("a drafter's bookkeeping", lambda: facts.draft_worker(scheduler)),
             draft_models=[drafter.model for drafter in self._drafters],
             scheduler=scheduler,
@@ -136,6 +139,14 @@ class SchedulerLife:
             raise AttributeError(f"this SGLang's scheduler has no {STEP_HOOKS[0].function}")
         if speculation:
             probe.warn("under speculative decoding, contexts lag by a step, and a drafter's KV bytes are estimated")
+
+    def _hook_requests(self, probe: Probe) -> Requests | None:
+        """It is all or none, as a missing event would put a request's time down to the wrong cause."""
+        if not facts.leads_replica():
+            return None
+        requests = Requests(probe, self._gaps, self._scheduler.is_generation)
+        owners = facts.request_classes() | {"scheduler": self._scheduler}
+        return requests if self._gaps.add_hooks(probe.hooks, REQUEST_HOOKS, requests, **owners) else None
 
     def _cache_evidence(self) -> CacheEvidence | None:
         return self._kernel_cache.evidence() if self._kernel_cache else None

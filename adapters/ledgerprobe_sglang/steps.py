@@ -3,6 +3,7 @@
 from typing import Any
 
 from ledgerprobe.adapter import Gaps, Phase, Probe, phase_of
+from ledgerprobe_sglang.requests import Requests
 
 
 class Steps:
@@ -10,6 +11,7 @@ class Steps:
 
     def __init__(self, probe: Probe, gaps: Gaps, speculation: Any = None, replicas: int = 1) -> None:
         """`speculation` is the worker that verifies drafts, and `replicas` are the copies of attention."""
+        self.request_notes: Requests | None = None  # on the first rank of each replica
         self._speculation = speculation
         self._replicas = replicas
         self._probe = probe
@@ -30,6 +32,8 @@ class Steps:
         elif mode.is_idle():  # a rank with no request keeps in step with the others, under data-parallel attention
             self._phase, cached = "unknown", [0]
         elif mode.is_prebuilt():  # its prompts were run elsewhere
+            if self.request_notes:
+                self.request_notes.note_prompts(batch)
             return
         else:  # what the radix cache or an earlier chunk holds is the prefix
             tokens, cached = batch.extend_lens, batch.prefix_lens
@@ -43,6 +47,8 @@ class Steps:
             self._probe.begin_idle_step()
         else:
             self._probe.begin_step(self._phase, tokens, cached)
+        if self._has_prompt and self.request_notes:
+            self.request_notes.note_prompts(batch)
         if self._replicas > 1:
             self._share_experts(batch, 1 if batch.is_extend_in_batch else each)
         self._probe.segment("input_prep")

@@ -3,6 +3,8 @@
 from ledgerprobe.adapter import HookPoint
 
 _WORKER = ["vllm.v1.worker.gpu_worker:Worker"]
+_SCHEDULER = ["vllm.v1.core.sched.scheduler:Scheduler"]
+_NO_REQUESTS = "requests are missing"
 _RUNNER = ["vllm.v1.worker.gpu.model_runner:GPUModelRunner", "vllm.v1.worker.gpu_model_runner:GPUModelRunner"]
 
 # Their callbacks are methods of `Steps`.
@@ -34,6 +36,30 @@ STEP_HOOKS = (
     HookPoint("drafter", "on_multi_step_decode_begin", None, "before_later_drafts"),
     HookPoint("encoder", "embed_multimodal", "an encoder's FLOPs are unknown", "before_encoder", "after_encoder"),
     HookPoint("replicas", "cpu_all_reduce_", "shared experts' work is estimated", after="after_agreement"),
+)
+
+# Their callbacks are methods of `Requests`. The two that every step calls are idle unless a prompt is under way.
+REQUEST_HOOKS = (
+    HookPoint("scheduler", "add_request", _NO_REQUESTS, "arrive", defined_in=_SCHEDULER),
+    HookPoint(
+        "scheduler",
+        "schedule",
+        _NO_REQUESTS,
+        after="after_schedule",
+        defined_in=_SCHEDULER,
+        only_while="with_prompt_left",
+    ),
+    HookPoint(
+        "scheduler",
+        "update_from_output",
+        _NO_REQUESTS,
+        after="after_output",
+        defined_in=_SCHEDULER,
+        only_while="before_first_token",
+    ),
+    HookPoint("scheduler", "_preempt_request", _NO_REQUESTS, "preempt", defined_in=_SCHEDULER),
+    HookPoint("scheduler", "_free_request", _NO_REQUESTS, "finish", defined_in=_SCHEDULER),
+    HookPoint("scheduler", "shutdown", None, "close"),
 )
 
 # Their callbacks are methods of `WorkerLife`. Only the first is needed for a ledger.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ledgerprobe.adapter import Batch, EngineProfile, Remedy, ServerProfile, StepMarkPattern, WorkloadScript, places_of
 from ledgerprobe_vllm import libraries
-from ledgerprobe_vllm.hook_table import LIFE_HOOKS, STEP_HOOKS
+from ledgerprobe_vllm.hook_table import LIFE_HOOKS, REQUEST_HOOKS, STEP_HOOKS
 
 Conditions = Mapping[str, str]
 
@@ -56,13 +56,16 @@ def _with_squares(prefilling: int, tokens: int, products: int, decoding: int, de
 PROFILE = EngineProfile(
     name="vllm",
     title="vLLM",
-    installers={"vllm.v1.worker.worker_base": "ledgerprobe_vllm:install"},
+    installers={
+        "vllm.v1.worker.worker_base": "ledgerprobe_vllm:hook_workers",
+        "vllm.v1.core.sched.scheduler": "ledgerprobe_vllm:hook_schedulers",
+    },
     kv_cache_attribute="kv_cache",
     library_calls=libraries.CALLS,
     table_operators=libraries.TABLE_OPERATORS,
     address_copies=libraries.ADDRESS_COPIES,
     distribution="vllm",
-    hook_points=places_of((*STEP_HOOKS, *LIFE_HOOKS)),
+    hook_points=places_of((*STEP_HOOKS, *LIFE_HOOKS, *REQUEST_HOOKS)),
     server=ServerProfile(
         command=r"(^| )vllm serve( |$)|api_server( |$)",
         api_key_variable="VLLM_API_KEY",
@@ -92,6 +95,7 @@ PROFILE = EngineProfile(
         StepMarkPattern(r"execute_new_{n}_cached_{n}", lambda new, cached: Batch.of_requests(new, None, cached)),
     ],
     any_step_mark=r"execute_\D*\d",
+    added_to_request_ids=r"^\d+_|-[0-9a-f]{8}$",  # the number of a choice, and eight random digits
     operator_namespaces=["vllm"],
     rules=Path(__file__).with_name("rules.toml"),
     operator_kernels=libraries.OPERATOR_KERNELS,

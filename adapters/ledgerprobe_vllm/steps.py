@@ -23,6 +23,8 @@ class Steps:
     def begin(self, scheduled: Any, *_args: Any, **_kwargs: Any) -> None:
         if not scheduled.total_num_scheduled_tokens:  # the worker only lets requests go, or moves caches
             self._probe.between_steps()
+            if getattr(scheduled, "finished_req_ids", None):  # `vllm serve` stops its engine by killing it.
+                self._probe.write_soon()
             return
         self._phase, tokens, cached = sizes_of(scheduled)
         self._tokens, self._requests, self._is_drafting = scheduled.total_num_scheduled_tokens, len(cached), False

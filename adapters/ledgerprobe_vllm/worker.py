@@ -12,6 +12,7 @@ from ledgerprobe_vllm import facts
 from ledgerprobe_vllm.connector import hook_connector
 from ledgerprobe_vllm.hook_table import LIFE_HOOKS, STEP_HOOKS
 from ledgerprobe_vllm.profile import PROFILE
+from ledgerprobe_vllm.requests import scheduler_name
 from ledgerprobe_vllm.steps import Steps
 
 if TYPE_CHECKING:
@@ -109,6 +110,8 @@ class WorkerLife:
         self._gaps.report_to(probe.warn)
         self.map_model()
         self._hook_steps(probe)
+        if scheduler := read("requests", lambda: scheduler_name(worker.vllm_config)):
+            probe.take_requests_from(scheduler)
         if read("word of the engine's own profiler", lambda: worker.vllm_config.profiler_config.profiler):
             probe.yield_to_profiler("vLLM's own profiler (--profiler-config)")
         return probe
