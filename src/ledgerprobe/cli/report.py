@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ledgerprobe.cli.common import LIFE, PATH, formats, tell
+from ledgerprobe.cli.requests import check_request_options, show_sections
 from ledgerprobe.cli.streams import utf8_output
 from ledgerprobe.errors import InputError
 from ledgerprobe.store.records.step import PHASES
@@ -16,11 +17,14 @@ from ledgerprobe.store.records.step import PHASES
 if TYPE_CHECKING:
     from ledgerprobe.analysis.report.ranks import Report
     from ledgerprobe.analysis.results.steps import Per
+    from ledgerprobe.ledger.ledger import RunLedgers
 
 
 @click.command()
 @click.argument("runs", nargs=-1, required=True, type=PATH, metavar="RUN...|TRACE")
-@click.option("--by", type=click.Choice(["layer", "term", "kernel", "step"]), default="layer", show_default=True)
+@click.option(
+    "--by", type=click.Choice(["layer", "term", "kernel", "step", "request"]), default="layer", show_default=True
+)
 @click.option("--since", metavar="T", help="From this time: 90s or 5m into the run, -5m from its end, or ISO 8601.")
 @click.option("--until", metavar="T", help="Up to this time.")
 @click.option("--phase", type=click.Choice(PHASES), help="Only this phase.")
@@ -57,6 +61,8 @@ def report(
     from ledgerprobe.store.gpu_counters import read_spans
 
     _check_options(format_, by, layer, per, weight)
+    if by == "request":
+        check_request_options(format_, {"--layer": layer, "--phase": phase, "--per": per, "--timed": timed or None})
     run = open_run(runs, life)
     if timed:
         if not any(log.timed.totals.steps.phases for log in run.ranks):
@@ -70,7 +76,9 @@ def report(
         chosen = replace(chosen, gpu_counters=gpu_counters(ledgers.ranks, spans, rank))
     if (by == "step" or format_ == "perfetto") and chosen.axis is None:
         raise InputError(f"{runs[0]}: has no steps in time, as a plan or a summary has none")
-    if format_ in ("table", "markdown"):
+    if by == "request":
+        _print_requests(ledgers, chosen, format_)
+    elif format_ in ("table", "markdown"):
         _print_tables(chosen, format_, by, layer, per or "step")
     elif format_ in ("json", "csv"):
         _print_data(chosen, format_, by, layer, per or "run")
@@ -125,6 +133,26 @@ def _print_tables(chosen: "Report", format_: str, by: str, layer: int | None, pe
     print(page, file=utf8_output())
     if len(page) > LONGEST_COMMENT:
         tell("this is too long for a comment on GitHub; --by term, --phase or --rank makes it shorter")
+
+
+def _print_requests(ledgers: "RunLedgers", chosen: "Report", format_: str) -> None:
+    from ledgerprobe.analysis.report.result import report_result
+    from ledgerprobe.analysis.requests.result import RunRequests
+    from ledgerprobe.render.csv import write_csv
+    from ledgerprobe.render.json import as_json
+    from ledgerprobe.render.tables.records import request_records
+    from ledgerprobe.render.tables.requests import requests_sections
+
+    requests = RunRequests(ledgers, chosen)
+    if format_ == "json":
+        document = report_result(chosen, "layer", in_launch_order=False, fold=False).document("run")
+        document.requests, document.warnings = requests.every_request(), [*requests.warnings, *document.warnings]
+        print(as_json(document))
+    elif format_ == "csv":
+        write_csv(request_records(requests.every_request()), utf8_output())
+        _tell_beside(chosen, requests.warnings)
+    else:
+        show_sections(requests_sections(requests.summary()), format_)
 
 
 def _print_data(chosen: "Report", format_: str, by: str, layer: int | None, per: "Per") -> None:

@@ -7,10 +7,19 @@ from typing import Any, NamedTuple
 from ledgerprobe.store.records.request import Request
 
 
+class WholeSteps(NamedTuple):
+    """The time in which the run holds every step, one by one."""
+
+    since_ns: int
+    to_the_end: bool  # It is not cut short by a kill or a window, or still being written.
+
+
 class KeptRequests(NamedTuple):
     requests: list[Request]  # in the order in which they began
+    around: list[Request]  # with those that began before the window, and may have shared its steps
     left_out: int | None  # finished ones that the run no longer keeps; None in a window that may have had some
     whole_since_ns: int | None  # Of those that finished before this, only the slowest are kept. None if all are.
+    whole_steps: WholeSteps
     warnings: list[str]
 
 

@@ -11,6 +11,7 @@ from ledgerprobe.analysis.results.figures import FigureFields, Row, fields_of
 from ledgerprobe.analysis.results.findings import AdviceResult, Bound, Finding, Verdict
 from ledgerprobe.analysis.results.gpu_use import GpuCounters
 from ledgerprobe.analysis.results.ranks import Rank, Run
+from ledgerprobe.analysis.results.requests import Request
 from ledgerprobe.analysis.results.steps import Clock, PhaseSums, RankStepsResult, Step, TimeAxis, TimedPhase, TimeSlice
 from ledgerprobe.analysis.results.steps import Per as Per
 from ledgerprobe.hardware.gpus import Gpu
@@ -112,6 +113,9 @@ class Report(Struct):
     warnings: list[str]
     steps: Annotated[
         list[Step] | UnsetType, about("With --by step: every step that the run holds whole, by rank and then in order.")
+    ] = UNSET
+    requests: Annotated[
+        list[Request] | UnsetType, about("With --by request: every request that the run keeps, the slowest first.")
     ] = UNSET
 
 

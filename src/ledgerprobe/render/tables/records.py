@@ -8,6 +8,7 @@ from msgspec.structs import asdict
 from ledgerprobe.analysis.results.budget import Budget, BudgetRow
 from ledgerprobe.analysis.results.diff import TERM_COLUMNS, DiffResult
 from ledgerprobe.analysis.results.report import Per, ReportResult, ReportRow
+from ledgerprobe.analysis.results.requests import Request
 from ledgerprobe.analysis.results.size import Pool, Size
 from ledgerprobe.analysis.results.steps import Step
 from ledgerprobe.ledger.figures import BYTE_COLUMNS, COLUMNS
@@ -56,6 +57,10 @@ def step_records(steps: Iterable[Step]) -> Records:
 
     columns = ["rank", "start_ns", "wall_ns", "phase", "tokens", "requests", "context_tokens", "kernels"]
     return Records([*columns, "causes", "observed", "device_ns", "delay_ns"], map(record, steps))
+
+
+def request_records(requests: Iterable[Request]) -> Records:
+    return Records([name for name in Request.__struct_fields__ if name != "causes"], map(asdict, requests))
 
 
 def budget_records(budget: Budget) -> Records:

@@ -1,8 +1,9 @@
 """A live rank's requests."""
 
+import math
 from functools import partial
 
-from ledgerprobe.ledger.requests import KeptRequests, Requests
+from ledgerprobe.ledger.requests import KeptRequests, Requests, WholeSteps
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.request_log import RequestLog
 
@@ -13,19 +14,24 @@ def request_log_of(log: RankLog) -> RequestLog | None:
 
 def requests_of(log: RankLog) -> Requests | None:
     noted = request_log_of(log)
-    return Requests(partial(_read, noted, log.window_ns)) if noted and noted.exists() else None
+    return Requests(partial(_read, noted, log)) if noted and noted.exists() else None
 
 
-def _read(noted: RequestLog, window_ns: tuple[float, float] | None) -> KeptRequests:
+def _read(noted: RequestLog, log: RankLog) -> KeptRequests:
+    window_ns = log.window_ns
     by_number = {request.number: request for request in noted.new_requests()}
-    requests = sorted(by_number.values(), key=lambda request: request.start_ns)
+    requests = around = sorted(by_number.values(), key=lambda request: request.start_ns)
     finished = sum(request.finished_ns is not None for request in requests)
     left_out: int | None = max(noted.finished - finished, 0)
     whole_since_ns = noted.whole_since_ns if left_out else None
     if window_ns:  # A request goes by its start, as a step does, so that windows which meet add up.
-        requests = [request for request in requests if window_ns[0] <= request.start_ns < window_ns[1]]
+        around = [request for request in requests if request.start_ns < window_ns[1]]
+        requests = [request for request in around if window_ns[0] <= request.start_ns]
         left_out = 0 if whole_since_ns is None or whole_since_ns < window_ns[0] else None
     warnings = list(noted.warnings)
     if noted.damaged_records:
         warnings.append(f"damaged records were skipped ({noted.damaged_records}), so requests may be missing")
-    return KeptRequests(requests, left_out, whole_since_ns, warnings)
+    intervals = log.history.intervals if log.history else []
+    steps_since_ns = round(max(intervals[-1].latest_ns if intervals else 0, window_ns[0] if window_ns else 0))
+    whole_steps = WholeSteps(steps_since_ns, log.closed and (window_ns is None or window_ns[1] == math.inf))
+    return KeptRequests(requests, around, left_out, whole_since_ns, whole_steps, warnings)

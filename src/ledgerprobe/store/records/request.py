@@ -46,5 +46,17 @@ class Request(NamedTuple):
         return None if self.finished_ns is None else self.finished_ns - self.start_ns
 
     @property
+    def queue_ns(self) -> int | None:
+        until_ns = self.finished_ns if self.admitted_ns is None else self.admitted_ns
+        return None if self.arrived_ns is None or until_ns is None else until_ns - self.arrived_ns
+
+    @property
+    def tpot_ns(self) -> int | None:
+        """The mean time for each token after the first."""
+        if self.finished_ns is None or self.first_token_ns is None or (self.output_tokens or 0) < 2:
+            return None
+        return (self.finished_ns - self.first_token_ns) // ((self.output_tokens or 0) - 1)
+
+    @property
     def ttft_ns(self) -> int | None:
         return None if self.first_token_ns is None else self.first_token_ns - self.start_ns

@@ -1,0 +1,1 @@
+"""Requests: what each took of the work, and where its time went."""
