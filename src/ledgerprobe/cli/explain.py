@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from ledgerprobe.cli.common import BATCH, LIFE, PATH, formats
+from ledgerprobe.cli.requests import check_request_options, explain_request
 from ledgerprobe.cli.streams import utf8_output
 from ledgerprobe.errors import InputError
 from ledgerprobe.store.records.step import PHASES
@@ -18,6 +19,7 @@ from ledgerprobe.store.records.step import PHASES
 @click.option("--phase", type=click.Choice(PHASES), help="In a step of this phase.  [default: the commonest]")
 @click.option("--batch", type=BATCH, metavar="N", help="In a step of this many requests.")
 @click.option("--step", metavar="T", help="In the step at this time, as `report --by step` gives it.")
+@click.option("--request", metavar="ID", help="Instead, where the time of the request with this id went.")
 @click.option("--rank", type=int, metavar="N", help="On this rank.  [default: the first that has them]")
 @LIFE
 @formats("json", "markdown")
@@ -29,6 +31,7 @@ def explain(
     phase: str | None,
     batch: int | None,
     step: str | None,
+    request: str | None,
     rank: int | None,
     life: int | None,
     format_: str,
@@ -44,6 +47,18 @@ def explain(
     from ledgerprobe.render.tables.explain import explain_sections
     from ledgerprobe.sources.ledgers import ledgers_of
 
+    if request is not None:
+        others = {
+            "--layer": layer,
+            "--term": term,
+            "--kernel": kernel,
+            "--phase": phase,
+            "--batch": batch,
+            "--step": step,
+        }
+        check_request_options(format_, others)
+        explain_request(runs, request, rank, life, format_)
+        return
     if term is not None and term not in TERMS:
         raise InputError(f"--term {term}: is not a term; the terms are {', '.join(TERMS)}")
     if step is not None and (phase or batch):

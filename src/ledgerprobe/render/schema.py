@@ -9,13 +9,16 @@ from ledgerprobe.analysis.results.budget import Budget
 from ledgerprobe.analysis.results.diff import Diff, WarmCold
 from ledgerprobe.analysis.results.explain import Explain
 from ledgerprobe.analysis.results.report import Report
+from ledgerprobe.analysis.results.requests import ExplainRequest
 from ledgerprobe.analysis.results.size import Size
 
 _NAMES = {"WarmCold": "warm-cold", "FigureFields": "figures"}
 
 
 def schema_text() -> str:
-    documents, definitions = msgspec.json.schema_components([Report, Budget, Size, Diff, WarmCold, Explain])
+    documents, definitions = msgspec.json.schema_components(
+        [Report, Budget, Size, Diff, WarmCold, Explain, ExplainRequest]
+    )
     for definition in definitions.values():
         del definition["title"]
         if "description" in definition:
