@@ -31,11 +31,11 @@ class LiveTimeline(Timeline):
         return self._log.span_ns
 
     def held_steps(self) -> list[HeldStep]:
-        return self._held(self._log.history.whole_steps() if self._log.history else ())
+        return self.held(self._log.history.whole_steps() if self._log.history else ())
 
     def recent_decodes(self) -> Mapping[int, list[HeldStep]]:
         by_size = self._log.recent_decodes.items()
-        return {size: self._held([step for step in steps if not step.observed]) for size, steps in by_size}
+        return {size: self.held([step for step in steps if not step.observed]) for size, steps in by_size}
 
     def one_step(self, stored: Step) -> tuple[Batch, list[Entry]]:
         entries = in_order_of_a_step(self._counter.step_entries(stored), self._sampled.step_entries(stored))
@@ -64,7 +64,7 @@ class LiveTimeline(Timeline):
         sampled = [total(self._sampled.entries(phase, window)) for phase in window.phases]
         return TimeSlice(*window.span_ns, phase_sums(window), slowest_ns, summed(passes + sampled))
 
-    def _held(self, steps: Sequence[Step]) -> list[HeldStep]:
+    def held(self, steps: Sequence[Step]) -> list[HeldStep]:
         forwards = {path.id: path.replays > 0 for path in self._log.paths.values() if path.segment == "forward"}
         held = []
         for step in steps:
