@@ -57,6 +57,11 @@ def report(*arguments):
     return checked_json(ledgerprobe("report", *arguments, "--format", "json").stdout, "report")
 
 
+def explained_requests(run, request_id):
+    done = ledgerprobe("explain", run, "--request", request_id, "--format", "json")
+    return checked_json(done.stdout, "explain_request")["requests"]
+
+
 def diff(*arguments, status=0):
     return checked_json(ledgerprobe("diff", *arguments, "--format", "json", status=status).stdout, "diff")
 

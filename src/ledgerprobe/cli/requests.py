@@ -1,6 +1,6 @@
 """`ledgerprobe explain --request`, and what `report --by request` shares with it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ledgerprobe.render.tables.blocks import Section
 
 
-def check_request_options(format_: str, options: dict[str, object]) -> None:
+def check_request_options(format_: str, options: Mapping[str, object]) -> None:
     """`options` has those that make no sense for requests, each with None unless it was given."""
     for name, value in options.items():
         if value is not None:

@@ -67,8 +67,11 @@ def _step_notes(kind: CauseKind, part: Part, account: Account, serving: Serving)
     if kind in ("eager", "probe", "stall"):
         return ""
 
+    # Of a step with prompts, decoding is given only what it usually takes.
+    steps = {at for at in part.steps if kind != "decode" or serving.steps[at].batch.phase == "decode"}
+
     def apart_from(other: CauseKind) -> set[int]:
-        return part.steps - account.parts[other].steps if other in account.parts else part.steps
+        return steps - account.parts[other].steps if other in account.parts else steps
 
     eager = sum(serving.steps[at].in_graphs is False for at in apart_from("eager"))
     observed = sum(serving.steps[at].was_observed for at in apart_from("probe"))
