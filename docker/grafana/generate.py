@@ -176,7 +176,16 @@ def ledger() -> Dashboard:
                 "Sampled steps",
                 "Each holds its step's whole ledger.",
                 traceql("step", *chosen_spans(*variables), columns=STEP_COLUMNS),
-            )
+            ),
+            traces(
+                "Sampled and slowest requests",
+                "Each says where its time went, and links to its steps. The engine's own span has the same id.",
+                traceql(
+                    "request",
+                    *chosen_spans("engine", "model", "run"),
+                    columns=(n.REQUEST_ID, n.REQUEST_CAUSE, n.TTFT, n.PREEMPTIONS),
+                ),
+            ),
         ],
     }
     about = "What one model launches and moves, by term and by layer."

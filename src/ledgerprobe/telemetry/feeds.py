@@ -1,5 +1,6 @@
 """Decides what to send of a run as it is read: which steps become traces, and when metrics are taken."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,11 +20,15 @@ from ledgerprobe.telemetry.metric_points import MILLISECOND, RankSeries, count_p
 from ledgerprobe.telemetry.metrics import readings
 from ledgerprobe.telemetry.outbox import Message, Outbox
 from ledgerprobe.telemetry.progress import Checkpoint, Progress
+from ledgerprobe.telemetry.request_sampling import RequestSampler
+from ledgerprobe.telemetry.request_spans import request_traces
 from ledgerprobe.telemetry.sampling import StepSampler
 
 _STARTUP = -1  # The start-up's trace has this position, before every step's.
 _IDLE_NS = 3600 * 10**9  # A killed engine cannot be told from an idle one, and must not be reported for ever.
 _FLUSH_LAG_NS = 10**9
+_REQUESTS_LAG_NS = 12 * 10**9  # By then the requests that shared a request's steps have been written too.
+_SENT_STEPS_KEPT = 50_000
 
 
 @dataclass(frozen=True)
@@ -52,9 +57,12 @@ class _Rank:
     source: RankIdentity
     ledger: RunningLedger
     sampler: StepSampler
+    requests: RequestSampler
     mark: Checkpoint | None  # This export or an earlier one has queued everything up to here.
     taken_ns: int = -1  # The last step that was seen began then.
     series: RankSeries = field(init=False)
+    requests_until_ns: int | None = None  # Every chosen request that ended by then has been queued.
+    sent_steps: dict[int, bool] = field(default_factory=dict)  # by their starts: whether with their launches
     due_ns: int = 0
     exact_at: int | None = None  # The last exact reading counted so many steps.
 
@@ -92,12 +100,14 @@ class Feed:
             source = RankIdentity(log, run_name(log, self._progress.run), self._progress.origin_ns(key, origin_ns))
             mark = self._progress.mark(self.outbox.destination.label, key)
             sampler = StepSampler(log, self._settings.span_interval_ns)
-            self._ranks[identity] = _Rank(key, source, self._ledgers.of(log), sampler, mark)
+            requests = RequestSampler(self._settings.span_interval_ns)
+            self._ranks[identity] = _Rank(key, source, self._ledgers.of(log), sampler, requests, mark)
             self._begin(self._ranks[identity])
         rank = self._ranks[identity]
         if rank.source.log is not log:
             rank.source.log, rank.ledger = log, self._ledgers.of(log)
             rank.sampler = StepSampler(log, self._settings.span_interval_ns)
+            rank.requests = RequestSampler(self._settings.span_interval_ns)
         return rank
 
     def _begin(self, rank: _Rank) -> None:
@@ -113,14 +123,45 @@ class TraceFeed(Feed):
             if _is_new(rank, index):
                 self._send(rank, index, spans.recorded_trace(rank.source, rank.facts, index, step))
                 yield
+        if log.scheduler:
+            yield from self._send_requests(rank, live)
 
     def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
         rank = self._rank(log)
+        if log.scheduler:
+            rank.requests.take_steps(log, steps)
         for step in rank.sampler.chosen(steps):
+            if log.scheduler:
+                rank.sent_steps[step.start_ns] = True
             if _is_new(rank, step.start_ns):
                 self._send_startup(rank)
                 self._send(rank, step.start_ns, spans.step_trace(rank.source, rank.facts, step))
                 yield
+
+    def _begin(self, rank: _Rank) -> None:
+        mark = self._progress.mark(self.outbox.destination.label, _requests_key(rank))
+        rank.requests_until_ns = mark.position if mark else None
+
+    def _send_requests(self, rank: _Rank, live: bool) -> Iterator[None]:
+        log, sent_ns = rank.source.log, rank.requests_until_ns
+        until_ns = time.time_ns() - log.worker.started_ns - _REQUESTS_LAG_NS if live else math.inf
+        chosen = [
+            each for each in rank.requests.chosen(log, until_ns) if sent_ns is None or (each.finished_ns or 0) > sent_ns
+        ]
+        if not chosen:
+            return
+        traced = {start_ns for start_ns, has_launches in rank.sent_steps.items() if has_launches}
+        for request, trace, steps in request_traces(rank.source, rank.facts, rank.requests, chosen, traced):
+            end_ns = rank.requests_until_ns = request.finished_ns or 0
+            for step in steps:
+                if step.start_ns not in rank.sent_steps:
+                    rank.sent_steps[step.start_ns] = False
+                    linked = spans.linked_step_trace(rank.source, rank.facts, step)
+                    self.outbox.put(Message(_requests_key(rank), linked, len(linked), Checkpoint(end_ns - 1)))
+            self.outbox.put(Message(_requests_key(rank), trace, len(trace), Checkpoint(end_ns)))
+            yield
+        for start_ns in list(rank.sent_steps)[:-_SENT_STEPS_KEPT]:
+            del rank.sent_steps[start_ns]
 
     def _send_startup(self, rank: _Rank) -> None:
         startup = rank.source.log.startup
@@ -130,6 +171,11 @@ class TraceFeed(Feed):
     def _send(self, rank: _Rank, position: int, trace: list[ReadableSpan]) -> None:
         rank.mark = Checkpoint(position)
         self.outbox.put(Message(rank.key, trace, len(trace), rank.mark))
+
+
+def _requests_key(rank: _Rank) -> str:
+    """Requests are sent later than their steps, so they have a checkpoint of their own."""
+    return f"{rank.key}/requests"
 
 
 def _is_new(rank: _Rank, position: int) -> bool:

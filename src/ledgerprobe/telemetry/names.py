@@ -65,6 +65,21 @@ CACHE_WHY_COLD = "ledgerprobe.compile_cache.why_cold"
 CACHE_SAVE_FAILED = "ledgerprobe.compile_cache.save_failed"
 KV_CACHE_TOKENS = "ledgerprobe.kv_cache_tokens"
 
+# Attributes of requests' spans
+REQUEST_ID = "gen_ai.request.id"
+INPUT_TOKENS = "gen_ai.usage.input_tokens"
+OUTPUT_TOKENS = "gen_ai.usage.output_tokens"
+ENGINE_REQUEST_ID = "ledgerprobe.request.engine_id"
+CACHED_TOKENS = "ledgerprobe.request.cached_tokens"
+TTFT = "ledgerprobe.request.ttft_ns"
+PREEMPTIONS = "ledgerprobe.request.preemptions"
+ABORTED = "ledgerprobe.request.aborted"
+REQUEST_CAUSE = "ledgerprobe.request.cause"
+
+
+def request_time(cause: str) -> str:
+    return f"ledgerprobe.request.time.{cause}_ns"
+
 
 def figure(column: str) -> str:
     return f"ledgerprobe.{column}"

@@ -4,11 +4,12 @@ from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 
 from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.trace import SpanContext, Status, StatusCode
+from opentelemetry.trace import Link, SpanContext, Status, StatusCode
 
 from ledgerprobe.analysis.report.cache_state import explain_miss
 from ledgerprobe.ledger.figures import Entry, Figures, group, summed, total
 from ledgerprobe.ledger.ledger import RankFacts
+from ledgerprobe.ledger.steps import HeldStep
 from ledgerprobe.sources.live.step_times import span_on_device
 from ledgerprobe.store.records.startup import Startup
 from ledgerprobe.store.records.step import Step
@@ -26,7 +27,7 @@ _MERGES: dict[str, Callable[[Entry], Hashable]] = {
 }
 
 
-class _Trace:
+class Trace:
     def __init__(self, source: RankIdentity, trace_id: int, shared: Attributes) -> None:
         self.spans: list[ReadableSpan] = []
         self._resource = source.resource
@@ -41,6 +42,7 @@ class _Trace:
         end_ns: int,
         attributes: Sendable,
         status: Status | None = None,
+        links: Sequence[Link] = (),
     ) -> SpanContext:
         """A tracer would choose random ids and apply the engine's sampler, so spans are made without one."""
         context = SpanContext(self._id, span_id(self._id, len(self.spans)), is_remote=False)
@@ -50,6 +52,7 @@ class _Trace:
             parent,
             self._resource,
             self._shared | attributes,
+            links=links,
             status=status,  # type: ignore[arg-type]
             start_time=max(start_ns, 0),
             end_time=max(start_ns, end_ns, 0),
@@ -66,11 +69,11 @@ def span_id(trace_id: int, index: int = 0) -> int:
 
 def startup_trace(source: RankIdentity, rank: RankFacts, startup: Startup) -> list[ReadableSpan]:
     """Only lengths are recorded, so stages stand end to end, and the whole ends when the probe began."""
-    trace = _Trace(source, source.trace_id("start-up"), {names.RANK: rank.rank, names.TIME_BASIS: "duration"})
+    trace = Trace(source, source.trace_id("start-up"), {names.RANK: rank.rank, names.TIME_BASIS: "duration"})
     cache, end = startup.cache, source.origin_ns
     facts = {
         names.KIND: "startup",
-        **_root_facts(source, rank),
+        **root_facts(source, rank),
         names.CACHE_REASON: rank.cache.reason,
         names.CACHE_WHY_COLD: explain_miss(cache),
         names.CACHE_KEY: cache.key if cache else None,
@@ -109,19 +112,33 @@ def step_trace(source: RankIdentity, rank: RankFacts, step: Step) -> list[Readab
     """
     assert rank.timeline
     batch, entries = rank.timeline.one_step(step)
-    on_device = span_on_device(source.log, step)
-    length_ns = on_device.ns if on_device else step.wall_ns
-    start_ns = source.origin_ns + step.start_ns + ((on_device.delay_ns or 0) if on_device else 0)
+    start_ns, length_ns, facts = _live_step(source, rank, step, batch)
     launches = _Launches(entries)
     edges, count = launches.end_to_end(), len(launches.entries)
     if not edges[-1]:
         edges = [length_ns * at // max(count, 1) for at in range(count + 1)]
+    trace = Trace(source, source.trace_id(step.start_ns), {names.RANK: rank.rank, names.PHASE: step.phase})
+    launches.add_to(trace, f"step {step.phase}", facts, start_ns, length_ns, edges)
+    return trace.spans
+
+
+def linked_step_trace(source: RankIdentity, rank: RankFacts, step: HeldStep) -> list[ReadableSpan]:
+    """A step alone, without the thousands of spans of its launches, so that a request's link leads somewhere."""
+    start_ns, length_ns, facts = _live_step(source, rank, step.stored, step.batch)
+    trace = Trace(source, source.trace_id(step.start_ns), {names.RANK: rank.rank, names.PHASE: step.batch.phase})
+    facts[names.KIND] = "linked_step"
+    trace.add(f"step {step.batch.phase}", None, start_ns, start_ns + length_ns, sendable(facts))
+    return trace.spans
+
+
+def _live_step(source: RankIdentity, rank: RankFacts, step: Step, batch: Batch) -> tuple[int, int, dict[str, Value]]:
+    """Its start, its length and its attributes."""
+    on_device = span_on_device(source.log, step)
+    start_ns = source.origin_ns + step.start_ns + ((on_device.delay_ns or 0) if on_device else 0)
     facts = _step_facts(source, rank, batch)
     facts |= {names.TIME_BASIS: "measured", names.OBSERVED: step.observed}
     facts |= {names.CLOCK: "device" if on_device else "host", names.HOST_TIME: step.wall_ns}
-    trace = _Trace(source, source.trace_id(step.start_ns), {names.RANK: rank.rank, names.PHASE: step.phase})
-    launches.add_to(trace, f"step {step.phase}", facts, start_ns, length_ns, edges)
-    return trace.spans
+    return start_ns, on_device.ns if on_device else step.wall_ns, facts
 
 
 def recorded_trace(source: RankIdentity, rank: RankFacts, index: int, step: TracedStep) -> list[ReadableSpan]:
@@ -132,20 +149,20 @@ def recorded_trace(source: RankIdentity, rank: RankFacts, index: int, step: Trac
     edges = launches.end_to_end()
     facts = _step_facts(source, rank, batch) | {names.TIME_BASIS: "measured" if step.wall_ns else "not_measured"}
     facts[names.CLOCK] = "device" if step.wall_ns else None
-    trace = _Trace(source, source.trace_id(index), {names.RANK: rank.rank, names.PHASE: batch.phase})
+    trace = Trace(source, source.trace_id(index), {names.RANK: rank.rank, names.PHASE: batch.phase})
     start_ns, length_ns = source.origin_ns + step.start_ns, step.wall_ns or edges[-1]
     launches.add_to(trace, f"{step.form} {batch.phase}", facts, start_ns, length_ns, edges)
     return trace.spans
 
 
-def _root_facts(source: RankIdentity, rank: RankFacts) -> dict[str, Value]:
+def root_facts(source: RankIdentity, rank: RankFacts) -> dict[str, Value]:
     return {**source.attributes, names.RANK: None, names.FINGERPRINT: rank.fingerprint}  # Every span has the rank.
 
 
 def _step_facts(source: RankIdentity, rank: RankFacts, batch: Batch) -> dict[str, Value]:
     return {
         names.KIND: "step",
-        **_root_facts(source, rank),
+        **root_facts(source, rank),
         names.TOKENS: batch.tokens,
         names.PADDED_TOKENS: batch.padded_tokens,
         names.REQUESTS: batch.requests,
@@ -163,7 +180,7 @@ class _Launches:
         return [0, *accumulate(_device_time(entry.figures) or 0 for entry in self.entries)]
 
     def add_to(
-        self, trace: _Trace, name: str, facts: Attributes, start_ns: int, length_ns: int, edges: Sequence[int]
+        self, trace: Trace, name: str, facts: Attributes, start_ns: int, length_ns: int, edges: Sequence[int]
     ) -> None:
         """Launch i lasts from `edges[i]` to `edges[i + 1]` after the start."""
         layers: dict[str, list[int]] = {}

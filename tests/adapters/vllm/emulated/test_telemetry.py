@@ -43,15 +43,16 @@ def sent(models, tmp_path_factory):
         yield session.run, report(session.run), traces, victoria
 
 
-def test_a_trace_is_a_step_with_its_layers_and_kernels_or_the_start_up(sent):
+def test_a_trace_is_a_step_with_its_layers_and_kernels_a_request_or_the_start_up(sent):
     _, _, traces, _ = sent
     roots = Counter(span["name"] for spans in traces for span in spans if not span.get("parent_span_id"))
-    assert roots == {"start-up": 1, "step prefill": 1, "step decode": 8}
+    assert roots == {"start-up": 1, "step prefill": 1, "step decode": 8, "request": 1}
     for spans in traces:
         kinds = {span["span_id"]: span["span.kind"] for span in spans}
         assert {(kinds.get(span.get("parent_span_id")), span["span.kind"], span["time.basis"]) for span in spans} in (
             {(None, "step", "measured"), ("step", "layer", "not_measured"), ("layer", "kernel", "not_measured")},
             {(None, "startup", "duration"), ("startup", "stage", "duration")},
+            {(None, "request", "measured")},
         )
         assert {span["compile_cache.state"] for span in spans if not span.get("parent_span_id")} == {"not-compiled"}
 
