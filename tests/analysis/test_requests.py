@@ -168,7 +168,7 @@ def test_a_question_that_has_no_answer_gets_one_line(tmp_path, arguments, cause)
 
 
 def on_a_device(plan):
-    """The host takes 1 ms for a step, and runs a step ahead. Each of `plan` is a step's phase, tokens and device time."""
+    """The host takes 1 ms for a step, and runs ahead. Each of `plan` is a step's phase, tokens and device time."""
     steps, free_ms = [], 0
     for phase, tokens, device_ms, *flags in plan:
         start_ms = max(free_ms - 5, len(steps))

@@ -42,6 +42,13 @@ def test_the_tokens_are_the_same(sessions, mode):
     assert tokens == sessions["bare"].results[0]["output"]["tokens"]
 
 
+def test_each_request_is_listed_with_the_tokens_that_its_client_got(sessions):
+    tokens = sessions["default"].results[0]["output"]["tokens"]
+    requests = {each["id"]: each for each in report(sessions["default"].run, "--by", "request")["requests"]}
+    assert [requests[str(number)]["output_tokens"] for number in range(40)] == list(map(len, tokens))
+    assert any(each["cached_tokens"] == 128 for each in requests.values())
+
+
 @pytest.mark.parametrize("mode", PROBED)
 def test_a_cache_filled_without_the_probe_is_warm_with_it(sessions, mode):
     assert sessions["bare"].results[0]["artifacts_loaded"] == 0
