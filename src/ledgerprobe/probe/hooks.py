@@ -1,8 +1,9 @@
 """The one way in which an adapter wraps an engine's calls."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sized
+from contextlib import ContextDecorator, suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, wraps
 from time import perf_counter_ns
 from typing import Any
@@ -15,6 +16,50 @@ Callback = Callable[..., Any]
 
 def _say_so(error: Exception) -> None:
     give_up(f"the probe cannot attach ({cause_of(error)})")
+
+
+@dataclass(slots=True)
+class _Block(ContextDecorator):
+    """A hooked context manager. Every step enters one, and a generator would cost several times as much."""
+
+    run: Callable[[Callback, tuple[Any, ...], dict[str, Any]], None]
+    before: Callback | None
+    after: Callback | None
+    on_error: Callback | None
+    original: Callback
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    manager: Any = None
+
+    def __enter__(self) -> Any:
+        if self.before:
+            self.run(self.before, self.args, self.kwargs)
+        try:
+            self.manager = self.original(*self.args, **self.kwargs)
+            return self.manager.__enter__()
+        except BaseException as error:
+            self._failed(error)
+            raise
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        try:
+            is_handled = self.manager.__exit__(kind, error, traceback)
+        except BaseException as raised:
+            self._failed(raised)
+            raise
+        if error is not None and not is_handled:
+            self._failed(error)
+        elif self.after:
+            self.run(self.after, (None, *self.args), self.kwargs)
+        return bool(is_handled)
+
+    def _recreate_cm(self) -> "_Block":
+        """As a decorator it is entered anew at each call."""
+        return replace(self)
+
+    def _failed(self, error: BaseException) -> None:
+        if self.on_error:
+            self.run(self.on_error, (error,), {})
 
 
 class Hooks:
@@ -43,16 +88,17 @@ class Hooks:
 
         `before` gets the call's arguments, `after` its result and then its arguments, and `on_error` its exception.
         With `around_block` the call makes a context manager, and the callbacks run around its `with` block.
-        A call that begins while the collection `only_while` is empty goes straight through.
+        A plain call that begins while the collection `only_while` is empty goes straight through.
         """
         if any(placed[0] is owner and placed[1] == name for placed in self._patches.placed):
             return True
         refusal = _why_not_hookable(owner, name)
         if refusal:
             say(f"{name} cannot be hooked, as {refusal}; the engine is unaffected")
-        wrapping = partial(self._around_block if around_block else self._around_call, before, after, on_error)
-        if only_while is not None:
-            wrapping = partial(_skipped_while_empty, only_while, wrapping)
+        if around_block:
+            wrapping = partial(self._around_block, before, after, on_error)
+        else:
+            wrapping = partial(self._around_call, before, after, on_error, only_while)
         if not refusal and self._patches.wrap(owner, name, wrapping):
             return True
         self.missing.append(name)
@@ -62,12 +108,19 @@ class Hooks:
         self._patches.undo()
 
     def _around_call(
-        self, before: Callback | None, after: Callback | None, on_error: Callback | None, original: Callback
+        self,
+        before: Callback | None,
+        after: Callback | None,
+        on_error: Callback | None,
+        only_while: Sized | None,
+        original: Callback,
     ) -> Callback:
         run = self._run
 
         # Every step passes through this, so it is written out and takes no context manager.
         def hooked(*args: Any, **kwargs: Any) -> Any:
+            if only_while is not None and not only_while:
+                return original(*args, **kwargs)
             if before:
                 run(before, args, kwargs)
             try:
@@ -81,8 +134,14 @@ class Hooks:
             return result
 
         async def hooked_coroutine(*args: Any, **kwargs: Any) -> Any:
-            with self._between(before, on_error, args, kwargs):
+            if before:
+                run(before, args, kwargs)
+            try:
                 result = await original(*args, **kwargs)
+            except BaseException as error:
+                if on_error:
+                    run(on_error, (error,), {})
+                raise
             if after:
                 run(after, (result, *args), kwargs)
             return result
@@ -93,27 +152,10 @@ class Hooks:
         self, before: Callback | None, after: Callback | None, on_error: Callback | None, original: Callback
     ) -> Callback:
         @wraps(original)
-        @contextmanager
-        def hooked(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with self._between(before, on_error, args, kwargs), original(*args, **kwargs) as value:
-                yield value
-            if after:
-                self._run(after, (None, *args), kwargs)
+        def hooked(*args: Any, **kwargs: Any) -> _Block:
+            return _Block(self._run, before, after, on_error, original, args, kwargs)
 
         return hooked
-
-    @contextmanager
-    def _between(
-        self, before: Callback | None, on_error: Callback | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Iterator[None]:
-        if before:
-            self._run(before, args, kwargs)
-        try:
-            yield
-        except BaseException as error:
-            if on_error:
-                self._run(on_error, (error,), {})
-            raise
 
     def _run(self, callback: Callback, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         started_ns = perf_counter_ns()
@@ -125,18 +167,6 @@ class Hooks:
                 with suppress(Exception):
                     self._on_failure(error)
         self.spent_ns += perf_counter_ns() - started_ns
-
-
-def _skipped_while_empty(collection: Sized, wrapping: Callable[[Callback], Callback], original: Callback) -> Callback:
-    hooked = wrapping(original)
-    if inspect.iscoroutinefunction(original):
-        return hooked
-
-    @wraps(original)
-    def chosen(*args: Any, **kwargs: Any) -> Any:
-        return (hooked if collection else original)(*args, **kwargs)
-
-    return chosen
 
 
 def _why_not_hookable(owner: Any, name: str) -> str | None:
