@@ -19,7 +19,7 @@ SLOWEST_KEPT = 200  # by the whole time, and as many by the time to the first to
 _FILES_KEPT = 2
 _SLOWEST_BYTES = 300_000
 _REQUESTS_A_LINE = 1000
-_RANKED_AT_ONCE = 4000
+_RANKED_AT_ONCE = 8000
 
 
 def scheduler_name(key: str) -> str:
