@@ -5,8 +5,8 @@
 One engine does everything, with the probe and without it in turns, since the machine's speed drifts. The emulated
 device takes no time, so a step's time is the host's alone, and the probe's share of it is the largest that it can be.
 
-The probe's own time comes from timers that lie above and below each of its wrappers. What the same timers read with no
-probe between them is subtracted, and the CPU time of the probe's writer thread is added.
+The probe's own time comes from timers of CPU time above and below each of its wrappers. What the same timers read with
+no probe between them is subtracted, and the CPU time of the threads that write the run is added.
 
 With `--beside COMMIT`, a second engine runs under that commit's probe, and the two take turns at 32 changing requests.
 """
@@ -19,7 +19,7 @@ import socket
 import statistics
 import subprocess
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -34,7 +34,7 @@ from vllm import LLM, SamplingParams
 from vllm.compilation.cuda_graph import CUDAGraphWrapper
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from ledgerprobe import Probe
+from ledgerprobe import Probe, adapter
 from ledgerprobe.probe.patches import Patches
 
 ROOT = Path(__file__).parents[1]
@@ -53,13 +53,16 @@ class Wrappers:
     """Learns of the probe's wrappers as they are put in place, and can then take them off or put timers around them."""
 
     def __init__(self):
-        self.probe, self.own_ns, self._placed = None, 0, []
+        self.probe, self.notes, self._placed = None, None, []
+        self.own_ns = Counter()  # in the hooks of "steps" and of "requests"
         wrap, build = Patches.wrap, Probe.__init__
         self._wrap = wrap
 
         def noted_wrap(patches, owner, name, wrapper_for):
-            if self.probe and (patches is self.probe.hooks._patches or owner is torch.cuda.CUDAGraph):
-                self._placed.append((owner, name, getattr(owner, name), wrapper_for))
+            if self.notes and patches is self.notes.hooks._patches:
+                self._placed.append(("requests", owner, name, getattr(owner, name), wrapper_for))
+            elif self.probe and (patches is self.probe.hooks._patches or owner is torch.cuda.CUDAGraph):
+                self._placed.append(("steps", owner, name, getattr(owner, name), wrapper_for))
             return wrap(patches, owner, name, wrapper_for)
 
         def noted_build(probe, *args, **kwargs):
@@ -67,23 +70,41 @@ class Wrappers:
             build(probe, *args, **kwargs)
 
         Patches.wrap, Probe.__init__ = noted_wrap, noted_build
+        if hasattr(adapter, "RequestNotes"):  # The commit beside this one may note no requests.
+            self._learn_of_notes(adapter.RequestNotes)
+
+    def _learn_of_notes(self, kind):
+        build = kind.__init__
+
+        def noted_build(notes, *args):
+            self.notes = notes
+            build(notes, *args)
+
+        kind.__init__ = noted_build
+
+    def written_ns(self):
+        """The time that has gone into writing, once all is written."""
+        self.probe._writer.flush()
+        if self.notes:
+            self.notes.flush()
+        return Counter(steps=self.probe._writer.spent_ns, requests=self.notes.writing_ns if self.notes else 0)
 
     def arrange(self, probed, timed=False):
-        for owner, name, call, wrapper_for in self._placed:
-            setattr(owner, name, self._timed(call, -1) if timed else call)
+        for part, owner, name, call, wrapper_for in self._placed:
+            setattr(owner, name, self._timed(call, -1, part) if timed else call)
             if probed:
                 self._wrap(Patches(), owner, name, wrapper_for)
             if timed:
-                setattr(owner, name, self._timed(getattr(owner, name), +1))
+                setattr(owner, name, self._timed(getattr(owner, name), +1, part))
 
-    def _timed(self, call, sign):
+    def _timed(self, call, sign, part):
         """A method stays one, and a context manager's entry and exit are timed too."""
         if isinstance(call, MethodType):
-            return MethodType(self._timed(call.__func__, sign), call.__self__)
-        timed = self._timer(call, sign)
+            return MethodType(self._timed(call.__func__, sign, part), call.__self__)
+        timed = self._timer(call, sign, part)
         if call.__name__ != "override_forward_context":
             return timed
-        enter, leave = (self._timer(method, sign) for method in (ExitStack.enter_context, ExitStack.close))
+        enter, leave = (self._timer(method, sign, part) for method in (ExitStack.enter_context, ExitStack.close))
 
         @contextmanager
         def override_forward_context(context):
@@ -95,11 +116,11 @@ class Wrappers:
 
         return override_forward_context
 
-    def _timer(self, call, sign):
+    def _timer(self, call, sign, part):
         def timed(*args, **kwargs):
-            start_ns = perf_counter_ns()
+            start_ns = thread_time_ns()
             result = call(*args, **kwargs)
-            self.own_ns += sign * (perf_counter_ns() - start_ns)
+            self.own_ns[part] += sign * (thread_time_ns() - start_ns)
             return result
 
         return timed
@@ -128,6 +149,7 @@ def start_beside(commit, scratch):
     boot["packages"] = {
         name: f"{scratch}/{'src' if name == 'ledgerprobe' else 'adapters'}" for name in boot["packages"]
     }
+    boot["adapters"] = {}  # They may name functions that it lacks. vLLM's own plugin loads the probe too.
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     environment = os.environ | {"LEDGERPROBE_BOOT": json.dumps(boot), "LEDGERPROBE_RUN": f"{scratch}/run"}
     command = [sys.executable, *sys.argv, "--link", str(theirs.fileno())]
@@ -168,6 +190,7 @@ class Sample(NamedTuple):
     wall_ns: int
     own_ns: int
     observing_ns: int
+    requests_ns: int  # the part of `own_ns` that notes requests
 
 
 class Traffic:
@@ -179,26 +202,29 @@ class Traffic:
 
     def turn(self, steps, around=None):
         """Each step's times, and the time spent beside them: by the writer, or in stopping `around`."""
-        engine, probe, samples = self._engine, self._wrappers.probe, []
+        engine, probe, own_ns, samples = self._engine, self._wrappers.probe, self._wrappers.own_ns, []
         # Requests of every age, so that they come and go from the first step on.
         self._top_up((1, ANSWER_TOKENS[1]), steps)
         for _ in range(2 + self._requests // 32):
             engine.step()
-        writing_ns = probe._writer.spent_ns
+        writing_ns = self._wrappers.written_ns()
         with around or nullcontext():
             for _ in range(steps):
+                own_ns.clear()
                 self._top_up(ANSWER_TOKENS, steps)
-                self._wrappers.own_ns, observing_ns, start_ns = 0, probe._limit.spent_ns, perf_counter_ns()
+                observing_ns, start_ns = probe._limit.spent_ns, perf_counter_ns()
                 engine.step()
                 wall_ns = perf_counter_ns() - start_ns
-                samples.append(Sample(wall_ns, self._wrappers.own_ns, probe._limit.spent_ns - observing_ns))
+                samples.append(
+                    Sample(wall_ns, own_ns.total(), probe._limit.spent_ns - observing_ns, own_ns["requests"])
+                )
             start_ns = perf_counter_ns()
         stopping_ns = perf_counter_ns() - start_ns
         engine.abort_request(list(engine.output_processor.request_states), internal=True)
         for _ in range(3):  # in which the worker lets them go
             engine.step()
-        probe._writer.flush()
-        return samples, stopping_ns if around else probe._writer.spent_ns - writing_ns
+        writing_ns = self._wrappers.written_ns() - writing_ns
+        return samples, stopping_ns if around else writing_ns
 
     def _top_up(self, answer_tokens, steps):
         choose = self._random
@@ -223,7 +249,7 @@ def interval(values):
 def measure(title, traffic, wrappers, steps, turns):
     """The probe sees `steps` steps, half of them under timers. Returns its own time in each, in µs."""
     modes = [(probed, timed) for probed in (False, True) for timed in (False, True)]
-    samples, means, writing_ns, choose = defaultdict(list), defaultdict(list), 0, random.Random(0)
+    samples, means, writing_ns, choose = defaultdict(list), defaultdict(list), Counter(), random.Random(0)
     limit, in_order = wrappers.probe._limit, []
     observing_ns, skipped = limit.spent_ns, limit.skipped
     wrappers.arrange(False)
@@ -234,7 +260,7 @@ def measure(title, traffic, wrappers, steps, turns):
             turn, beside_ns = traffic.turn(STEPS_A_TURN)
             samples[mode] += turn
             means[mode].append(statistics.mean(each.wall_ns for each in turn))
-            writing_ns += beside_ns * mode[0]
+            writing_ns += beside_ns if mode[0] else Counter()
             in_order += turn if mode[0] else ()
             turns.give_way()
     bare, plain = ([each.wall_ns for each in samples[probed, False]] for probed in (False, True))
@@ -252,9 +278,12 @@ def measure(title, traffic, wrappers, steps, turns):
     own = [each.own_ns - timers_ns for each in samples[True, True] if not each.observing_ns]
     hooks_us, writer_us, step_us = (
         statistics.mean(own) / 1e3,
-        writing_ns / len(probed) / 1e3,
+        writing_ns.total() / len(probed) / 1e3,
         statistics.mean(bare) / 1e3,
     )
+    requests_ns = statistics.mean(each.requests_ns for each in samples[True, True] if not each.observing_ns)
+    requests_ns -= statistics.mean(each.requests_ns for each in samples[False, True])
+    requests_us = (requests_ns + writing_ns["requests"] / len(probed)) / 1e3
     ratios = [ours / theirs for ours, theirs in zip(means[True, False], means[False, False], strict=True)]
     observed = [each for each in probed if each.observing_ns]
     print(f"\n{title}, {len(probed):,} steps of {step_us:,.0f} µs")
@@ -262,6 +291,10 @@ def measure(title, traffic, wrappers, steps, turns):
         f"  own time: {hooks_us + writer_us:.1f} µs a step ({writer_us:.1f} of them writing), "
         f"{(hooks_us + writer_us) / step_us:.2%}; in hooks, median {statistics.median(own) / 1e3:.1f} µs and "
         f"99th percentile {percentile_99(own) / 1e3:.0f} µs; the timers alone read {timers_ns / 1e3:.1f} µs"
+    )
+    print(
+        f"  noting requests: {requests_us:.1f} µs of that ({writing_ns['requests'] / len(probed) / 1e3:.1f} writing), "
+        f"which adds {requests_us / (hooks_us + writer_us - requests_us):.1%} to the rest"
     )
     print(f"  end to end: {interval(ratios)} times; torch.profiler {statistics.median(profiler_ratios):.2f} times")
     tails = (f"{percentile_99(times) / 1e6:.1f}" for times in (bare, plain, profiled))
@@ -287,6 +320,7 @@ def main():
     parser.add_argument("--steps", type=int, default=20_000, help="at 32 changing requests; a quarter of it elsewhere")
     parser.add_argument("--captures", type=int, default=3)
     parser.add_argument("--beside", metavar="COMMIT", help="measure that commit's probe too, in turns with this one")
+    parser.add_argument("--only-busy", action="store_true", help="only 32 changing requests")
     parser.add_argument("--link", type=int, help=argparse.SUPPRESS)
     given = parser.parse_args()
 
@@ -331,6 +365,8 @@ def lead(given, scratch):
         print(f"\nown time beside {given.beside}: {own_us / float(turns.give_way()):.2f} times", flush=True)
         other.terminate()
         other.wait()
+    if given.only_busy:
+        return
     for title, traffic in {
         "256 changing requests": Traffic(engine, wrappers, 256),
         "32 changing requests with mixed sampling": Traffic(engine, wrappers, 32, sampling=MIXED_SAMPLING),
