@@ -134,7 +134,7 @@ def test_the_trtllm_expert_backend_spares_the_copy_and_the_tensor_before_the_act
     assert cutlass["warnings"] == trtllm["warnings"] == []
 
     in_fp8 = plan({**MIXTRAL, "quantization_config": BLOCK_FP8}, arguments="moe_config: {backend: TRTLLM}")
-    assert launches(in_fp8).endswith("routing moe activation moe moe")
+    assert launches(in_fp8).endswith("routing quant moe activation moe moe")
 
 
 def test_an_expert_backend_that_is_not_planned_is_named(plan):

@@ -353,6 +353,53 @@ def test_a_timeline_of_tensorrt_llm_whose_graph_has_no_correlation(tmp_path):
     assert (product["weight_bytes"], choice["weight_bytes"]) == (2 * (2880 + 1) * 128, 0)
 
 
+@pytest.fixture(scope="module")
+def trtllm_server(tmp_path_factory):
+    """Its plan, its recording alone, and its recording with its options, as the manual's recipe imports it."""
+    folder, runs = CORPUS / "trtllm-b200-gptoss120b-graphs", tmp_path_factory.mktemp("trtllm")
+    options, trace = folder / "options.yaml", folder / "trace.sqlite.gz"
+    for name, inputs in {"plan": [options], "alone": [trace], "timed": [options, trace]}.items():
+        ledgerprobe(
+            "import", *inputs, "-o", runs / name, "--model", CORPUS / "configs/gpt-oss-120b.json", "--context", 1100
+        )
+    return runs
+
+
+@pytest.mark.parametrize("recording", ["alone", "timed"])
+def test_tensorrt_llms_plan_lacks_only_the_split_sums_of_its_recording(trtllm_server, recording):
+    document = diff(trtllm_server / "plan", trtllm_server / recording)
+    (step,) = document["ranks"][0]["steps"]
+    assert (step["a"]["kernels"], step["b"]["kernels"]) == (485 - 36, 485)
+    rows = select(document["changes"], kind="row")
+    assert [(row["layer"], row["terms"], row["b"]["kernels"] - row["a"]["kernels"]) for row in rows] == [
+        (layer, ["attn_proj"], 1) for layer in range(36)
+    ]
+    assert not select(document["changes"], kind="fusion")
+    assert any("split-K sums" in gap and " 36 " in gap for gap in document["not_compared"])
+    assert "LayerNorm" not in ledgerprobe("report", trtllm_server / "plan").stdout
+
+
+def test_a_recording_of_tensorrt_llm_with_its_options_has_every_layers_bytes_and_times(trtllm_server):
+    hidden, heads, kv_heads, head, experts, batch = 2880, 64, 8, 64, 128, 16
+    projections = 2 * ((hidden + 1) * (heads + 2 * kv_heads) * head + (heads * head + 1) * hidden)
+    expert = 3 * hidden * 2880 * (0.5 + 1 / 32) + 2 * 3 * 2880
+    touched = experts * (1 - (1 - 4 / experts) ** batch)
+    document = report(trtllm_server / "timed", "--per", "step")
+    assert document["warnings"] == []
+    for layer in range(36):
+        rows = select(document["rows"], layer=layer)
+        assert total(select(rows, "attn_proj"), "weight_bytes") == projections
+        assert total(select(rows, "moe"), "weight_bytes") == pytest.approx(touched * expert, abs=2)
+        # The options ask for an FP8 cache, and every other layer has a window of 128 tokens.
+        assert (
+            total(select(rows, "attention"), "kv_bytes") == batch * (1100 if layer % 2 else 128) * 2 * kv_heads * head
+        )
+        assert total(select(rows, "quant"), "activation_bytes") == batch * hidden * (2 + 1 + 1 / 32)
+        assert all(row["device_ns"] > 0 and not row["partial"] for row in rows)
+    kernels = select(report(trtllm_server / "timed", "--by", "kernel", "--per", "step")["rows"], "lm_head")
+    assert [row["weight_bytes"] for row in kernels if "nvjet" in row["name"]] == [2 * hidden * 201_088]
+
+
 @pytest.mark.parametrize("name", ENGINES)
 def test_no_check_trips_on_a_real_recording_with_its_config(imported, name):
     checks = report(imported(name, model=True))["checks"]

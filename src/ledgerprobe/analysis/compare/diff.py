@@ -7,6 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from ledgerprobe.analysis.compare.against_plan import (
+    gaps_beside_a_plan,
+    is_predicted,
+    recording_beside_a_plan,
+    without_split_sums,
+)
 from ledgerprobe.analysis.compare.by_term import TermTable, table_of_step, table_of_summaries
 from ledgerprobe.analysis.compare.coverage import comparable_flops, figures_differ, terms_without_bytes
 from ledgerprobe.analysis.compare.kernels import KernelComparison, KernelEvidence
@@ -159,7 +165,7 @@ class Diff:
     def against_plan(self) -> bool:
         """An engine beside its own prediction, where kernels' names are bound to differ."""
         return any(
-            _is_predicted(rank.before) != _is_predicted(rank.after)
+            is_predicted(rank.before) != is_predicted(rank.after)
             and rank.before.worker.engine == rank.after.worker.engine
             and rank.steps
             for rank in self.ranks
@@ -192,14 +198,11 @@ def diff_runs(before: RunLedgers, after: RunLedgers, batch: int | None = None, c
     return Diff(ranks, same_kernels, not_compared, warnings, lone_ranks, damaged, axes)
 
 
-def _is_predicted(ledger: Ledger) -> bool:
-    return all(entry.figures.basis.get("kernels") == "config" for entry in ledger.entries)
-
-
 def _compare_steps(sides: Sequence[Ledger], batch: int | None, context: int | None) -> _ComparedSteps:
     found = (same_step(sides, phase, batch, context) for phase in _COMPARED_PHASES)
     steps = [step for step in found if step]
-    return _ComparedSteps(steps, [row for step in steps for row in _row_changes(step)], {})
+    columns = ("kernels",) if recording_beside_a_plan(sides) else ("kernels", *BYTE_COLUMNS)
+    return _ComparedSteps(steps, [row for step in steps for row in _row_changes(step, columns)], {})
 
 
 def _diff_rank(before: Ledger, after: Ledger, compared: _ComparedSteps, batch: int | None) -> RankDiff:
@@ -239,7 +242,7 @@ def _diff_rank(before: Ledger, after: Ledger, compared: _ComparedSteps, batch: i
         before,
         after,
         every_kernel=compared.kernels.get(fingerprints, []),
-        fusions=list(_fusion_changes(*kernels)) if shows_fusion else [],
+        fusions=list(_fusion_changes(*map(without_split_sums, kernels))) if shows_fusion else [],
         steps=compared.steps,
         rows=compared.rows,
         time=time,
@@ -293,9 +296,9 @@ def _fusion_changes(before: Counter[KernelUse], after: Counter[KernelUse]) -> It
             yield FusionChange(term, old, new)
 
 
-def _row_changes(step: SameStep) -> Iterator[RowChange]:
+def _row_changes(step: SameStep, compared: Sequence[str]) -> Iterator[RowChange]:
     before, after = (group(side, lambda entry: (entry.layer, entry.terms)) for side in (step.before, step.after))
-    columns = [column for column in ("kernels", *BYTE_COLUMNS) if total(step.before).get(column) is not None]
+    columns = [column for column in compared if total(step.before).get(column) is not None]
     nothing = Figures(dict.fromkeys((*columns, "flops"), 0))
     for layer, terms in sorted(before.keys() | after.keys(), key=lambda row: model_order(*row)):
         old, new = before.get((layer, terms), nothing), after.get((layer, terms), nothing)
@@ -308,6 +311,7 @@ def _gaps(diff: RankDiff) -> Iterator[str]:
         yield "kernels: one run never observed a forward pass"
     yield from (f"some kernels: {cause}" for cause in diff.unplaced)
     yield from diff.gaps_in_steps()
+    yield from gaps_beside_a_plan((diff.before, diff.after))
     units, both_ran = diff.launch_units, diff.before.timeline and diff.after.timeline
     if units[0] != units[1] and not both_ran:
         yield f"kernel names: A counts {units[0]} and B {units[1]}"

@@ -20,6 +20,8 @@ FUNCTIONS = {
 
 def function_title(term: str, launches: Counter[str], view: PhaseView) -> str:
     """By most of the launches' names, else by what is known of the model, else by the term alone."""
+    if view.rank.launch_unit == "predicted launches":  # These bear their modules' names, such as post_layernorm.
+        launches = Counter()
     for names in (launches, _named_by_model(term, view)):
         votes: Counter[str] = Counter()
         for name, count in names.items():

@@ -107,7 +107,8 @@ def ledger_table(
             cells.append(Cell(UNKNOWN if over is None else f"{over:.2f}", over))
         if has_rates:
             flag = "!" if row.above_peak else ""
-            flag += MARKS.get(figures.basis.get("device_ns", ""), "") if figures.bytes_per_second else ""
+            bases = (figures.basis.get(column, "") for column in ("device_ns", *BYTE_COLUMNS) if figures.get(column))
+            flag += "~" if figures.bytes_per_second and "~" in map(MARKS.get, bases) else ""
             cells.append(Cell(flag + scaled(figures.bytes_per_second, "B"), figures.bytes_per_second))
         cells.append(Cell(shares.cell(figures), shares.of(figures)))
         if row.name is None:

@@ -22,6 +22,8 @@ def probe_warnings(log: RankLog) -> Iterator[str]:
         yield f"to stay within --max-overhead the probe took only the sizes of {some}, so figures are estimated"
     if log.startup and log.startup.cache and log.startup.cache.failed_saves:
         yield "the engine failed to save its compiled model, so the next start will compile again"
+    if log.startup and (late_graphs := sum(not graph.during_startup for graph in log.graphs)):
+        yield f"the engine captured graphs while serving ({late_graphs}); their trial passes are in no step's figures"
     if log.late_compiles:
         names = ", ".join(dict.fromkeys(late.function or "unnamed" for late in log.late_compiles))
         yield f"compiling while serving took {sum(late.wall_ns for late in log.late_compiles) / 1e9:.1f} s: {names}"

@@ -41,6 +41,7 @@ class Build:
     sharded_embedding: bool = False
     runs_in_pytorch: bool = False
     latent_attention: Literal["keys", "keys_and_queries"] | None = None  # what it compresses
+    expert_input_bytes: float | None = None  # of an element, where a launch first quantises the experts' input
     knows_mlp_width: bool = True
     longest_prompt: int | None = None
     graph_sizes: tuple[int, ...] = ()  # decode batches that are replayed

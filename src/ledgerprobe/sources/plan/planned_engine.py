@@ -10,6 +10,7 @@ from ledgerprobe.ledger.rules.kernels import KernelRules
 from ledgerprobe.model.architecture import Architecture
 from ledgerprobe.sources.config.batches import equal_requests
 from ledgerprobe.sources.config.reference_ledger import cache_bytes_per_request
+from ledgerprobe.sources.config.work import Work
 from ledgerprobe.sources.plan.build import Build
 from ledgerprobe.sources.plan.engine_config import EngineConfig
 from ledgerprobe.sources.plan.layer_names import element_bytes
@@ -110,6 +111,14 @@ class PlannedEngine:
             figures.basis["kernels"] = "operators" if self.plan.layers else "config"
             entries.append(Entry(batch.phase, segment_of(terms), layer, terms, name, position, figures))
         return entries
+
+    def launches_in(self, batch: Batch) -> list[Work]:
+        """Those that a recorded step should have had, if its size is known."""
+        if not (self.build and self.model and batch.tokens and batch.requests) or self.plan.layers:
+            return []
+        if batch.phase == "decode" and batch.tokens == batch.requests and not batch.padded_tokens:
+            batch = batch._replace(padded_tokens=self.batch_at("decode", batch.requests, 1).padded_tokens)
+        return planned_launches(self.build, self._own_rank, batch)
 
     def memory(self, context: int) -> Memory | None:
         """From its own launches, since a plan may hold only some of the layers and of the experts."""

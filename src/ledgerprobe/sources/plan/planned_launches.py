@@ -47,9 +47,9 @@ def _forget_mlp_sizes(launches: list[Work]) -> None:
 
 class _Passes:
     def __init__(self, build: Build, batch: Batch) -> None:
-        assert batch.tokens and batch.requests and batch.context_tokens
+        assert batch.tokens and batch.requests
         self._build, self._model, self._fusions, self._batch = build, build.model, build.fusions, batch
-        self._requests, self._context = batch.requests, batch.context_tokens // batch.requests
+        self._requests, self._context = batch.requests, (batch.context_tokens or 0) // batch.requests
         self._rows = batch.padded_tokens or batch.tokens
         self._row_bytes = self._rows * build.model.activation_bytes
 
@@ -109,7 +109,7 @@ class _Passes:
             case "norm" if last.name.startswith("attention/norm"):
                 is_fused, saved = fusions.qk_norms, 0
             case "quant":
-                is_fused, saved = _PRODUCERS[following] in fusions.quantising.intersection(last.terms), 2 * taken
+                is_fused, saved = _PRODUCERS.get(following) in fusions.quantising.intersection(last.terms), 2 * taken
             case "rope":
                 normalises_all = sum(width for width, _ in mixer.norms) == mixer.rotated
                 is_fused, saved = fusions.qk_norms and normalises_all, 2 * taken
@@ -146,10 +146,15 @@ class _Passes:
         up, down = (
             self._on_own_experts(sparing(w, hidden * (rows - own_rows) * self._row_bytes), part) for w in (up, down)
         )
+        taken = float(hidden)  # of a token, in elements of the model's dtype
+        if build.expert_input_bytes:
+            taken *= build.expert_input_bytes / self._model.activation_bytes
+            up = sparing(up, (hidden - taken) * own_rows * self._row_bytes)
+            yield self._moves("mlp/experts/quantize", layer, "quant", hidden + taken)
         if replicas > 1:
-            yield self._moves("mlp/all_gather", layer, "collective", (1 + replicas) * hidden)
+            yield self._moves("mlp/all_gather", layer, "collective", (1 + replicas) * taken)
         if not self._fusions.experts_gather_rows:
-            yield self._moves("mlp/experts/expand", layer, "moe", hidden * (replicas + own_rows))
+            yield self._moves("mlp/experts/expand", layer, "moe", taken * (replicas + own_rows))
         yield from (up, activation, down)
         yield self._moves("mlp/experts/finalize", layer, "moe", hidden * (replicas + own_rows))
         if replicas > 1:

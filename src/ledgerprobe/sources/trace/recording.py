@@ -166,7 +166,9 @@ class PlacedRecording:
         waits = _summed(_waits_of(step) for step in steps)
         measured_dram = _summed(step.dram_bytes or [None] * len(activities) for step in steps)
         model = self.model if example.form == "step" and self.model_fits else None
-        costs = step_costs(activities, layout, times, self.batch_of(example), model, self._stage)
+        batch = self.batch_of(example)
+        planned = self.plan.launches_in(batch) if self.plan and model else []
+        costs = step_costs(activities, layout, times, batch, model, self._stage, planned)
         positions = positions_in_layers(place.layer for place in places)
         details = StepDetails(activities, places, times)
         for index, (activity, (layer, terms)) in enumerate(zip(activities, places, strict=True)):

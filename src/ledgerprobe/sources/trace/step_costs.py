@@ -1,7 +1,7 @@
-"""One launch's bytes and FLOPs for each activity of a step: from shapes, else from the config, else unknown."""
+"""One launch's bytes and FLOPs for each activity of a step: from shapes, else from the plan or config, else unknown."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from ledgerprobe.ledger.cost import cost
 from ledgerprobe.ledger.entries import Place, forget, is_another_models, own_terms
@@ -20,6 +20,7 @@ _COSTS = (*BYTE_COLUMNS, "flops")
 _OVERHEADS = {"input_prep", "embedding", "kv_write", "quant", "collective", "sampler", "copy"}
 # Engines differ too much in these for the config to say what their kernels move.
 _UNPREDICTABLE = ("all_reduce", "all_gather", "top_k", "finalize", "sampler")
+_NEVER_PLANNED = (("input_prep",), ("sampler",))
 
 _Pieces = dict[str, list[Figures]]  # by term, in launch order
 
@@ -31,6 +32,7 @@ def step_costs(
     batch: Batch,
     model: Architecture | None,
     stage: range,
+    planned: Sequence[Work] = (),
 ) -> list[Figures]:
     places = layout.places
     costs = _from_shapes(activities, places, times, batch)
@@ -38,7 +40,10 @@ def step_costs(
     if model:
         twice = {places[index].layer for index in layout.run_twice}
         pieces = {layer: _pieces(model, batch, layer, layer in twice) for layer in (None, *stage)}
-        _fill_from_config(costs, activities, layout, times, pieces)
+        members = _by_layer_and_term(activities, places)
+        for layer, (kernels, launches) in _where_the_plan_holds(activities, places, planned).items():
+            members[layer], pieces[layer] = kernels, launches
+        _fill_from_config(costs, members, layout, times, pieces)
     for figures, place, activity in zip(costs, places, activities, strict=True):
         if _OVERHEADS.issuperset(own_terms(place.terms) or place.terms) or activity.kind != "kernel":
             figures.values["flops"] = 0
@@ -115,6 +120,20 @@ def _by_layer_and_term(activities: list[Activity], places: list[Place]) -> dict[
     return members
 
 
+def _where_the_plan_holds(
+    activities: list[Activity], places: list[Place], planned: Sequence[Work]
+) -> dict[int | None, tuple[dict[str, list[int]], _Pieces]]:
+    """The layers whose kernels are fused as the plan's launches are. Both are then listed by all their terms."""
+    kernels: dict[int | None, dict[str, list[int]]] = defaultdict(dict)
+    for index, (layer, terms) in enumerate(places):
+        if activities[index].kind == "kernel" and terms not in _NEVER_PLANNED:
+            kernels[layer].setdefault(" ".join(terms), []).append(index)
+    launches: dict[int | None, _Pieces] = defaultdict(dict)
+    for work in planned:
+        launches[work.layer].setdefault(" ".join(work.terms), []).append(work.figures)
+    return {layer: (kernels[layer], own) for layer, own in launches.items() if own.keys() == kernels[layer].keys()}
+
+
 def _pieces(model: Architecture, batch: Batch, layer: int | None, runs_twice: bool) -> _Pieces:
     walker = Walker(model, batch, layer)
     if layer is None:
@@ -140,20 +159,18 @@ def _by_term(works: Iterable[Work]) -> _Pieces:
 
 def _fill_from_config(
     costs: list[Figures],
-    activities: list[Activity],
+    kernels: dict[int | None, dict[str, list[int]]],
     layout: StepLayout,
     times: list[int | None],
     by_layer: dict[int | None, _Pieces],
 ) -> None:
     """Fill each column of a layer's term for which no kernel of that term has a figure."""
     additions = [Figures() for _ in costs]
-    for layer, members in _by_layer_and_term(activities, layout.places).items():
+    for layer, members in kernels.items():
         pieces = by_layer.get(layer, {})
         for term in members.keys() & pieces.keys():
             indices, parts = members[term], pieces[term]
-            # A term's work is in its products, or else in its longest kernels, and they run in the config's order.
-            ranked = sorted(indices, key=lambda index: (index not in layout.products, -(times[index] or 0)))
-            targets = sorted(ranked[: len(parts)]) if len(ranked) >= len(parts) else ranked[:1] * len(parts)
+            targets = _kernels_for(parts, indices, layout.products, times)
             if term == "residual":
                 parts, targets = parts[: len(indices)], indices[: len(parts)]
             columns = [c for c in _COSTS if all(c in part.values for part in parts)]
@@ -169,3 +186,19 @@ def _fill_from_config(
             figures.values[column] = figures.values.get(column, 0) + value
         figures.basis |= addition.basis
         figures.weight_spread = addition.weight_spread
+
+
+def _kernels_for(
+    parts: list[Figures], kernels: list[int], products: Collection[int], times: list[int | None]
+) -> list[int]:
+    """A term's work is in its products, or else in its longest kernels, and they run in the order of `parts`."""
+    ranked = sorted(kernels, key=lambda index: (index not in products, -(times[index] or 0)))
+    multiplying = [index for index in kernels if index in products]
+    has_matrix = [bool(part.get("weight_bytes") and part.get("flops")) for part in parts]
+    others = ranked[len(multiplying) :]
+    if multiplying and sum(has_matrix) == len(multiplying) < len(parts):
+        # A plan also lists the small launches around its products, whose number may be another in the recording.
+        small = len(parts) - len(multiplying)
+        in_turn = iter(multiplying), iter(sorted(others[:small]) if len(others) >= small else ranked[:1] * small)
+        return [next(in_turn[0] if is_product else in_turn[1]) for is_product in has_matrix]
+    return sorted(ranked[: len(parts)]) if len(ranked) >= len(parts) else ranked[:1] * len(parts)

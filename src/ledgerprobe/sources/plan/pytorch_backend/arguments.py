@@ -3,7 +3,8 @@
 from typing import Any
 
 from ledgerprobe.model.architecture import Architecture, read_architecture
-from ledgerprobe.model.dtypes import if_unquantised
+from ledgerprobe.model.dtypes import DTYPE_BYTES, if_unquantised
+from ledgerprobe.model.parts import FeedForward
 from ledgerprobe.model.quantisation import BESIDE
 from ledgerprobe.model.settings import ConfigJson, text_settings
 from ledgerprobe.sources.plan.build import Build, Fusions, Producer, whole_number
@@ -68,10 +69,11 @@ def backend_build(arguments: dict[str, Any], given: Assumptions) -> Build:
         sharded_embedding=replicas == 1 and settings["model_type"] not in _WITH_WHOLE_EMBEDDING,
         runs_in_pytorch=True,
         latent_attention=("keys_and_queries" if settings.get("q_lora_rank") else "keys") if is_latent else None,
+        expert_input_bytes=_expert_input_bytes(with_experts, expert_backend),
         longest_prompt=whole_number(prompt, "max_input_len") if prompt else None,
         graph_sizes=_graph_sizes(arguments) if "FULL" in arguments.get("cudagraph_mode", "") else (),
         pads_to_graph=bool(arguments.get("cuda_graph_config.enable_padding")),
-        warnings=[*model.warnings, *_warnings(arguments, expert_backend)],
+        warnings=[*model.warnings, *_warnings(arguments, expert_backend, _has_mxfp4(with_experts))],
     )
 
 
@@ -95,6 +97,17 @@ def _quantising(algorithm: str | None, model: Architecture, is_latent: bool) -> 
     return frozenset(producer for producer, does in quantising.items() if does)
 
 
+def _has_mxfp4(with_experts: list[FeedForward]) -> bool:
+    return any(part.expert_products[0].precision.weight_bytes == DTYPE_BYTES["mxfp4"] for part in with_experts)
+
+
+def _expert_input_bytes(with_experts: list[FeedForward], backend: str | None) -> float | None:
+    """MXFP4 experts take MXFP8 on Blackwell, which is the only GPU of the TRTLLM backend."""
+    if _has_mxfp4(with_experts) and backend == "TRTLLM":
+        return DTYPE_BYTES["mxfp8"]
+    return with_experts[0].expert_products[0].precision.input_bytes if with_experts else None
+
+
 def _graph_sizes(arguments: dict[str, Any]) -> tuple[int, ...]:
     listed = arguments.get("cuda_graph_config.batch_sizes")
     largest = arguments.get("cuda_graph_config.max_batch_size") or _LARGEST_GRAPH_BY_DEFAULT
@@ -110,7 +123,7 @@ def _graph_sizes(arguments: dict[str, Any]) -> tuple[int, ...]:
     return tuple(sorted({size for size in sizes if size < largest} | {largest}))
 
 
-def _warnings(arguments: dict[str, Any], expert_backend: str | None) -> list[str]:
+def _warnings(arguments: dict[str, Any], expert_backend: str | None, has_mxfp4: bool) -> list[str]:
     warnings = {
         "speculative decoding is not predicted: the step has no draft tokens": "speculative_config.decoding_type",
         "torch.compile is on, and what it fuses is not predicted": "torch_compile",
@@ -119,4 +132,6 @@ def _warnings(arguments: dict[str, Any], expert_backend: str | None) -> list[str
     found = [warning for warning, argument in warnings.items() if arguments.get(argument)]
     if expert_backend not in (None, *_PLANNED_EXPERT_BACKENDS):
         found.append(f"moe_config.backend is {expert_backend!r:.40}, and the experts' launches are those of CUTLASS")
+    if has_mxfp4 and expert_backend != "TRTLLM":
+        found.append("the experts' input is not quantised, as on Hopper; on Blackwell a layer has one launch more")
     return found
