@@ -26,7 +26,7 @@ class PageLaunches:
     def __init__(self) -> None:
         self._steps: list[dict[str, Any]] = []
         self._pieces: dict[Hashable, int] = {}  # Each is a launch, or a block of what is known of one.
-        self._launches: dict[Hashable, int] = {}
+        self._launches: dict[tuple[object, ...], int] = {}
 
     def add(self, shown: StepLaunchesResult) -> int:
         """Returns the step's number."""
@@ -51,7 +51,15 @@ class PageLaunches:
         """The slowest steps are often of one size, and then have nearly all their launches in common."""
         figures = launch.by_layer[0]
         marks = (*figures.basis.items(), frozenset(figures.partial), figures.doubts)
-        identity: Hashable = (launch.name, name, launch.terms, layer, launch.detail, *map(figures.get, _SHOWN), marks)
+        identity: tuple[object, ...] = (
+            launch.name,
+            name,
+            launch.terms,
+            layer,
+            launch.detail,
+            *map(figures.get, _SHOWN),
+            marks,
+        )
         if identity not in self._launches:
             self._launches[identity] = self._new_launch(launch, layer, name)
         return self._launches[identity]
