@@ -9,10 +9,10 @@ SGLANG := tests/adapters/sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
 .PHONY: help example setup sglang torch-2.9 receivers demo test test-engines test-first-set test-second-set matrix zoo engines atlas \
-	gpu-check picture stored-runs lint lock dashboards
+	gpu-check trtllm-check picture stored-runs lint lock dashboards
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9.-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
 
 example: .venv/.ledgerprobe runs/example ## Print the report of a stored run; needs no engine
 	$(BIN)/ledgerprobe report runs/example --phase decode
@@ -71,6 +71,9 @@ engines: setup ## Test each supported release of vLLM and SGLang; or ENGINES=vll
 # It installs nothing, as a GPU machine may have no network.
 gpu-check: ## Check the probe on this machine's GPU, or else the emulated one, with a PYTHON= that has torch
 	@PYTHONPATH="src:adapters$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m gpu_check $(if $(ARCHIVE),-o "$(ARCHIVE)")
+
+trtllm-check: .venv/.test-tools ## Check the adapter on real TensorRT-LLM and a GPU, with TRTLLM=PATH_OF_ITS_PYTHON
+	LEDGERPROBE_TRTLLM_PYTHON="$(or $(TRTLLM),$(PYTHON))" $(PYTEST) tests/gpu/test_real_trtllm.py
 
 atlas: setup sglang ## Write docs/atlas.md and its data, after recording the runs that are missing; or ONLY=TEXT
 	$(BIN)/python -m atlas $(if $(ONLY),"$(ONLY)")

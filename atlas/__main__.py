@@ -13,6 +13,7 @@ from atlas.commands import answer
 from atlas.entries import AT_FULL_DEPTH, ENTRIES, TITLES, entry
 from atlas.ledgers import emulated_rows, planned_rows
 from atlas.picture import draw
+from atlas.real_server import BESIDE_IT, MODEL, real_server_rows
 from atlas.rendering import DOCS, PAGES, atlas_page, render
 from atlas.scaling import differences
 from atlas.starts import RUNS, StartFailed
@@ -25,7 +26,7 @@ _ENGINES_AT_ONCE = 2
 def record_missing(pool: ThreadPoolExecutor) -> list[str]:
     """Returns the failures."""
     tried = (start for trial in TRIALS for start in (trial.without, trial.with_))
-    starts = (*ENTRIES, *AT_FULL_DEPTH, *AT_FULL_DEPTH.values(), *tried)
+    starts = (*ENTRIES, *BESIDE_IT, *AT_FULL_DEPTH, *AT_FULL_DEPTH.values(), *tried)
     jobs = {start.command: partial(start.record, start.run) for start in starts if not start.run.exists()}
     for start in COLD_AND_WARM:
         if not runs_of(start)[-1].exists():
@@ -47,6 +48,7 @@ def write_atlas(pool: ThreadPoolExecutor) -> None:
     planned = (entry(model, "vllm") for model in TITLES)
     ledgers = (*pool.map(emulated_rows, ENTRIES), *pool.map(planned_rows, planned))
     write_csv(DOCS / "atlas.csv", [row for rows in ledgers for row in rows])
+    write_csv(DOCS / "real-server.csv", real_server_rows())
     write_csv(DOCS / "advice-tried.csv", list(pool.map(trial_row, TRIALS)))
     entries = entries_of(read_csv(DOCS / "atlas.csv"))
     draw(entries, DOCS / "atlas.png")
@@ -61,10 +63,17 @@ def write_atlas(pool: ThreadPoolExecutor) -> None:
 def write_entries(text: str) -> None:
     rows = {entry.facts["command"]: entry.rows for entry in entries_of(read_csv(DOCS / "atlas.csv"))}
     RUNS.mkdir(parents=True, exist_ok=True)
-    for start in (start for start in ENTRIES if text in start.command):
-        if not start.run.exists():
+    for start in (*ENTRIES, *BESIDE_IT):
+        if text in start.command and not start.run.exists():
             start.record(start.run)
-        rows[start.command] = emulated_rows(start)
+    for start in ENTRIES:
+        if text in start.command:
+            rows[start.command] = emulated_rows(start)
+    if text in MODEL:
+        write_csv(DOCS / "real-server.csv", real_server_rows())
+    for model in TITLES:  # Plans take only seconds, so all are made again.
+        planned = planned_rows(entry(model, "vllm"))
+        rows[planned[0]["command"]] = planned
     commands = dict.fromkeys((*(start.command for start in ENTRIES), *rows))
     write_csv(DOCS / "atlas.csv", [row for command in commands for row in rows[command]])
     draw(entries_of(read_csv(DOCS / "atlas.csv")), DOCS / "atlas.png")

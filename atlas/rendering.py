@@ -27,7 +27,8 @@ def render(page: str, **facts: object) -> str:
 
 def atlas_page() -> str:
     entries = entries_of(read_csv(DOCS / "atlas.csv"))
-    return render("atlas.md", entries=entries, trials=read_csv(DOCS / "advice-tried.csv"))
+    trials, real_server = read_csv(DOCS / "advice-tried.csv"), read_csv(DOCS / "real-server.csv")
+    return render("atlas.md", entries=entries, trials=trials, real_server=real_server)
 
 
 if __name__ == "__main__":

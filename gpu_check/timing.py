@@ -62,7 +62,8 @@ def check_times(result: dict[str, Any], directory: Path) -> Iterator[Check]:
     before, after = result["before_ns"], result["after_ns"]
     changes = [f"{mode} {duration(before[mode])}, then {after[mode] / before[mode] - 1:+.1%}" for mode in before]
     detail = f"a step with no probe, before any window and after the last: {'; '.join(changes)}"
-    yield Check(_TIMES[3], "measured", detail, {"before_ns": before, "after_ns": after})
+    is_as_fast = after["graphed"] <= before["graphed"] * (1 + _STEP_TOLERANCE)  # An eager step's time is too noisy.
+    yield check(_TIMES[3], is_as_fast, detail, {"before_ns": before, "after_ns": after})
 
 
 def _check_step_time(directory: Path, profiled_steps: int) -> Check:

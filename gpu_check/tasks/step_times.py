@@ -1,4 +1,4 @@
-"""Times the step timer and kernel timing themselves. What needs CUPTI comes last, as CUPTI stays once it has come."""
+"""Times the step timer and kernel timing themselves. torch.profiler comes last, as it leaves CUPTI attached."""
 
 import statistics
 from pathlib import Path

@@ -34,4 +34,5 @@ def test_a_real_engine_gives_every_layers_weights_and_cache(tmp_path):
         assert total(rows_of(document, "mlp_proj", layer), "weight_bytes") == 8 * 2 * 3 * HIDDEN * INTERMEDIATE
         assert total(rows, "kv_bytes") == 2 * CACHED * (sum(range(21, 29)) + 8)
         assert total(rows, "graph_kernels") > 0
+    assert {check["holds"] for check in document["checks"]} == {True}
     assert not [warning for warning in document["warnings"] if "has no" in warning or "turned itself off" in warning]

@@ -1,8 +1,10 @@
 """Times every launch of one step now and then: on a GPU in a window of torch.profiler, on a CPU by the clock."""
 
+import ctypes
 import os
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from threading import Thread, current_thread
 from time import perf_counter_ns
@@ -20,6 +22,8 @@ _ALLOWANCE_NS = 5 * 10**9  # so that a short run has windows too; the first also
 _FIRST_INTERVAL_NS = 20_000_000
 _MEAN_INTERVAL_NS = 30 * 10**9
 _LOG_LEVEL, _SILENT = "KINETO_LOG_LEVEL", "6"
+_TEARDOWN = "TEARDOWN_CUPTI"
+_FLUSH_EVERYTHING = 1
 _INJECTED = {
     "NSYS_PROFILING_SESSION_ID": "Nsight Systems",
     "NV_COMPUTE_PROFILER_PERFWORKS_DIR": "Nsight Compute",
@@ -32,6 +36,20 @@ def other_profiler() -> str | None:
     if torch.autograd.profiler._is_profiler_enabled or torch._C._autograd._profiler_enabled():
         return "another torch.profiler"
     return next((tool for variable, tool in _INJECTED.items() if os.environ.get(variable)), None)
+
+
+def _detach_cupti() -> None:
+    """Left attached, it slows every later launch.
+
+    Kineto can detach it too, but does so at some later CUDA call, which empties a profile that begins before then.
+    Older versions of CUPTI have crashed when they came back to a process with graphs.
+    """
+    major = int((torch.version.cuda or "0").partition(".")[0])
+    if major >= 13 and _TEARDOWN not in os.environ and not settings.is_emulated():
+        with suppress(OSError):  # Some builds of PyTorch have it linked in.
+            cupti = ctypes.CDLL(f"libcupti.so.{major}", os.RTLD_NOLOAD)
+            cupti.cuptiActivityFlushAll(_FLUSH_EVERYTHING)
+            cupti.cuptiFinalize()
 
 
 class _Marker:
@@ -143,6 +161,8 @@ class KernelTiming:
         if profiler:
             with torch.cuda.device(self._device if self._device.type == "cuda" else -1):  # It waits for that one.
                 profiler.__exit__(None, None, None)
+            if self.limit:  # Without a limit, the next window follows at once.
+                _detach_cupti()
         if self.step and self._runs:
             self._windows += 1
             trace = trace_path(self._stream, self._windows) if profiler else None

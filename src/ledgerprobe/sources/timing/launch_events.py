@@ -1,6 +1,6 @@
 """Finds what the device ran for each launch of a window, in the window's trace."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -11,7 +11,7 @@ from ledgerprobe.sources.input_file import InputFile
 from ledgerprobe.sources.trace.kineto.reader import read_kineto
 from ledgerprobe.sources.trace.timeline.copy_kernels import as_copy
 from ledgerprobe.sources.trace.timeline.device_time import mark_waits
-from ledgerprobe.sources.trace.timeline.events import ApiCall, DeviceEvent
+from ledgerprobe.sources.trace.timeline.events import ApiCall, DeviceEvent, Range
 from ledgerprobe.sources.trace.timeline.operators import operators_around
 from ledgerprobe.store.records.program import Node, Observation, Program
 from ledgerprobe.store.records.timing import MARK
@@ -32,7 +32,7 @@ class WindowTrace:
 
         names = {f"{MARK}{mark}": mark for mark in marks if mark}
         ranges = [each for each in (*timeline.operators, *timeline.annotations) if each.name in names]
-        around = operators_around(timeline.calls, ranges)
+        around = operators_around(timeline.calls, _on_the_launching_thread(ranges, timeline.calls))
         # Work that no call of the window launched is an earlier step's.
         by_call = _grouped(map(as_copy, events), lambda event: event.correlation)
         self._by_mark: dict[int | None, Events] = defaultdict(list)
@@ -91,6 +91,15 @@ class WindowTrace:
                 self.unclaimed += [event for own in their_events[len(alike) :] for event in own]
         self.unclaimed += [event for groups in ran.values() for own in groups for event in own]
         return found
+
+
+def _on_the_launching_thread(marks: list[Range], calls: list[ApiCall]) -> list[Range]:
+    """Kineto gives a new thread's CUDA calls the id of an ended thread, if the new one has taken that one's handle."""
+    threads = Counter(call.thread for call in calls if call.launches)
+    if not threads or any(mark.thread in threads for mark in marks):
+        return marks
+    [(busiest, _)] = threads.most_common(1)
+    return [mark._replace(thread=busiest) for mark in marks]
 
 
 def _gives_work(call: ApiCall) -> bool:
