@@ -140,6 +140,8 @@ def machine_of(name: str | None, options: Options, own: "Gpu | None" = None) -> 
         gpu = gpu._replace(flops_per_second=options["teraflops"] * 1e12)
     if gpu and network:
         gpu = gpu._replace(network_bytes_per_second=network * 1e9)
+    if options["max_requests"] and options["max_tokens"] and options["max_tokens"] < options["max_requests"]:
+        raise InputError("--max-tokens is below --max-requests, and an engine needs a token for each request")
     stated = {key: options[key] for key in ("memory_share", "max_requests", "max_tokens") if options[key]}
     if options["launch_us"] is not None:
         stated["launch_ns"] = options["launch_us"] * 1000

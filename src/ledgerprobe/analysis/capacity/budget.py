@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 from ledgerprobe.analysis.capacity.config_replica import ConfigReplica
 from ledgerprobe.analysis.capacity.demands import EngineTraits, demand_of
@@ -11,11 +10,19 @@ from ledgerprobe.analysis.capacity.machine import Machine
 from ledgerprobe.analysis.capacity.memory import MemoryFit
 from ledgerprobe.analysis.capacity.replica import Replica, beyond_the_limit
 from ledgerprobe.analysis.capacity.run_replica import RunReplica
-from ledgerprobe.analysis.capacity.step_time import Calibration, Cause, caveats, stage_time, time_shares
+from ledgerprobe.analysis.capacity.step_time import (
+    EXPECTED_ERROR,
+    StageTime,
+    StageWork,
+    caveats,
+    slowest_stage,
+    stage_time,
+    time_shares,
+)
 from ledgerprobe.analysis.findings.bound import Limit, floors_ns
 from ledgerprobe.analysis.findings.phase_view import PhaseView
 from ledgerprobe.analysis.findings.rooflines import terms_above_peak
-from ledgerprobe.analysis.results.budget import Achieved
+from ledgerprobe.analysis.results.budget import Achieved, Calibration, LaunchCost, Prediction, TokenRates
 from ledgerprobe.hardware.gpus import Gpu
 from ledgerprobe.hardware.launch_time import launch_ns
 from ledgerprobe.ledger.entries import knows_bytes, launches_of, time_of
@@ -24,28 +31,6 @@ from ledgerprobe.ledger.ledger import Ledger
 from ledgerprobe.ledger.steps import HeldStep, Shape
 from ledgerprobe.model.parallelism import Parallelism
 from ledgerprobe.sources.config.reference_ledger import FUSION_LEVELS, FusionLevel, parameter_count
-
-
-class LaunchCost(NamedTuple):
-    host_launches: int | None
-    time_ns: int | None
-
-
-class Prediction(NamedTuple):
-    step_ns: float  # from one of a request's steps to its next, so through every stage of a full pipeline
-    uncalibrated_step_ns: float
-    shares: dict[Cause, float]
-    calibration: Calibration | None
-
-
-class TokenRates(NamedTuple):
-    """Tokens a second. A rank's and a node's are their share of the replicas' that they belong to."""
-
-    request: float
-    rank: float
-    replica: float
-    node: float
-    all_replicas: float
 
 
 @dataclass
@@ -79,26 +64,31 @@ class Budget:
     def entries(self) -> list[Entry]:
         """With their predicted times."""
         entries = [e._replace(figures=e.figures.times(1)) for e in self.replica.entries(self.shape)]
-        if self.prediction and (gpu := self.machine.gpu):
+        if self.slowest and (gpu := self.machine.gpu):
+            work, time = self.slowest
+            calibrated_by = time.device_ns / stage_time(work, self.machine).device_ns
             for entry in entries:
-                time = launch_ns(demand_of(entry, self.replica.traits, self.tokens), gpu) * self._calibrated_by
-                entry.figures.values["device_ns"], entry.figures.basis["device_ns"] = round(time), "predicted"
+                ns = launch_ns(demand_of(entry, self.replica.traits, self.tokens), gpu) * calibrated_by
+                entry.figures.values["device_ns"], entry.figures.basis["device_ns"] = round(ns), "predicted"
         return entries
 
     @cached_property
-    def prediction(self) -> Prediction | None:
+    def slowest(self) -> tuple[StageWork, StageTime] | None:
         gpu, stages = self.machine.gpu, self.replica.work(self.shape)
         if not (gpu and gpu.bytes_per_second and stages):
             return None
-        calibration = self.replica.calibration(self.shape.phase, self.machine)
-        slowest = max(stages, key=lambda work: stage_time(work, self.machine, calibration).ns)
-        time, plain = stage_time(slowest, self.machine, calibration), stage_time(slowest, self.machine)
-        return Prediction(len(stages) * time.ns, len(stages) * plain.ns, time_shares(slowest, gpu, time), calibration)
+        return slowest_stage(stages, self.machine, self.replica.calibration(self.shape.phase, self.machine))
 
     @cached_property
-    def _calibrated_by(self) -> float:
-        work, calibration = self.replica.work(self.shape)[0], self.prediction and self.prediction.calibration
-        return stage_time(work, self.machine, calibration or None).device_ns / stage_time(work, self.machine).device_ns
+    def prediction(self) -> Prediction | None:
+        if not (self.slowest and self.machine.gpu):
+            return None
+        (work, time), calibration = self.slowest, self.replica.calibration(self.shape.phase, self.machine)
+        shares, plain_ns = time_shares(work, self.machine.gpu, time), stage_time(work, self.machine).ns
+        own = Calibration(*calibration) if calibration else None
+        return Prediction(
+            "predicted", EXPECTED_ERROR, round(self.parallelism.pp * plain_ns), next(iter(shares)), shares, own
+        )
 
     @cached_property
     def whole(self) -> Figures:
@@ -135,13 +125,9 @@ class Budget:
         return 1e9 * self.gained_tokens / self.floors_ns[limit] if limit in self.floors_ns else None
 
     def ceiling_rates(self, limit: Limit) -> TokenRates | None:
-        return self._rates(self.floors_ns[limit]) if limit in self.floors_ns else None
+        return self.rates(self.floors_ns[limit]) if limit in self.floors_ns else None
 
-    @property
-    def predicted_rates(self) -> TokenRates | None:
-        return self._rates(self.prediction.step_ns / self.parallelism.pp) if self.prediction else None
-
-    def _rates(self, stage_ns: float) -> TokenRates:
+    def rates(self, stage_ns: float) -> TokenRates:
         own, parallelism = 1e9 * self.gained_tokens / stage_ns, self.parallelism
         replica = own * parallelism.groups
         rank, node_gpus = replica / parallelism.ranks, self.machine.gpu.node_gpus if self.machine.gpu else 1
@@ -159,12 +145,13 @@ class Budget:
         return self._launch_cost(1 + launches_of(entry for entry in self.entries if entry.segment != "forward"))
 
     def _launch_cost(self, launches: int | None) -> LaunchCost:
-        return LaunchCost(launches, launches and round(launches * self.machine.launch_ns))
-
-    def bound(self, launches: LaunchCost) -> Limit:
-        """The host launches while the device works, so the longest term sets the step."""
-        floors: dict[Limit, float] = {**self.floors_ns, "launch": launches.time_ns or 0}
-        return max(floors, key=floors.__getitem__) if self.floors_ns else "unknown"
+        """The host launches while the device works, so it bounds the step only if it takes longer."""
+        host_ns = launches and round(launches * self.machine.launch_ns)
+        if not (self.slowest and self.machine.gpu):
+            return LaunchCost(launches, host_ns, "unknown")
+        work, time = self.slowest
+        shares = time_shares(work, self.machine.gpu, time._replace(host_ns=0))
+        return LaunchCost(launches, host_ns, "launch" if (host_ns or 0) > time.device_ns else next(iter(shares)))
 
     @cached_property
     def fit(self) -> MemoryFit:

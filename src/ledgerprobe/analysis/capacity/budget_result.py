@@ -2,9 +2,7 @@
 
 from typing import Any, Literal
 
-from ledgerprobe.analysis.capacity.budget import Budget, LaunchCost, Prediction, TokenRates
-from ledgerprobe.analysis.capacity.replica import Speculation
-from ledgerprobe.analysis.capacity.step_time import EXPECTED_ERROR
+from ledgerprobe.analysis.capacity.budget import Budget
 from ledgerprobe.analysis.report.attributed import attributed
 from ledgerprobe.analysis.report.rank_result import rank_of
 from ledgerprobe.analysis.report.rows import fold_layers, group_rows
@@ -49,12 +47,6 @@ def budget_result(budget: Budget, by: str, advice: AdviceResult | None) -> resul
     )
 
 
-def speculation_of(speculation: Speculation) -> results.Speculation | None:
-    if not speculation.draft_tokens:
-        return None
-    return results.Speculation(speculation.draft_tokens, speculation.acceptance, speculation.tokens_per_step)
-
-
 def _fields(figures: Figures) -> dict[str, Any]:
     return fields_of(figures) | {"flops_per_byte": flops_per_byte(figures)}
 
@@ -85,7 +77,8 @@ def _narrow_peaks(budget: Budget) -> dict[int, float]:
 
 
 def _summary(budget: Budget) -> results.BudgetSummary:
-    machine, floors, parallelism, prediction = budget.machine, budget.floors_ns, budget.parallelism, budget.prediction
+    machine, floors, parallelism = budget.machine, budget.floors_ns, budget.parallelism
+    stage_ns = budget.slowest[1].ns if budget.slowest else None
     whose: Literal["replica", "rank", "attention group"] = "replica"
     if parallelism.groups > 1:
         whose = "rank" if parallelism.tp == 1 else "attention group"
@@ -101,8 +94,8 @@ def _summary(budget: Budget) -> results.BudgetSummary:
         ceiling_tokens_per_second=budget.ceiling("bandwidth"),
         ceiling_is_for=whose,
         launch_ns=machine.launch_ns,
-        without_graphs=_launch_cost(budget, budget.without_graphs),
-        with_graphs=_launch_cost(budget, budget.with_graphs),
+        without_graphs=budget.without_graphs,
+        with_graphs=budget.with_graphs,
         memory=results.Memory(machine.memory_share, **budget.fit._asdict()),
         fusion_levels={level: in_json(figures) for level, figures in budget.levels.items()},
         achieved=budget.achieved,
@@ -110,24 +103,10 @@ def _summary(budget: Budget) -> results.BudgetSummary:
         layout=results.BudgetLayout(
             parallelism.tp, parallelism.ep, budget.dp, parallelism.pp, budget.replicas, parallelism.ranks, budget.stage
         ),
-        speculation=speculation_of(budget.replica.speculation),
-        predicted_step_ns=round(prediction.step_ns) if prediction else None,
-        prediction=_prediction(prediction) if prediction else None,
+        speculation=budget.replica.speculation.as_result(),
+        predicted_step_ns=round(parallelism.pp * stage_ns) if stage_ns else None,
+        prediction=budget.prediction,
         tokens_per_second=results.TokensPerSecond(
-            ceiling=_rates(budget.ceiling_rates("bandwidth")), predicted=_rates(budget.predicted_rates)
+            ceiling=budget.ceiling_rates("bandwidth"), predicted=budget.rates(stage_ns) if stage_ns else None
         ),
     )
-
-
-def _launch_cost(budget: Budget, cost: LaunchCost) -> results.LaunchCost:
-    return results.LaunchCost(cost.host_launches, cost.time_ns, budget.bound(cost))
-
-
-def _rates(rates: TokenRates | None) -> results.TokenRates | None:
-    return results.TokenRates(**rates._asdict()) if rates else None
-
-
-def _prediction(prediction: Prediction) -> results.Prediction:
-    calibration = results.Calibration(**prediction.calibration._asdict()) if prediction.calibration else None
-    uncalibrated_ns = round(prediction.uncalibrated_step_ns)
-    return results.Prediction("predicted", EXPECTED_ERROR, uncalibrated_ns, prediction.shares, calibration)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 
-from ledgerprobe.analysis.capacity.demands import TO_NEXT_STAGE, traits_of_model
+from ledgerprobe.analysis.capacity.demands import TO_NEXT_STAGE, demand_of, traits_of_model
 from ledgerprobe.analysis.capacity.machine import Machine
 from ledgerprobe.analysis.capacity.memory import MemoryFit, WorkingSizes, memory_fit
 from ledgerprobe.analysis.capacity.replica import Replica, Speculation
@@ -30,7 +30,7 @@ from ledgerprobe.store.records.trace import Batch
 _USUAL_TP, _USUAL_PP = (1, 2, 4, 8), (1, 2, 4, 8, 16)
 _USUAL_EP, _USUAL_EP_BESIDE_TP = (2, 4, 8, 16, 32, 64), (8, 16)
 # Replicas that differ only in their stages share these. Nothing changes the entries that they return.
-_step_of, _weights_of = lru_cache(256)(reference_step), lru_cache(64)(weight_bytes_by_layer)
+_step_of, _weights_of = lru_cache(1024)(reference_step), lru_cache(64)(weight_bytes_by_layer)
 
 
 class ConfigReplica(Replica):
@@ -108,18 +108,20 @@ class ConfigReplica(Replica):
                 yield entry._replace(segment="draft", layer=None, terms=("draft", *entry.terms), figures=figures)
 
     def _work_at(self, shape: Shape) -> list[StageWork]:
-        step, stages = self._step(shape), []
+        step, tokens = self._step(shape), self.speculation.tokens_in(shape)
+        layers = [(entry, demand_of(entry, self.traits, tokens)) for entry in step if entry.layer is not None]
+        stages: list[StageWork] = []
         for stage, kinds in enumerate(self._kinds_in):
+            if 1 < stage < len(self._stages) - 1 and kinds == self._kinds_in[stage - 1]:
+                stages.append(stages[-1])
+                continue
             before, after = self._around_layers(step, shape, stage)
-            counted = [(entry, 1) for entry in (*before, *after)]
-            counted += [
-                (entry, kinds[entry.layer]) for entry in step if entry.layer is not None and entry.layer in kinds
-            ]
-            if shape.phase == "decode":  # a graph holds the forward pass, and another each pass of the drafter
-                host = 1 + sum(entry.segment in ("head", "sampler") for entry in after) + self.speculation.draft_tokens
-            else:
-                host = sum(count for _, count in counted)
-            stages.append(StageWork.of(counted, self.traits, self.speculation.tokens_in(shape), host))
+            demands = StageWork.of([*before, *after], self.traits, tokens, 0).demands
+            for entry, demand in layers:
+                demands[entry.terms, demand] += kinds[entry.layer or 0]
+            # In decode, a graph holds the forward pass, and another each pass of the drafter.
+            graphs = 1 + sum(entry.segment in ("head", "sampler") for entry in after) + self.speculation.draft_tokens
+            stages.append(StageWork(+demands, graphs if shape.phase == "decode" else demands.total()))
         return stages
 
     @cached_property

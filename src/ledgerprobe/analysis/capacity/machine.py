@@ -18,7 +18,7 @@ class Machine(NamedTuple):
 
     @property
     def request_limit(self) -> int:
-        return self.max_requests or (1024 if self._is_large else 256)
+        return self.max_requests or min(1024 if self._is_large else 256, self.token_limit)
 
     @property
     def token_limit(self) -> int:

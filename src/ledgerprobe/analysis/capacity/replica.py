@@ -7,6 +7,7 @@ from ledgerprobe.analysis.capacity.demands import EngineTraits
 from ledgerprobe.analysis.capacity.machine import Machine
 from ledgerprobe.analysis.capacity.memory import MemoryFit
 from ledgerprobe.analysis.capacity.step_time import Calibration, StageWork
+from ledgerprobe.analysis.results import budget as results
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.steps import Shape
 from ledgerprobe.store.records.step import Phase
@@ -21,6 +22,9 @@ class Speculation(NamedTuple):
     def tokens_per_step(self) -> float:
         """That a request gains, on average."""
         return sum(self.acceptance**position for position in range(self.draft_tokens + 1))
+
+    def as_result(self) -> results.Speculation | None:
+        return results.Speculation(*self[:2], self.tokens_per_step) if self.draft_tokens else None
 
     def tokens_in(self, shape: Shape) -> int:
         """That go through the model."""

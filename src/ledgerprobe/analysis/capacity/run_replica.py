@@ -120,7 +120,7 @@ class RunReplica(Replica):
         if self.rank.failed_check(shape.phase) or not knows_bytes(entries := self.entries(shape)):
             return []
         host = sum(entry.figures.get("host_launches") or 0 for entry in entries) or launches_of(entries)
-        work = StageWork.of(((entry, 1) for entry in entries), self.traits, self.speculation.tokens_in(shape), host)
+        work = StageWork.of(entries, self.traits, self.speculation.tokens_in(shape), host)
         return [work] * self.traits.parallelism.pp
 
     @cached_property

@@ -1,156 +1,160 @@
-"""A replica in a steady state: from the times of its steps to its latencies and the requests that it completes."""
+"""A replica under a workload: the engine that it makes, and what a simulation of that engine gives at a load."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import cache, cached_property
+from itertools import accumulate, cycle, islice
+from statistics import fmean
 from typing import Literal, NamedTuple
 
-from ledgerprobe.analysis.capacity.machine import Machine
-from ledgerprobe.analysis.capacity.replica import Replica
-from ledgerprobe.analysis.capacity.step_time import Cause, StageTime, StageWork, stage_time, time_shares
-from ledgerprobe.analysis.capacity.workload import Workload
-from ledgerprobe.hardware.launch_time import FITTED, Demand, launch_ns
-from ledgerprobe.ledger.steps import Shape
+from ledgerprobe.analysis.capacity.mixed_steps import MixedSteps
+from ledgerprobe.analysis.capacity.simulation import Engine, Job, Simulation
+from ledgerprobe.analysis.capacity.workload import Workload, percentile_of
+from ledgerprobe.analysis.results.size import BatchLimit
+from ledgerprobe.hardware.launch_time import FITTED
 
 Role = Literal["together", "prefill", "decode"]
 
-# Steps are worked out at these batches: 1, 2, 3, 4, 6, 8, 12 and so on. Between two of them, times lie on a line.
-WORKED_BATCHES = (1, *(step << power for power in range(21) for step in (2, 3)))
+# By benchmarks/served_times.py: a first token takes this much longer than its steps, in a server's own work.
+FIXED_MS, FIXED_STEPS_WITH_EXPERTS = 5.0, 4
+_ROUNDS = 10  # Each client of a closed loop sends so many requests, as in the usual load tests.
 
 
-class OperatingPoint(NamedTuple):
-    """Of one replica. A latency is 0 where this replica has no part in it."""
+class Served(NamedTuple):
+    """What a lane did at a load."""
 
-    batch: int
     requests_per_second: float
-    ttft_ms: float = 0
-    tpot_ms: float = 0
+    batch: float
+    preemptions: float  # for each request
+    latencies: dict[BatchLimit, list[float]]  # TTFT and TPOT, as far as the lane has a part in them, sorted
+    margins: dict[BatchLimit, float]  # each target over its latency at the percentile
+
+    @property
+    def meets_targets(self) -> bool:
+        return min(self.margins.values()) >= 1
 
 
 class ServingReplica:
-    def __init__(self, replica: Replica, machine: Machine, workload: Workload) -> None:
-        assert machine.gpu
-        self.replica, self.machine, self.gpu, self._workload = replica, machine, machine.gpu, workload
-        self.parallelism = replica.traits.parallelism
-        self._lanes = self.parallelism.groups * self.parallelism.pp  # the batches that it has in flight
-        self._slowest = cache(self._slowest_stage)
-        self._worked: dict[Role, Callable[[int], OperatingPoint]] = {
-            "together": cache(self._together),
-            "prefill": self._prefilling,
-            "decode": self._decoding,
+    """One lane is simulated. That is the batch of one copy of attention, in one of a pipeline's places."""
+
+    def __init__(self, steps: MixedSteps, workload: Workload, role: Role) -> None:
+        replica, machine, speculation = steps.replica, steps.machine, steps.replica.speculation
+        self.steps, self.workload, self.role, self.parallelism = steps, workload, role, replica.traits.parallelism
+        self.is_closed = bool(workload.concurrency) and role != "prefill"
+        # A pipeline that only reads prompts takes a new step as soon as its first stage is free.
+        self._stages = 1 if role == "prefill" else self.parallelism.pp
+        self.lanes = self.parallelism.groups * self._stages
+        self._unread = max(workload.prompt * (1 - workload.prefix_hit_rate), 1) if role != "decode" else 1
+        self._answer_steps = max((workload.answer - 1) / speculation.tokens_per_step, 1) if role != "prefill" else 1
+        self.serve, self._reading_ms = cache(self._serve), cache(self._added_by_prompts)
+
+        context = max(workload.prompt, 2) if role == "prefill" else steps.context
+        fit, half = replica.fit(1, context, machine), replica.fit(1, context // 2, machine)
+        each = fit.cache_bytes_per_request or 0
+        per_token = (each - (half.cache_bytes_per_request or 0)) / (context - context // 2)
+        shared = per_token * workload.prefix_hit_rate * workload.prompt  # The cache holds the prefix once.
+        self.engine = Engine(
+            step_ms=self._step_ms,
+            attention_ms=cache(lambda length: self._stages * steps.attention_ms(length) if role != "decode" else 0),
+            max_requests=min(machine.request_limit, machine.token_limit // (1 + speculation.draft_tokens)),
+            max_tokens=machine.token_limit,
+            cache_bytes=((fit.cache_room_bytes or 0) - shared) / self.parallelism.pp,
+            bytes_per_request=each - per_token * context,
+            bytes_per_token=per_token,
+            checked=1 + speculation.draft_tokens,
+            gained=speculation.tokens_per_step,
+            reads=role != "decode",
+            writes=role != "prefill",
+            stages=self.parallelism.pp // self._stages,
+        )
+        tokens = self._unread / self._answer_steps + (self.engine.checked if self.engine.writes else 0)
+        self.limits: dict[BatchLimit, float] = {
+            "memory": self.engine.cache_bytes / (each - shared) if each > shared else math.inf,
+            "max_requests": machine.request_limit,
+            "max_tokens": machine.token_limit / tokens,
         }
+        self._sending_ms = 1e3 * (each - shared) / (steps.gpu.network_bytes_per_second * FITTED.link_share)
 
-    def point(self, role: Role, batch: int) -> OperatingPoint:
-        above = bisect_left(WORKED_BATCHES, batch)
-        high = self._worked[role](WORKED_BATCHES[above])
-        if high.batch == batch:
-            return high
-        low = self._worked[role](WORKED_BATCHES[above - 1])
+    def _step_ms(self, batch: int, context: float, prompts: int, tokens: float) -> float:
+        if not prompts or self.role == "decode":
+            others_ms = self._reading_ms(batch, self.lanes - 1) if self.lanes > 1 else 0
+            return self._stages * self.steps.stage_ms(batch, context) + others_ms
+        answering, groups, expert_tokens = (batch - prompts) * self.engine.checked, self.parallelism.groups, 0
+        if groups > 1 and prompts == 1 and self.role == "together":
+            # Experts get prompts only from the copies of attention that have one. With a queue, all of them do.
+            reading = 1 + (groups - 1) * min(batch / self._answer_steps, 1)
+            expert_tokens = math.ceil(answering + tokens * reading / groups)
+        return self._stages * self.steps.stage_ms(batch, context, math.ceil(answering + tokens), expert_tokens)
 
-        def between(first: float, last: float) -> float:
-            return first + (last - first) * (batch - low.batch) / (high.batch - low.batch)
+    def _added_by_prompts(self, batch: int, lanes: int) -> float:
+        """To a mean step. Lanes keep in step, so all of them wait while any one reads a prompt."""
+        if self.role == "decode":
+            return 0
+        tokens, context = self._unread * batch / self._answer_steps, batch * self.steps.context
+        chunk = max(min(self._unread, self.engine.max_tokens - batch * self.engine.checked), tokens)
+        added = self._reading_step_ms(batch + 1, 1, chunk) - self._stages * self.steps.stage_ms(batch, context)
+        return (1 - (1 - tokens / chunk) ** lanes) * added if self.engine.writes else 0
 
-        seconds = between(low.batch / low.requests_per_second, high.batch / high.requests_per_second)
-        return OperatingPoint(batch, batch / seconds, *map(between, low[2:], high[2:]))
+    def _reading_step_ms(self, batch: int, prompts: int, tokens: float) -> float:
+        prompt, attention_ms = self.workload.prompt, self.engine.attention_ms
+        per_token = (attention_ms(prompt) - attention_ms(round(prompt - self._unread))) / self._unread
+        context = prompts * prompt + (batch - prompts) * self.steps.context
+        return self._step_ms(batch, context, prompts, tokens) + tokens * per_token
 
-    def largest_batch(self, context: int) -> int:
-        """By memory. A model with no cache is limited only by its weights."""
-        fit = self.replica.fit(1, context, self.machine)
-        return self.machine.request_limit * bool(fit.fits) if fit.largest_batch is None else fit.largest_batch
+    def steady(self, batch: float) -> tuple[float, float]:
+        """Requests a second and TPOT at a constant batch, by Little's law. Searches and simulations start from it."""
+        whole = math.ceil(batch)
+        if self.role == "prefill":
+            step_ms = self._reading_step_ms(whole, whole, batch * self._unread)
+        else:
+            step_ms = self._stages * self.steps.stage_ms(whole, whole * self.steps.context)
+            step_ms += self._reading_ms(whole, self.lanes)
+        return 1e3 * batch / (self._answer_steps * step_ms), step_ms / self.engine.gained
 
-    def prefill_shape(self, batch: int) -> Shape:
-        return Shape("prefill", batch, self._workload.prompt)
+    def first_batch(self, holds: Callable[[int], bool]) -> float:
+        """From which on it holds, or the limit. It goes up by doubling, so that few steps have to be worked out."""
+        most, below, above = min(self.limits.values()), 1, 16
+        while above < most and not holds(above):
+            below, above = above, 2 * above
+        return min(bisect_left(range(above), True, below, min(above, math.ceil(most)), key=holds), most)
 
-    def decode_shape(self, batch: int) -> Shape:
-        """On average, a request is half way through its answer."""
-        return Shape("decode", batch, self._workload.prompt + self._workload.answer // 2)
-
-    def _prefilling(self, batch: int) -> OperatingPoint:
-        """It only reads prompts, and then sends their caches over the network."""
-        stage_ns = self._slowest(self.prefill_shape(batch))[1].ns
-        sending_ns = 1e9 * batch * self._prompt_cache_bytes / (self.gpu.network_bytes_per_second * FITTED.link_share)
-        rate = 1e9 * batch * self.parallelism.groups / stage_ns
-        return OperatingPoint(batch, rate, ttft_ms=(self.parallelism.pp * stage_ns + sending_ns) / 1e6)
-
-    def _decoding(self, batch: int) -> OperatingPoint:
-        """It only extends answers."""
-        return self._point(batch, self._slowest(self.decode_shape(batch))[1].ns)
-
-    def _together(self, batch: int) -> OperatingPoint:
-        """Each request that finishes is replaced, so some steps also read a prompt, and take longer."""
-        workload, (decode, time) = self._workload, self._slowest(self.decode_shape(batch))
-        prompts = batch * self.replica.speculation.tokens_per_step / workload.answer  # in a step, for each lane
-        # The lanes keep in step, so all of them wait while any one reads a prompt.
-        delays = max(1 - (1 - min(prompts, 1)) ** self._lanes, prompts)
-        reading = prompts / delays  # the share of the lanes that have a prompt in such a step
-        added_ns = self._added_by_a_prompt(decode, time, max(reading, 1 / self.parallelism.groups))
-        mean_ns = time.ns + delays * added_ns
-        # A new request waits for the step in progress, and then goes through in pieces.
-        pieces = math.ceil(workload.prompt / self.machine.token_limit)
-        ttft_ns = self.parallelism.pp * (mean_ns + pieces * time.ns + max(prompts, 1) * added_ns)
-        return self._point(batch, mean_ns)._replace(ttft_ms=ttft_ns / 1e6)
-
-    def shares(self, shape: Shape) -> dict[Cause, float]:
-        work, time = self._slowest(shape)
-        return time_shares(work, self.gpu, time)
-
-    def _point(self, batch: int, stage_ns: float) -> OperatingPoint:
-        tpot_ns = self.parallelism.pp * stage_ns / self.replica.speculation.tokens_per_step
-        return OperatingPoint(batch, 1e9 * batch * self._lanes / (self._workload.answer * tpot_ns), 0, tpot_ns / 1e6)
-
-    def _slowest_stage(self, shape: Shape) -> tuple[StageWork, StageTime]:
-        calibration = self.replica.calibration(shape.phase, self.machine)
-        timed = ((work, stage_time(work, self.machine, calibration)) for work in self.replica.work(shape))
-        return max(timed, key=lambda each: each[1].ns)
-
-    def _added_by_a_prompt(self, decode: StageWork, time: StageTime, reading: float) -> float:
-        """The prompt's tokens join the launches that the step makes anyway, so the weights are read only once."""
-        decoding, added = _by_terms(decode), 0.0
-        for place, prompt in self._prompt_by_terms.items():
-            if "moe" in place[0]:  # experts get only the tokens of the groups that have a prompt
-                prompt = prompt._replace(other_bytes=prompt.other_bytes * reading, flops=prompt.flops * reading)
-            if (own := decoding.get(place)) and prompt.kind != "attention":
-                both = _joined(own, prompt)._replace(
-                    kernels=max(own.kernels, prompt.kernels), weight_bytes=max(own.weight_bytes, prompt.weight_bytes)
-                )
-                added += launch_ns(both, self.gpu) - launch_ns(own, self.gpu)
-            else:
-                added += launch_ns(prompt, self.gpu)
-        calibration = self.replica.calibration("prefill", self.machine)
-        host_ns = self._slowest(self.prefill_shape(1))[1].host_ns
-        return (
-            max(time.device_ns + added * (calibration.device_factor if calibration else 1), host_ns, time.ns) - time.ns
-        )
+    def _serve(self, load: float) -> Served:
+        """The load is in clients or in requests a second."""
+        requests = cycle(self.workload.requests)
+        if self.is_closed:
+            first = [Job(request, 0) for request in islice(requests, int(load))]
+            return self.summary(Simulation(self.engine, first, islice(requests, (_ROUNDS - 1) * len(first))).run())
+        batch = int(self.first_batch(lambda batch: self.steady(batch)[0] > load)) - 1 if self.engine.writes else 0
+        times = accumulate(1e3 * gap / load for gap in cycle(self.workload.gaps))
+        count = max(len(self.workload.requests), 2 * batch)
+        simulation = Simulation(self.engine, islice(map(Job, requests, times), count))
+        tpot_ms = self.steady(batch)[1] if batch > 0 else 0
+        for request, written in islice(cycle(self.workload.in_flight), max(batch, 0)):
+            simulation.resume(request, written, tpot_ms)
+        return self.summary(simulation.run(to_the_end=False))
 
     @cached_property
-    def _prompt_cache_bytes(self) -> int:
-        return self.replica.fit(1, self._workload.prompt, self.machine).cache_bytes_per_request or 0
+    def alone(self) -> Served:
+        return self.summary(Simulation(self.engine, [Job(self.workload.at_percentile, 0)]).run())
 
-    @cached_property
-    def _prompt_by_terms(self) -> dict[tuple[tuple[str, ...], str, int], Demand]:
-        return _by_terms(self._slowest(self.prefill_shape(1))[0])
-
-
-def _by_terms(work: StageWork) -> dict[tuple[tuple[str, ...], str, int], Demand]:
-    """An engine's kernels differ from phase to phase, and its terms do not."""
-    sums: dict[tuple[tuple[str, ...], str, int], Demand] = {}
-    for (terms, demand), count in work.demands.items():
-        place = terms, demand.kind, demand.ranks
-        sums[place] = _joined(
-            sums.get(place) or Demand(demand.kind, 0, bits=demand.bits, ranks=demand.ranks), demand, count
-        )
-    return sums
-
-
-def _joined(first: Demand, second: Demand, count: int = 1) -> Demand:
-    return Demand(
-        first.kind,
-        first.kernels + count * second.kernels,
-        first.weight_bytes + count * second.weight_bytes,
-        first.other_bytes + count * second.other_bytes,
-        first.flops + count * second.flops,
-        first.bits,
-        first.sent_bytes + count * second.sent_bytes,
-        first.ranks,
-    )
+    def summary(self, simulation: Simulation) -> Served:
+        started, finished = simulation.started, simulation.finished
+        latencies: dict[BatchLimit, list[float]] = {}
+        if self.engine.writes:
+            tpots = [(job.last_token - job.first_token) / (job.request.answer - 1 or 1) for job in finished]
+            latencies["tpot"], step_ms, outside_ms = sorted(tpots), fmean(tpots) * self.engine.gained, FIXED_MS
+        else:
+            step_ms, outside_ms = self.steps.stage_ms(1, self.steps.context), FIXED_MS + self._sending_ms
+        outside_ms += FIXED_STEPS_WITH_EXPERTS * step_ms if self.steps.replica.traits.experts else 0
+        if self.engine.reads:
+            latencies["ttft"] = sorted([job.first_token - job.sent + outside_ms for job in started])
+        batch, rate = simulation.request_ms / simulation.now, 1e3 * len(finished) / simulation.now
+        if self.is_closed:  # A load test's last requests run in a batch that empties.
+            clients = len(finished) / _ROUNDS
+            rate = 1e3 * clients / (fmean(job.last_token - job.sent for job in finished) + outside_ms)
+        margins: dict[BatchLimit, float] = {}
+        for name, times in latencies.items():
+            target = self.workload.ttft_ms if name == "ttft" else self.workload.tpot_ms
+            margins[name] = (target or math.inf) / percentile_of(times, self.workload.percentile)
+        return Served(rate, batch, simulation.preemptions / len(started), latencies, margins)

@@ -1,78 +1,93 @@
 """Builds the result of `size`."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping
+from statistics import fmean
 from typing import Any
 
-from ledgerprobe.analysis.capacity.budget_result import speculation_of
-from ledgerprobe.analysis.capacity.sizing import Fleet, Pool, Sizing, curve
-from ledgerprobe.analysis.capacity.step_time import EXPECTED_ERROR
-from ledgerprobe.analysis.results import SCHEMA
+from ledgerprobe.analysis.capacity.sizing import Fleet, Pool
+from ledgerprobe.analysis.capacity.step_time import caveats, slowest_stage, time_shares
+from ledgerprobe.analysis.capacity.workload import percentile_of
 from ledgerprobe.analysis.results import size as results
+from ledgerprobe.ledger.steps import Shape
+
+_CURVE_LOADS = (0.05, 0.2, 0.4, 0.6, 0.8, 1, 1.1, 1.25)  # of a pool's capacity
 
 
-def best_fleets(sizing: Sizing, top: int) -> list[Fleet]:
-    """The best of each GPU and each mode go before the rest, so that one GPU does not fill the list."""
-    of_gpus: dict[str, int] = {}
-    of_modes: dict[tuple[str, str], int] = {}
-    for at, fleet in enumerate(sizing.fleets):
-        of_gpus.setdefault(fleet.gpu, at)
-        of_modes.setdefault((fleet.gpu, fleet.mode), at)
-    chosen = list(dict.fromkeys([*of_gpus.values(), *of_modes.values(), *range(len(sizing.fleets))]))
-    return [sizing.fleets[at] for at in sorted(chosen[:top])]
-
-
-def size_result(sizing: Sizing, fleets: Sequence[Fleet]) -> results.SizeResult:
-    document = results.Size(
-        schema=SCHEMA,
-        model=sizing.model,
-        emulated=sizing.emulated,
-        layers_started=sizing.layers_started,
-        basis="predicted",
-        expected_error=EXPECTED_ERROR,
-        workload=results.Workload(**sizing.workload._asdict(), from_run=list(sizing.from_run)),
-        speculation=speculation_of(sizing.speculation),
-        layouts=[_layout(sizing, fleet) for fleet in fleets],
-        misses=[results.Miss(miss.gpu, miss.limit, miss.best_ms) for miss in sizing.misses],
-        warnings=sizing.warnings,
-    )
-    missed_on = [miss.parallelism.ranks for miss in sizing.misses]
-    return results.SizeResult(document, sizing.source, len(sizing.fleets) - len(fleets), missed_on)
-
-
-def curve_of(sizing: Sizing, fleet: Fleet) -> list[results.CurvePoint]:
-    return [results.CurvePoint(point.batch, point.tpot_ms, tokens) for point, tokens in curve(fleet, sizing.workload)]
-
-
-def _layout(sizing: Sizing, fleet: Fleet) -> results.Layout:
-    of_pool = _pool_fields(fleet.main)
-    of_pool["gpus"] = fleet.gpus
+def layout_of(fleet: Fleet, prices: Mapping[str, float]) -> results.Layout:
+    """`prices` are of an hour, by the GPU's name."""
+    main, reader = fleet.main, fleet.prefill or fleet.main
+    steps, workload, rate = main.serving.steps, main.serving.workload, main.requests_per_second
+    ttft, tpot = reader.served.latencies["ttft"], main.served.latencies["tpot"]
+    pools = [main, reader] if fleet.prefill else [main]
+    gpus, price = sum(pool.gpus for pool in pools), prices.get(steps.gpu.name)
+    tokens_per_gpu, shapes = rate * workload.answer / gpus, [_usual_step(pool) for pool in pools]
+    warnings = []
+    for pool, shape in zip(pools, shapes, strict=True):
+        warnings += caveats(pool.serving.steps.replica.work(shape), steps.gpu)
     return results.Layout(
-        **of_pool,
-        gpu=fleet.gpu,
-        mode=fleet.mode,
-        ttft_ms=fleet.ttft_ms,
-        tpot_ms=fleet.tpot_ms,
-        max_requests_per_second=fleet.capacity,
-        tokens_per_second_per_gpu=sizing.tokens_per_gpu(fleet),
-        cost_per_hour=sizing.cost_per_hour(fleet),
-        cost_per_million_tokens=sizing.cost_per_million(fleet),
-        calibrated=fleet.is_calibrated,
-        prefill=results.Pool(**_pool_fields(fleet.prefill)) if fleet.prefill else None,
-        warnings=fleet.caveats,
+        **_pool_fields(main, gpus),
+        gpu=steps.gpu.name,
+        mode="apart" if fleet.prefill else "together",
+        ttft_ms=fmean(ttft),
+        tpot_ms=fmean(tpot),
+        ttft_percentile_ms=percentile_of(ttft, workload.percentile),
+        tpot_percentile_ms=percentile_of(tpot, workload.percentile),
+        requests_per_second=rate,
+        max_requests_per_second=min(map(_most_requests_per_second, pools)),
+        preemptions_per_request=main.served.preemptions,
+        tokens_per_second_per_gpu=tokens_per_gpu,
+        cost_per_hour=price and price * gpus,
+        cost_per_million_tokens=price and 1e6 * price / (3600 * tokens_per_gpu),
+        calibrated=any(steps.replica.calibration(phase, steps.machine) for phase in ("prefill", "decode")),
+        prefill=results.Pool(**_pool_fields(reader, reader.gpus)) if fleet.prefill else None,
+        warnings=list(dict.fromkeys(warnings)),
     )
 
 
-def _pool_fields(pool: Pool) -> dict[str, Any]:
-    parallelism = pool.serving.parallelism
+def curve_of(fleet: Fleet) -> list[results.CurvePoint]:
+    """As the load on the replicas that decode grows past the targets."""
+    pool, serving, points = fleet.main, fleet.main.serving, []
+    loads = {pool.load, *(share * pool.capacity for share in _CURVE_LOADS)}
+    for load in sorted({math.ceil(load) for load in loads} if serving.is_closed else loads):
+        served = serving.serve(load)
+        rate = served.requests_per_second if serving.is_closed or load > pool.capacity else load
+        gpu_seconds = serving.parallelism.ranks / (serving.lanes * rate)  # for each request
+        gpu_seconds += fleet.prefill.gpus / pool.requests_per_second if fleet.prefill else 0
+        tpot_ms = percentile_of(served.latencies["tpot"], serving.workload.percentile)
+        points.append(results.CurvePoint(math.ceil(served.batch), tpot_ms, serving.workload.answer / gpu_seconds))
+    return points
+
+
+def _most_requests_per_second(pool: Pool) -> float:
+    each = pool.serving.serve(pool.capacity).requests_per_second if pool.serving.is_closed else pool.capacity
+    return max(each * pool.serving.lanes * pool.replicas, pool.requests_per_second)
+
+
+def _usual_step(pool: Pool) -> Shape:
+    """At a power of two, since those have been worked out."""
+    serving, workload = pool.serving, pool.serving.workload
+    if serving.engine.writes:
+        return Shape("decode", 2 ** round(math.log2(max(pool.served.batch, 1))), workload.context)
+    tokens = min(max(workload.prompt * (1 - workload.prefix_hit_rate), 1), serving.engine.max_tokens)
+    return Shape("prefill", 1, 2 ** round(math.log2(tokens)))
+
+
+def _pool_fields(pool: Pool, gpus: int) -> dict[str, Any]:
+    serving, steps, shape = pool.serving, pool.serving.steps, _usual_step(pool)
+    calibration = steps.replica.calibration(shape.phase, steps.machine)
+    work, time = slowest_stage(steps.replica.work(shape), steps.machine, calibration)
+    batch = math.ceil(pool.served.batch)
+    largest = int(serving.limits.get(pool.limit) or serving.serve(pool.capacity).batch)
     return {
-        "gpus": pool.gpus,
-        "tp": parallelism.tp,
-        "ep": parallelism.ep,
-        "dp": pool.dp,
-        "pp": parallelism.pp,
+        "gpus": gpus,
+        "tp": serving.parallelism.tp,
+        "ep": serving.parallelism.ep,
+        "dp": pool.replicas * serving.parallelism.groups,
+        "pp": serving.parallelism.pp,
         "replicas": pool.replicas,
-        "batch": pool.point.batch,
-        "max_batch": pool.fullest.batch,
+        "batch": pool.load if serving.is_closed else batch,
+        "max_batch": pool.capacity if serving.is_closed else max(largest, batch),
         "limit": pool.limit,
-        "bound": pool.bound,
+        "bound": next(iter(time_shares(work, steps.gpu, time))),
     }

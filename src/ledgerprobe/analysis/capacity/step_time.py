@@ -26,11 +26,8 @@ class StageWork(NamedTuple):
     host_launches: float
 
     @staticmethod
-    def of(counted: Iterable[tuple[Entry, int]], traits: EngineTraits, tokens: float, host: float) -> "StageWork":
-        demands: Counter[tuple[tuple[str, ...], Demand]] = Counter()
-        for entry, count in counted:
-            demands[entry.terms, demand_of(entry, traits, tokens)] += count
-        return StageWork(demands, host)
+    def of(entries: Iterable[Entry], traits: EngineTraits, tokens: float, host: float) -> "StageWork":
+        return StageWork(Counter((entry.terms, demand_of(entry, traits, tokens)) for entry in entries), host)
 
 
 class Calibration(NamedTuple):
@@ -64,6 +61,13 @@ def stage_time(work: StageWork, machine: Machine, calibration: Calibration | Non
     return StageTime(max(device * calibration.device_factor, least), host)
 
 
+def slowest_stage(
+    stages: Sequence[StageWork], machine: Machine, calibration: Calibration | None
+) -> tuple[StageWork, StageTime]:
+    distinct = {id(work): work for work in stages}.values()
+    return max(((work, stage_time(work, machine, calibration)) for work in distinct), key=lambda each: each[1].ns)
+
+
 def time_shares(work: StageWork, gpu: Gpu, time: StageTime) -> dict[Cause, float]:
     """What the step's time goes to, the largest share first."""
     spent: dict[Cause, float] = dict.fromkeys(("bandwidth", "compute", "launch", "interconnect"), 0.0)
@@ -84,11 +88,15 @@ def calibration_of(view: PhaseView, traits: EngineTraits, machine: Machine) -> C
     if not (is_timed and knows_bytes(view.entries)) or traits.parallelism.pp > 1:
         return None
     host = view.whole.get("host_launches") or 0
-    work = StageWork.of(((entry, 1) for entry in view.entries), traits, (sums.tokens or 0) / view.steps, host)
+    work = StageWork.of(view.entries, traits, (sums.tokens or 0) / view.steps, host)
     predicted = stage_time(work, machine)
     idle = sums.idle_ns or view.idle_between_steps_ns or 0
     times = view.device_ns / view.steps, predicted.ns / view.steps
-    if host and idle >= _HOST_BOUND_FROM * view.device_ns:
+    is_host_bound = idle >= _HOST_BOUND_FROM * view.device_ns
+    # A profiler slows every launch, so the GPU's waits under one say nothing of the host's own cost.
+    if view.rank.timeline and view.rank.timeline.under_profiler and (is_host_bound or not view.mostly_in_graphs):
+        return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, None)
+    if host and is_host_bound:
         return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, view.device_ns / host)
     launch = view.device_ns / host if predicted.host_ns > view.device_ns else None  # the host was quicker than assumed
     return Calibration(*times, view.device_ns / predicted.device_ns, launch)

@@ -1,44 +1,119 @@
 """The traffic that a fleet must serve, and the traffic that a run saw."""
 
-from typing import NamedTuple
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import NormalDist, fmean
+from typing import NamedTuple, TypeVar
 
 from ledgerprobe.analysis.capacity.run_replica import RunReplica
-from ledgerprobe.ledger.steps import PhaseSums
+
+_Item = TypeVar("_Item")
 
 
-class Workload(NamedTuple):
-    """Requests that are all alike and arrive evenly."""
+class Request(NamedTuple):
+    prompt: int
+    answer: int
+    cached: int = 0  # tokens of the prompt that the prefix cache holds already
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Requests arrive at random at a rate, or from `concurrency` clients that each wait for their answer."""
 
     prompt: int
     answer: int
-    requests_per_second: float
-    ttft_ms: float | None = None  # targets, for the time to the first token and the time for each later one
+    requests_per_second: float | None = None
+    concurrency: int | None = None
+    prefix_hit_rate: float = 0
+    spread: float = 0.1  # the lengths' standard deviation over their mean
+    ttft_ms: float | None = None
     tpot_ms: float | None = None
-    max_load: float = 1  # the share of a fleet's capacity that the traffic may take
+    percentile: float = 90  # So many in a hundred requests must meet each of those targets.
+    max_load: float = 0.9  # the share of a fleet's capacity that the traffic may take
+    seen: Sequence[Request] = ()  # A run's own requests take the place of `spread`.
+    sample: int = 500  # requests in a simulation, unless a large batch or a high percentile needs more
+    seed: int = 0
+
+    @cached_property
+    def requests(self) -> list[Request]:
+        """A sample whose means are the workload's."""
+        if self.seen:
+            picked = [self.seen[int(share * len(self.seen))] for share in self._shares("requests")]
+            prompts, answers, hits = (list(map(float, lengths)) for lengths in zip(*picked, strict=True))
+        else:
+            prompts, answers, hits = self._lognormal("prompts"), self._lognormal("answers"), []
+        hits = _scaled(hits if any(hits) else prompts, self.prefix_hit_rate * self.prompt)
+        requests = []
+        for prompt, answer, hit in zip(_scaled(prompts, self.prompt), _scaled(answers, self.answer), hits, strict=True):
+            length = max(round(prompt), 1)
+            requests.append(Request(length, max(round(answer), 1), min(round(hit), length - 1)))
+        return requests
+
+    @cached_property
+    def gaps(self) -> list[float]:
+        """Between Poisson arrivals, with a mean of 1."""
+        return _scaled([-math.log(share) for share in self._shares("gaps")], 1)
+
+    @cached_property
+    def in_flight(self) -> list[tuple[Request, int]]:
+        """Requests as a busy engine holds them, each with its tokens since the first. Long answers stay longer."""
+        weights = [request.answer for request in self.requests]
+        held = random.Random(self.seed).choices(self.requests, weights, k=len(weights))
+        return [(each, int(age * (each.answer - 1))) for each, age in zip(held, self._shares("ages"), strict=True)]
+
+    @cached_property
+    def context(self) -> int:
+        """The mean length of a request in the batch."""
+        weights = [request.answer for request in self.requests]
+        lengths = [answer * (prompt + answer / 2) for prompt, answer, _ in self.requests]
+        return max(round(sum(lengths) / sum(weights)), 2)
+
+    @cached_property
+    def longest(self) -> Request:
+        return max(self.requests, key=lambda request: request.prompt + request.answer)
+
+    @cached_property
+    def at_percentile(self) -> Request:
+        """By the tokens that it makes an engine read."""
+        return percentile_of(sorted(self.requests, key=lambda each: each.prompt - each.cached), self.percentile)
+
+    def _lognormal(self, name: str) -> list[float]:
+        deviation = math.sqrt(math.log1p(self.spread**2))
+        return [math.exp(deviation * NormalDist().inv_cdf(share)) for share in self._shares(name)]
+
+    def _shares(self, name: str) -> list[float]:
+        """Evenly spaced between 0 and 1, in a random order. They stray less from a distribution than free draws."""
+        count = max(self.sample, round(1000 / (100 - self.percentile)))
+        shares = [(index + 0.5) / count for index in range(count)]
+        random.Random(f"{name} {self.seed}").shuffle(shares)
+        return shares
 
 
-class _Counts(NamedTuple):
-    steps: int
-    tokens: int
-    requests: int
+def percentile_of(ordered: Sequence[_Item], percentile: float) -> _Item:
+    return ordered[math.ceil(len(ordered) * percentile / 100) - 1]
 
 
-def _counts(sums: PhaseSums | None) -> _Counts:
-    return _Counts(sums.steps or 0, sums.tokens or 0, sums.requests or 0) if sums else _Counts(0, 0, 0)
+def _scaled(values: Sequence[float], mean: float) -> list[float]:
+    factor = mean / fmean(values)
+    return [value * factor for value in values]
 
 
 def traffic_of(replica: RunReplica) -> dict[str, float]:
     """The means of a live run, by the names of a workload's fields. A recording is too short to give any."""
-    ledger = replica.rank
-    prefills, mixed, decodes = (_counts(ledger.phases.get(phase)) for phase in ("prefill", "mixed", "decode"))
+    ledger, speculation = replica.rank, replica.speculation
     requests, span = ledger.requests_admitted, ledger.timeline.span_ns() if ledger.timeline else None
-    if not (requests and span and prefills.steps + mixed.steps):
+    if not (requests and span and ledger.phases.keys() & {"prefill", "mixed"}):
         return {}
-    decoded_in_mixed = mixed.requests - mixed.steps  # A mixed step is taken to hold one prompt.
-    prompted = prefills.tokens + mixed.tokens - decoded_in_mixed * (1 + replica.speculation.draft_tokens)
-    decoded = (decodes.requests + decoded_in_mixed) * replica.speculation.tokens_per_step
+    tokens = decoding = 0
+    for phase, sums in ledger.phases.items():
+        tokens += sums.tokens or 0
+        if phase in ("decode", "mixed"):  # A mixed step is taken to hold one prompt.
+            decoding += (sums.requests or 0) - ((sums.steps or 0) if phase == "mixed" else 0)
     return {
-        "prompt": max(round(prompted / requests), 1),
-        "answer": 1 + round(decoded / requests),  # the first token comes with the prompt
+        "prompt": max(round((tokens - decoding * (1 + speculation.draft_tokens)) / requests), 1),
+        "answer": 1 + round(decoding * speculation.tokens_per_step / requests),  # The first comes with the prompt.
         "requests_per_second": 1e9 * requests * replica.copies / max(span[1] - span[0], 1),
     }

@@ -33,7 +33,9 @@ class GpuPeaks(Struct):
 class LaunchCost(Struct):
     host_launches: int | None
     time_ns: int | None
-    bound: Limit
+    bound: Annotated[
+        Limit | Cause, about("`launch` if the host would take longer than the device, and else the prediction's.")
+    ]
 
 
 class Memory(Struct):
@@ -94,11 +96,14 @@ class Prediction(Struct):
     basis: Literal["predicted"]
     expected_error: Annotated[float, about("As a share of the time.")]
     uncalibrated_step_ns: int
+    bound: Annotated[Cause, about("The largest of `time_shares`.")]
     time_shares: Annotated[dict[Cause, float], about("`launch` is the kernels' floors.")]
     calibration: Calibration | None
 
 
 class TokenRates(Struct):
+    """A rank's and a node's are their share of the rate of the replicas that they belong to."""
+
     request: float
     rank: float
     replica: float

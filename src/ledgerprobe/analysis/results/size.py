@@ -4,20 +4,34 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from ledgerprobe.analysis.capacity.sizing import BatchLimit, Mode
 from ledgerprobe.analysis.capacity.step_time import Cause
 from ledgerprobe.analysis.results import about, one_of
 from ledgerprobe.analysis.results.budget import Speculation
+
+Mode = Literal["together", "apart"]
+BatchLimit = Literal["memory", "ttft", "tpot", "max_requests", "max_tokens"]
 
 
 class Workload(Struct):
     prompt: int
     answer: int
-    requests_per_second: float
+    requests_per_second: Annotated[float | None, about("Of Poisson arrivals. Null with `concurrency`.")]
+    concurrency: Annotated[int | None, about("Clients that each send a request when their last one ends.")]
+    prefix_hit_rate: Annotated[float, about("The share of the prompts' tokens that are cached already.")]
+    spread: Annotated[float | None, about("The lengths' deviation over their mean. Null with a run's own requests.")]
     ttft_ms: float | None
     tpot_ms: float | None
+    percentile: Annotated[float, about("Of the requests, at which the targets are judged.")]
     max_load: float
-    from_run: list[Annotated[str, one_of("prompt", "answer", "requests_per_second")]]
+    from_run: list[Annotated[str, one_of("prompt", "answer", "requests_per_second", "prefix_hit_rate")]]
+
+
+class ExpectedErrors(Struct):
+    """Three real servers in four were within these shares. A percentile is given the error of its mean."""
+
+    ttft: float = 0.65
+    tpot: float = 0.25
+    throughput: Annotated[float, about("Also of the costs.")] = 0.25
 
 
 class Pool(Struct, kw_only=True):
@@ -27,7 +41,7 @@ class Pool(Struct, kw_only=True):
     dp: Annotated[int, about("Copies of attention in all replicas, so the pool has tp * dp * pp GPUs.")]
     pp: int
     replicas: int
-    batch: Annotated[int, about("Requests in one rank's step, at the workload's rate.")]
+    batch: Annotated[int, about("Requests in one rank's step, on average under the workload.")]
     max_batch: Annotated[int, about("The largest that meets the targets.")]
     limit: Annotated[BatchLimit, about("What sets `max_batch`.")]
     bound: Annotated[Cause, about("What takes most of a step's time. `launch` is the kernels' floors.")]
@@ -38,8 +52,12 @@ class Layout(Pool):
 
     gpu: str
     mode: Mode
-    ttft_ms: float
-    tpot_ms: float
+    ttft_ms: Annotated[float, about("The mean, with the time in the queue.")]
+    tpot_ms: Annotated[float, about("The mean.")]
+    ttft_percentile_ms: Annotated[float, about("At the workload's `percentile`.")]
+    tpot_percentile_ms: Annotated[float, about("At the workload's `percentile`.")]
+    requests_per_second: Annotated[float, about("The workload's rate, or that which its clients reach.")]
+    preemptions_per_request: float
     max_requests_per_second: Annotated[float, about("Of the whole fleet, within the targets.")]
     tokens_per_second_per_gpu: Annotated[float, about("Of answers, at the workload's rate.")]
     cost_per_hour: float | None
@@ -55,6 +73,7 @@ class Miss(Struct):
     gpu: str
     limit: Annotated[str, one_of("memory", "ttft", "tpot")]
     best_ms: float | None
+    gpus: Annotated[int, about("Of that nearest layout.")]
 
 
 class Size(Struct):
@@ -65,7 +84,8 @@ class Size(Struct):
     emulated: Annotated[bool, about("Whether the launches are those of a run on the emulated GPU.")]
     layers_started: Annotated[int | None, about("Where the run is scaled from so many layers to the model's depth.")]
     basis: Literal["predicted"]
-    expected_error: Annotated[float, about("Of TPOT and throughput, as a share. TTFT is a lower bound.")]
+    expected_error: Annotated[float, about("Of TPOT and throughput, as a share.")]
+    expected_errors: ExpectedErrors
     workload: Workload
     speculation: Speculation | None
     layouts: Annotated[list[Layout], about("Fewest GPUs first.")]
@@ -77,7 +97,6 @@ class SizeResult(Struct):
     document: Size
     source: str  # It says in words where the launches come from.
     left_out: int  # So many more layouts would serve.
-    missed_on: list[int]  # These are the GPUs of each miss's nearest layout.
 
 
 class CurvePoint(Struct):

@@ -58,7 +58,8 @@ def size_page(result: SizeResult, curves: list[list[CurvePoint]]) -> str:
         plot=_plot(size, curves) if curves else None,
         layouts=layout_table(size),
         key=KEY,
-        notes={"GPUs with no layout": miss_lines(result), "Warnings": size_warnings(size)},
+        percentile=f"p{size.workload.percentile:g}",
+        notes={"GPUs with no layout": miss_lines(size), "Warnings": size_warnings(size)},
     )
 
 
@@ -76,6 +77,6 @@ def _plot(size: Size, curves: list[list[CurvePoint]]) -> ThroughputPlot:
                 f"batch {point.batch:,}: {duration(1e6 * point.tpot_ms)}, {count(point.tokens_per_gpu)} tokens/s a GPU"
             )
             marks.append((x.at(point.tpot_ms), y.at(point.tokens_per_gpu), words))
-        chosen = x.at(layout.tpot_ms), y.at(layout.tokens_per_second_per_gpu)
+        chosen = x.at(layout.tpot_percentile_ms), y.at(layout.tokens_per_second_per_gpu)
         drawn.append(LayoutCurve(index + 1, index % _HUES, layout_words(layout), layout.mode == "apart", marks, chosen))
     return ThroughputPlot(x, y, x.at(target) if target and target <= x.most else None, drawn)

@@ -152,11 +152,13 @@ def _time_facts(result: BudgetResult) -> Iterator[tuple[str, str]]:
         through = f" through all {stages} stages" if stages > 1 else ""
         shares = [f"{share:.0%} {CAUSES[cause]}" for cause, share in prediction.time_shares.items() if share >= 0.005]
         step = f"{duration(budget.predicted_step_ns)} a step{through}"
-        yield "predicted", f"{step}, ±{prediction.expected_error:.0%} expected: {', '.join(shares)}"
+        yield "predicted", f"{step}, ±{prediction.expected_error:.0%} expected"
+        yield "bound", f"{CAUSES[prediction.bound]}; the step is {', '.join(shares)}"
     if prediction and prediction.calibration:
         took = duration(prediction.calibration.measured_step_ns)
         foreseen = duration(prediction.calibration.predicted_step_ns)
-        words = f"by the run's steps, which took {took} where the model gave {foreseen}"
+        factor = prediction.calibration.device_factor
+        words = f"kernels take {factor:.2f} times as long, by the run's steps of {took} where the model gave {foreseen}"
         yield "calibrated", f"{words}; without that, {duration(prediction.uncalibrated_step_ns)}"
     unit = "a stage" if stages > 1 else "a step"
     scope = " for a replica" if budget.ranks > 1 else ""
@@ -170,9 +172,8 @@ def _time_facts(result: BudgetResult) -> Iterator[tuple[str, str]]:
             f"{rate} tokens/s at its dtypes' peaks{scope}: {duration(result.floors_ns['compute'])} {unit}",
         )
     for label, cost in (("without graphs", budget.without_graphs), ("with graphs", budget.with_graphs)):
-        bound = "" if cost.bound == "unknown" else f"; the step is {cost.bound}-bound"
         each = duration(budget.launch_ns)
-        yield label, f"{launches(cost.host_launches)} at an assumed {each}: {duration(cost.time_ns)} a step{bound}"
+        yield label, f"{launches(cost.host_launches)} at an assumed {each}: {duration(cost.time_ns)} a step on the host"
 
 
 def _memory_facts(result: BudgetResult) -> Iterator[tuple[str, str]]:

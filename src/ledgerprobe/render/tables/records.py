@@ -97,6 +97,8 @@ def diff_records(diff: DiffResult) -> Records:
 def size_records(size: Size) -> Records:
     of_pool = Pool.__struct_fields__
     of_all = {"basis": size.basis, "expected_error": size.expected_error, "emulated": size.emulated}
+    errors = {f"{name}_expected_error": error for name, error in asdict(size.expected_errors).items()}
+    of_all |= errors | {"percentile": size.workload.percentile}
     rows = []
     for layout in size.layouts:
         record = asdict(layout) | of_all | {"warnings": "; ".join(layout.warnings)}
@@ -105,4 +107,5 @@ def size_records(size: Size) -> Records:
         rows.append(record)
     columns = ["gpu", *of_pool, "mode", "ttft_ms", "tpot_ms", "max_requests_per_second", "tokens_per_second_per_gpu"]
     columns += ["cost_per_hour", "cost_per_million_tokens", *(f"prefill_{name}" for name in of_pool)]
-    return Records([*columns, "basis", "expected_error", "calibrated", "emulated", "warnings"], rows)
+    columns += ["basis", "expected_error", "calibrated", "emulated", "warnings", "percentile", "ttft_percentile_ms"]
+    return Records([*columns, "tpot_percentile_ms", "requests_per_second", "preemptions_per_request", *errors], rows)

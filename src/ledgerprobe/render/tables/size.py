@@ -1,6 +1,6 @@
 """What `size` shows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ledgerprobe.analysis.results.size import Layout, Pool, Size, SizeResult
 from ledgerprobe.render.tables.blocks import Block, Lines, Section, Table
@@ -17,8 +17,19 @@ _LIMITS = {
 }
 KEY = (
     "The batch is one rank's, and req/s the whole fleet's. Tokens are those of answers. "
-    "The limit keeps the batch from growing, and the bound takes most of a step's time."
+    "The limit keeps the load from growing, and the bound takes most of a step's time."
 )
+
+
+def best_layouts(layouts: Sequence[Layout], top: int) -> list[int]:
+    """Their places. The best of each GPU and each mode go before the rest, so that one GPU does not fill the list."""
+    of_gpus: dict[str, int] = {}
+    of_modes: dict[tuple[str, str], int] = {}
+    for at, layout in enumerate(layouts):
+        of_gpus.setdefault(layout.gpu, at)
+        of_modes.setdefault((layout.gpu, layout.mode), at)
+    chosen = list(dict.fromkeys([*of_gpus.values(), *of_modes.values(), *range(len(layouts))]))
+    return sorted(chosen[:top])
 
 
 def size_sections(result: SizeResult) -> Iterator[Section]:
@@ -32,7 +43,7 @@ def size_sections(result: SizeResult) -> Iterator[Section]:
         blocks.append(Lines(["No layout meets the targets."], "strong"))
     if result.left_out:
         blocks.append(Lines([f"{plural(result.left_out, 'more layout')} would serve too; see --top."], "quiet"))
-    yield Section(None, [*blocks, Lines(miss_lines(result)), warning_lines(size_warnings(size))])
+    yield Section(None, [*blocks, Lines(miss_lines(size)), warning_lines(size_warnings(size))])
 
 
 def question_lines(size: Size) -> list[str]:
@@ -41,31 +52,37 @@ def question_lines(size: Size) -> list[str]:
     def whose(name: str) -> str:
         return " (the run's)" if name in workload.from_run else ""
 
-    lines = [
-        f"{count(workload.requests_per_second)} requests/s{whose('requests_per_second')}, with prompts of "
-        f"{plural(workload.prompt, 'token')}{whose('prompt')} and answers of {workload.answer:,}{whose('answer')}"
-    ]
+    if workload.concurrency:
+        arrivals = f"{plural(workload.concurrency, 'client')} that start together"
+    else:
+        arrivals = f"{count(workload.requests_per_second)} requests/s{whose('requests_per_second')} at random"
+    lengths = f"prompts of {plural(workload.prompt, 'token')}{whose('prompt')} and answers of {workload.answer:,}"
+    spread = "spread as in the run" if workload.spread is None else f"each ±{workload.spread:.0%}"
+    lines = [f"{arrivals}, with {lengths}{whose('answer')}, {spread}"]
+    if workload.prefix_hit_rate:
+        lines.append(f"{workload.prefix_hit_rate:.0%} of the prompts' tokens are cached{whose('prefix_hit_rate')}")
     latencies = {"TTFT": workload.ttft_ms, "TPOT": workload.tpot_ms}
-    targets = [f"{name} within {ms:,g} ms" for name, ms in latencies.items() if ms] or ["no latency target"]
-    if workload.max_load < 1:
-        targets.append(f"at most {workload.max_load:.0%} of capacity")
-    lines.append(", ".join(targets))
+    targets = " and ".join(f"{name} within {ms:,g} ms" for name, ms in latencies.items() if ms)
+    targets = f"{targets} for {workload.percentile:g}% of requests" if targets else "no latency target"
+    lines.append(f"{targets}, at up to {workload.max_load:.0%} of capacity" if workload.max_load < 1 else targets)
     if size.speculation:
         lines.append(speculation_words(size.speculation))
     calibrated = dict.fromkeys(layout.gpu for layout in size.layouts if layout.calibrated)
-    by_run = "".join(f", and calibrated by the run on {gpu}" for gpu in calibrated)
-    lines.append(f"predicted{by_run}: ±{size.expected_error:.0%} expected in TPOT and throughput")
-    lines.append("TTFT is the GPU's time alone, with no queue; on real servers it was typically four times as long")
-    return lines
+    by_run = "".join(f", with kernels' times calibrated by the run on {gpu}" for gpu in calibrated)
+    errors = size.expected_errors
+    expected = f"±{errors.ttft:.0%} in TTFT, ±{errors.tpot:.0%} in TPOT and ±{errors.throughput:.0%} in throughput"
+    return [*lines, f"predicted by simulation{by_run}; expect {expected}"]
 
 
 def layout_table(size: Size) -> Table:
     """Each pool has a line, and the first of a layout has the whole fleet's figures."""
     has_prices = any(layout.cost_per_hour is not None for layout in size.layouts)
-    of_fleet = ["most\nreq/s", "tokens/s\na GPU"]
+    tail = f"p{size.workload.percentile:g}"
+    latencies = ["TTFT\nmean", f"TTFT\n{tail}", "TPOT\nmean", f"TPOT\n{tail}"]
+    of_fleet = ["req/s" if size.workload.concurrency else "most\nreq/s", "tokens/s\na GPU"]
     if has_prices:
         of_fleet.append("cost of\n1M tokens")
-    table = Table.of(["", "GPUs", "role", "replicas"], ["batch", "TTFT", "TPOT", *of_fleet, "limit", "bound"])
+    table = Table.of(["", "GPUs", "role", "replicas"], ["batch", *latencies, *of_fleet, "limit", "bound"])
 
     def add(names: list[str], role: str, pool: Pool, figures: list[str], is_best: bool) -> None:
         cells = [*names, role, _pool_words(pool), count(pool.batch), *figures]
@@ -73,20 +90,22 @@ def layout_table(size: Size) -> Table:
 
     for number, layout in enumerate(size.layouts, 1):
         names = [str(number), f"{layout.gpus:,} {layout.gpu}"]
-        ttft, tpot = _latency(layout.ttft_ms), _latency(layout.tpot_ms)
-        fleet = [count(layout.max_requests_per_second), count(layout.tokens_per_second_per_gpu)]
+        ttft = [_latency(layout.ttft_ms), _latency(layout.ttft_percentile_ms)]
+        tpot = [_latency(layout.tpot_ms), _latency(layout.tpot_percentile_ms)]
+        rate = layout.requests_per_second if size.workload.concurrency else layout.max_requests_per_second
+        fleet = [count(rate), count(layout.tokens_per_second_per_gpu)]
         if has_prices:
             fleet.append(_price(layout.cost_per_million_tokens))
         if layout.prefill:
-            add(names, "prefill", layout.prefill, [ttft, "", *fleet], number == 1)
-            add(["", ""], "decode", layout, ["", tpot, *[""] * len(fleet)], number == 1)
+            add(names, "prefill", layout.prefill, [*ttft, "", "", *fleet], number == 1)
+            add(["", ""], "decode", layout, ["", "", *tpot, *[""] * len(fleet)], number == 1)
         else:
-            add(names, "both", layout, [ttft, tpot, *fleet], number == 1)
+            add(names, "both", layout, [*ttft, *tpot, *fleet], number == 1)
     return table
 
 
 def _latency(milliseconds: float) -> str:
-    return duration(1e6 * milliseconds) if milliseconds else ""
+    return duration(1e6 * milliseconds)
 
 
 def _price(cost: float | None) -> str:
@@ -107,10 +126,10 @@ def _pool_words(pool: Pool) -> str:
     return f"{pool.replicas:,} x tp{pool.tp}{others}"
 
 
-def miss_lines(result: SizeResult) -> list[str]:
+def miss_lines(size: Size) -> list[str]:
     lines = []
-    for miss, ranks in zip(result.document.misses, result.missed_on, strict=True):
-        gpus = plural(ranks, "GPU")
+    for miss in size.misses:
+        gpus = plural(miss.gpus, "GPU")
         if miss.best_ms is None:
             lines.append(f"{miss.gpu}: no layout has room for the weights and one request, on up to {gpus}")
         else:
