@@ -17,7 +17,7 @@ import pandas
 from scipy.optimize import minimize
 
 from ledgerprobe.analysis.capacity.demands import demand_of, traits_of_model
-from ledgerprobe.hardware.gpus import find_gpu
+from ledgerprobe.hardware.gpus import Gpu, find_gpu
 from ledgerprobe.hardware.launch_time import FITTED, ROOFLINE, TimeConstants, launch_ns
 from ledgerprobe.model.architecture import Architecture
 from ledgerprobe.model.dtypes import DTYPE_BYTES
@@ -36,6 +36,7 @@ OUTLIER_FROM = 0.15  # a larger error pulls less and less on the fit, since some
 
 class Measurement(NamedTuple):
     demands: list
+    gpu: Gpu
     time_ns: float
     is_typical: bool  # of a size that serving a real model has
 
@@ -108,30 +109,37 @@ FITS = {
     "experts": ("experts_compute_share",),
     "all-reduce": ("collective_floor_ns", "link_share"),
 }
+# The speed of PCIe is the host's more than the GPU's, so its constants are fitted on every such host that ran vLLM.
+PCIE_TABLES = {"l40s": ["0.22.0"], "rtx_pro_6000_server": ["0.19.0", "0.24.0"]}
 
 
-def measurements(tables, system, kind):
+def measurements(tables, system, kind, version="*"):
     table, wanted, launches_of = KINDS[kind]
-    paths = [*tables.glob(f"{system}.{table}_perf.parquet"), *tables.glob(f"{system}/*/vllm/*/{table}_perf.parquet")]
+    paths = [
+        *tables.glob(f"{system}.{table}_perf.parquet"),
+        *tables.glob(f"{system}/*/vllm/{version}/{table}_perf.parquet"),
+    ]
     if not paths:
         return []
     rows = pandas.read_parquet(max(paths)).query(wanted)
     rows = rows.sample(min(len(rows), ROWS_OF_EACH_KIND), random_state=0)
     return [
-        Measurement(found, 1e6 * row.latency, usual) for row in rows.itertuples() for found, usual in [launches_of(row)]
+        Measurement(found, find_gpu(system), 1e6 * row.latency, usual)
+        for row in rows.itertuples()
+        for found, usual in [launches_of(row)]
     ]
 
 
-def ratios(measured, gpu, constants):
-    return [sum(launch_ns(demand, gpu, constants) for demand in each.demands) / each.time_ns for each in measured]
+def ratios(measured, constants):
+    return [sum(launch_ns(demand, each.gpu, constants) for demand in each.demands) / each.time_ns for each in measured]
 
 
-def fitted(constants, names, measured, gpu):
+def fitted(constants, names, measured):
     def having(logarithms):
         return constants._replace(**dict(zip(names, map(math.exp, logarithms), strict=True)))
 
     def loss(logarithms):
-        errors = map(math.log, ratios(measured, gpu, having(logarithms)))
+        errors = map(math.log, ratios(measured, having(logarithms)))
         return statistics.fmean(math.log1p((error / OUTLIER_FROM) ** 2) for error in errors)
 
     start = [math.log(getattr(constants, name)) for name in names]
@@ -143,11 +151,17 @@ def fit(tables, system):
     constants = TimeConstants(*(5000 if name.endswith("_ns") else 0.5 for name in TimeConstants._fields))
     for kind, names in FITS.items():
         if typical := [each for each in measurements(tables, system, kind) if each.is_typical]:
-            constants = fitted(constants, names, typical, find_gpu(system))
+            constants = fitted(constants, names, typical)
         else:
             print(f"{system} has no table of {kind}, so the project's {' and '.join(names)} stays")
             constants = constants._replace(**{name: getattr(FITTED, name) for name in names})
-    return constants
+    over_pcie = []
+    for pcie_system, versions in PCIE_TABLES.items():
+        for version in versions:
+            over_pcie += [each for each in measurements(tables, pcie_system, "all-reduce", version) if each.is_typical]
+    if not over_pcie:
+        return constants._replace(pcie_floor_ns=FITTED.pcie_floor_ns, pcie_share=FITTED.pcie_share)
+    return fitted(constants, ("pcie_floor_ns", "pcie_share"), over_pcie)
 
 
 def print_errors(tables, system, constants):
@@ -157,7 +171,7 @@ def print_errors(tables, system, constants):
         if measured := measurements(tables, system, kind):
             typical = [each for each in measured if each.is_typical]
             own, every, ceiling = (
-                [ratio - 1 for ratio in ratios(rows, gpu, model)]
+                [ratio - 1 for ratio in ratios(rows, model)]
                 for rows, model in ((typical, constants), (measured, constants), (typical, ROOFLINE))
             )
             median, of_all, of_ceiling = (statistics.median(map(abs, errors)) for errors in (own, every, ceiling))

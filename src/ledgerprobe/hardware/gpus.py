@@ -13,6 +13,7 @@ GIB = 2**30
 # The shares of a part's nominal memory that CUDA does not offer. GDDR keeps its error correction in the same chips.
 _RESERVED, _RESERVED_WITH_INLINE_ECC = 0.01, 0.075
 _NETWORK_BYTES_PER_SECOND = 50 * 10**9  # assumed: a 400 Gb/s adapter for each GPU
+_SLOWEST_FABRIC = 100 * 10**9
 
 
 class _Sheet(NamedTuple):
@@ -107,6 +108,11 @@ class Gpu(NamedTuple):
     def peak_flops(self, bits: int) -> float | None:
         """A GPU with no arithmetic of that width unpacks the weights and works in 16 bits."""
         return {8: self.fp8_flops_per_second, 4: self.fp4_flops_per_second}.get(bits) or self.flops_per_second
+
+    @property
+    def has_only_pcie(self) -> bool:
+        """Between the GPUs of its node."""
+        return self.node_gpus > 1 and 0 < (self.link_bytes_per_second or 0) < _SLOWEST_FABRIC
 
     @property
     def visible_bytes(self) -> int | None:

@@ -1,5 +1,6 @@
 """How long one launch takes on a GPU. This is the whole time model; docs/sizing.md has its errors."""
 
+import math
 from typing import Literal, NamedTuple
 
 from ledgerprobe.hardware.gpus import Gpu
@@ -34,9 +35,12 @@ class TimeConstants(NamedTuple):
     narrow_factor: float  # on a share of the FP8 or FP4 peak
     collective_floor_ns: float
     link_share: float
+    pcie_floor_ns: float  # for each rank
+    pcie_share: float  # that the ranks divide among them, as all of them go through the host's bridges
 
 
 # By benchmarks/operator_times.py, on the times that NVIDIA's aiconfigurator project measured on an H100.
+# The last two are from its all-reduces on the L40S and the RTX PRO 6000.
 FITTED = TimeConstants(
     floor_ns=3800,
     bandwidth_share=0.86,
@@ -47,8 +51,10 @@ FITTED = TimeConstants(
     narrow_factor=0.76,
     collective_floor_ns=5000,
     link_share=0.68,
+    pcie_floor_ns=2300,
+    pcie_share=0.5,
 )
-ROOFLINE = TimeConstants(0, 1, 1, 1, 1, 1, 1, 0, 1)  # which no launch can beat
+ROOFLINE = TimeConstants(0, 1, 1, 1, 1, 1, 1, 0, 1, 0, math.inf)  # which no launch can beat
 _FLOOR_ACROSS_NODES_NS = 20_000  # assumed
 
 
@@ -70,10 +76,13 @@ def launch_parts(demand: Demand, gpu: Gpu, constants: TimeConstants = FITTED) ->
         case "shuffle":
             bandwidth = constants.shuffle_bandwidth_share
         case "collective":
-            floor = constants.collective_floor_ns
-            sending = _ns(demand.sent_bytes, gpu.link_bytes_per_second, constants.link_share)
+            floor, link_share = constants.collective_floor_ns, constants.link_share
+            if gpu.has_only_pcie:
+                ranks = min(demand.ranks, gpu.node_gpus)
+                floor, link_share = ranks * constants.pcie_floor_ns, min(constants.pcie_share / ranks, link_share)
+            sending = _ns(demand.sent_bytes, gpu.link_bytes_per_second, link_share)
             if (abroad := 1 - gpu.node_gpus / demand.ranks) > 0:
-                floor = floor and _FLOOR_ACROSS_NODES_NS
+                floor = floor and max(floor, _FLOOR_ACROSS_NODES_NS)
                 sent = demand.sent_bytes * abroad
                 sending = max(sending, _ns(sent, gpu.network_bytes_per_second, constants.link_share))
     if (peak := gpu.peak_flops(demand.bits)) != gpu.flops_per_second:

@@ -17,7 +17,7 @@ from ledgerprobe.hardware.launch_time import FITTED
 Role = Literal["together", "prefill", "decode"]
 
 # By benchmarks/served_times.py: a first token takes this much longer than its steps, in a server's own work.
-FIXED_MS, FIXED_STEPS_WITH_EXPERTS = 5.0, 4
+FIXED_MS, FIXED_STEPS_WITH_EXPERTS = 5.0, 3
 _ROUNDS = 10  # Each client of a closed loop sends so many requests, as in the usual load tests.
 
 

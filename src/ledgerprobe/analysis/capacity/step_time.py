@@ -14,7 +14,6 @@ from ledgerprobe.ledger.figures import Entry
 
 EXPECTED_ERROR = 0.25  # docs/sizing.md has the measurements that this sums up
 _HOST_BOUND_FROM = 1 / 3  # of a step that the GPU spends idle
-_SLOWEST_LINK_FITTED = 100e9
 
 Cause = Resource | Literal["host"]
 
@@ -115,8 +114,8 @@ def caveats(stages: Sequence[StageWork], gpu: Gpu) -> list[str]:
             demand.flops and not gpu.peak_flops(demand.bits) for demand in demands
         ),
         f"{gpu.name} has no known interconnect, so collectives take only their floor": ranks > 1 and not link,
-        f"{gpu.name} exchanges over PCIe, on which measured all-reduces took five times the predicted time": (
-            ranks > 1 and bool(link and link < _SLOWEST_LINK_FITTED) and gpu.node_gpus > 1
+        f"{gpu.name} exchanges over PCIe, whose all-reduces differ severalfold from host to host": (
+            ranks > 1 and gpu.has_only_pcie
         ),
         "collectives between nodes are timed on an assumed network, and no measurement has checked them": (
             ranks > gpu.node_gpus
