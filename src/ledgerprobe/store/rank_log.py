@@ -12,7 +12,7 @@ from ledgerprobe.store.history import History
 from ledgerprobe.store.records.model import Model, Worker
 from ledgerprobe.store.records.overhead import Overhead
 from ledgerprobe.store.records.plan import Plan
-from ledgerprobe.store.records.program import CapturedGraph, Observation, Program, SegmentPath
+from ledgerprobe.store.records.program import CallSite, CapturedGraph, Observation, Program, SegmentPath
 from ledgerprobe.store.records.startup import LateCompile, Startup
 from ledgerprobe.store.records.step import Sample, SegmentRun, Step
 from ledgerprobe.store.records.timed_sums import TimedSums
@@ -33,6 +33,7 @@ class Line(msgspec.Struct):
     kernel_build: LateCompile | None = None
     graph: CapturedGraph | None = None
     key: SegmentPath | None = None
+    site: CallSite | None = None
     program: Program | None = None
     observation: Observation | None = None
     sample: Sample | None = None
@@ -47,6 +48,7 @@ class Line(msgspec.Struct):
     activities: Activities | None = None
     traced_step: TracedStep | None = None
     dram: tuple[DramSample, ...] = ()
+    scheduler: str | None = None
     warning: str | None = None
     refused: tuple[str, ...] = ()
     closed: bool = False
@@ -77,6 +79,7 @@ class RankLog(Totals):
     kernel_builds: list[LateCompile] = field(default_factory=list)
     graphs: list[CapturedGraph] = field(default_factory=list)
     paths: dict[int, SegmentPath] = field(default_factory=dict)
+    sites: dict[str, CallSite] = field(default_factory=dict)
     programs: dict[int, Program] = field(default_factory=dict)
     observations: dict[int, Observation] = field(default_factory=dict)
     fitted_observations: list[Observation] = field(default_factory=list)  # all but those of samples
@@ -91,6 +94,8 @@ class RankLog(Totals):
     activities: dict[int, Activity] = field(default_factory=dict)
     traced_steps: list[TracedStep] = field(default_factory=list)
     dram_samples: list[DramSample] = field(default_factory=list)
+    scheduler: str | None = None  # the name in the files of its requests
+    window_ns: tuple[float, float] | None = None  # to which `between` has narrowed it
     warnings: list[str] = field(default_factory=list)
     refused: tuple[str, ...] = ()  # the calls that the emulated GPU lacked
     damaged_records: int = 0
@@ -118,6 +123,7 @@ class RankLog(Totals):
                 self.startup = replace(self.startup, kv_cache_tokens=None)
         self.overhead = line.overhead or self.overhead
         self.step_times = line.step_times or self.step_times
+        self.scheduler = line.scheduler or self.scheduler
         self.refused = line.refused or self.refused
         self.closed |= line.closed
         if line.compile:
@@ -130,6 +136,8 @@ class RankLog(Totals):
             self.graphs.append(line.graph)
         if line.key:
             self.paths.setdefault(line.key.id, line.key)
+        if line.site:
+            self.sites.setdefault(line.site.id, line.site)
         if line.program:
             self.programs.setdefault(line.program.id, line.program)
         if line.observation:
@@ -187,6 +195,7 @@ class RankLog(Totals):
             **vars(Totals()),
             history=History(history.intervals),
             recent_decodes={},
+            window_ns=(since_ns, until_ns),
             traced_steps=[step for step in self.traced_steps if is_inside(step.start_ns)],
             timed=self.timed.between(since_ns, until_ns),
             late_compiles=[late for late in self.late_compiles if is_inside(late.start_ns)],
