@@ -1,5 +1,6 @@
 """`ledgerprobe size`"""
 
+import gc
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 _USUAL_GPUS = ("L40S", "A100", "H100", "H200", "B200")
 _POSITIVE = Amount(1e-6, 1e9)
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # A simulation makes many objects and few cycles.
 
 
 class _Question(NamedTuple):
@@ -94,6 +96,7 @@ def size(source: str, top: int, format_: str, **options: Any) -> None:
 
     if options["concurrency"] and options["requests_per_second"]:
         raise InputError("give --requests-per-second or --concurrency, since a client's rate follows from the fleet")
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     question = (_of_run if shared_options.is_run(Path(source)) else _of_config)(source, options)
     document, fleets = _answer(question, top, options)
     shown = range(len(fleets)) if format_ in ("json", "csv") else best_layouts(document.layouts, top)

@@ -32,6 +32,7 @@ class Architecture:
     warnings: tuple[str, ...] = ()
     expert_ranks: int = 1  # among which the experts are dealt out
     attention_groups: int = 1  # that each bring a batch of their own to those experts
+    weight_block: int = 1  # inputs of a quantised product that share a scale
 
     @property
     def vocabulary(self) -> int:
@@ -117,6 +118,7 @@ def _architecture(
         longest_context=int(settings.get("max_position_embeddings") or 0) or None,
         has_encoders=any(_ENCODER.fullmatch(name) and value for name, value in settings.given.items()),
         warnings=tuple(warnings),
+        weight_block=1 if weight_dtype else quantisation.block,
     )
 
 

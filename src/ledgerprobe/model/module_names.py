@@ -58,7 +58,7 @@ class NameList:
 
     def has(self, paths: Sequence[str]) -> bool:
         """`paths` are the names that one module goes by."""
-        for path in paths:
+        for path in paths if self._literals else ():
             if not self._literals.isdisjoint([path] if self._is_exact else _runs(path.split("."))):
                 return True
         return bool(self._patterns) and self._matches(paths)

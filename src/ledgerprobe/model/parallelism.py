@@ -55,3 +55,20 @@ def spread(shard_of: Callable[[int], Architecture], parallelism: Parallelism) ->
         for (mixer, part), (_, wide) in zip(model.layers, wider.layers, strict=True)
     )
     return replace(model, layers=layers, expert_ranks=ep, attention_groups=parallelism.groups)
+
+
+def check_blocks(model: Architecture, parallelism: Parallelism, of_experts: bool) -> None:
+    """Raises ValueError where a rank's part of a quantised product cuts a block of scales, which engines refuse.
+
+    Recent vLLM can cut the blocks of FP8 experts, and SGLang cannot.
+    """
+    for mixer, part in set(model.layers):
+        shared = [*mixer.products[-1:], *part.dense_products[-1:]] if parallelism.tp > 1 else []
+        if of_experts and parallelism.ep < parallelism.stage_ranks:
+            shared += part.expert_products[-1:]
+        for product in shared:
+            if product.precision.weight_bytes < 2 and product.inputs % model.weight_block:
+                raise ValueError(
+                    f"at --tp {parallelism.tp} a rank has {product.inputs:,} inputs of a product that is quantised "
+                    f"in blocks of {model.weight_block}, so an engine would not start"
+                )

@@ -70,6 +70,18 @@ class Quantisation:
             raise ValueError(f"the quantisation {self._method!r} names no module that is known; give --weight-dtype")
 
     @property
+    def block(self) -> int:
+        """The inputs of a product that share a scale, where the checkpoint fixes that, and otherwise 1."""
+        groups = (self._config.get("config_groups") or {}).values()
+        sizes = []
+        for scheme in (self._config, *(group.get("weights") or {} for group in groups if isinstance(group, dict))):
+            sizes += [
+                scheme.get("group_size"),
+                *(scheme.get("weight_block_size") or scheme.get("block_structure") or ()),
+            ]
+        return max((size for size in sizes if type(size) is int and size > 0), default=1)
+
+    @property
     def kv_bytes(self) -> float:
         return _kv_bytes(self._config) or self.plain.weight_bytes
 

@@ -14,7 +14,7 @@ from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.ledger import Memory
 from ledgerprobe.ledger.steps import Shape
 from ledgerprobe.model.architecture import Architecture
-from ledgerprobe.model.parallelism import Parallelism, spread
+from ledgerprobe.model.parallelism import Parallelism, check_blocks, spread
 from ledgerprobe.model.parts import FeedForward, Mixer
 from ledgerprobe.sources.config.batches import equal_requests
 from ledgerprobe.sources.config.reference_ledger import (
@@ -163,7 +163,9 @@ def replicas_to_try(
             try:
                 for pp in sorted(pps) or (_USUAL_PP if ep <= tp else [1]):
                     parallelism = Parallelism.of(tp, ep, pp)
-                    family.append(ConfigReplica(spread(shard_of, parallelism), parallelism, speculation))
+                    model = spread(shard_of, parallelism)
+                    check_blocks(model, parallelism, of_experts=not eps)
+                    family.append(ConfigReplica(model, parallelism, speculation))
             except ValueError as error:
                 causes.append(error)
             if pps:

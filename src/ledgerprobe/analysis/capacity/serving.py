@@ -28,11 +28,11 @@ class Served(NamedTuple):
     batch: float
     preemptions: float  # for each request
     latencies: dict[BatchLimit, list[float]]  # TTFT and TPOT, as far as the lane has a part in them, sorted
-    margins: dict[BatchLimit, float]  # each target over its latency at the percentile
+    margins: dict[BatchLimit, float]  # each target over its latency at the percentile, so below 1 is a miss
 
     @property
-    def meets_targets(self) -> bool:
-        return min(self.margins.values()) >= 1
+    def margin(self) -> float:
+        return min(self.margins.values())
 
 
 class ServingReplica:
@@ -89,12 +89,12 @@ class ServingReplica:
 
     def _added_by_prompts(self, batch: int, lanes: int) -> float:
         """To a mean step. Lanes keep in step, so all of them wait while any one reads a prompt."""
-        if self.role == "decode":
+        if self.role != "together":
             return 0
         tokens, context = self._unread * batch / self._answer_steps, batch * self.steps.context
         chunk = max(min(self._unread, self.engine.max_tokens - batch * self.engine.checked), tokens)
         added = self._reading_step_ms(batch + 1, 1, chunk) - self._stages * self.steps.stage_ms(batch, context)
-        return (1 - (1 - tokens / chunk) ** lanes) * added if self.engine.writes else 0
+        return (1 - (1 - tokens / chunk) ** lanes) * added
 
     def _reading_step_ms(self, batch: int, prompts: int, tokens: float) -> float:
         prompt, attention_ms = self.workload.prompt, self.engine.attention_ms
@@ -119,27 +119,34 @@ class ServingReplica:
             below, above = above, 2 * above
         return min(bisect_left(range(above), True, below, min(above, math.ceil(most)), key=holds), most)
 
+    def batch_at(self, load: float) -> int:
+        return max(int(self.first_batch(lambda batch: self.steady(batch)[0] > load)) - 1, 0)
+
     def _serve(self, load: float) -> Served:
         """The load is in clients or in requests a second."""
-        requests = cycle(self.workload.requests)
+        requests, sample = cycle(self.workload.requests), len(self.workload.requests)
         if self.is_closed:
-            first = [Job(request, 0) for request in islice(requests, int(load))]
-            return self.summary(Simulation(self.engine, first, islice(requests, (_ROUNDS - 1) * len(first))).run())
-        batch = int(self.first_batch(lambda batch: self.steady(batch)[0] > load)) - 1 if self.engine.writes else 0
+            tests, clients = [], int(load)
+            for _ in range(math.ceil(sample / (_ROUNDS * clients))):
+                first = [Job(request, 0) for request in islice(requests, clients)]
+                tests.append(Simulation(self.engine, first, islice(requests, (_ROUNDS - 1) * clients)).run())
+            return self._summary(tests, clients)
+        batch = self.batch_at(load) if self.engine.writes else 0
         times = accumulate(1e3 * gap / load for gap in cycle(self.workload.gaps))
-        count = max(len(self.workload.requests), 2 * batch)
-        simulation = Simulation(self.engine, islice(map(Job, requests, times), count))
-        tpot_ms = self.steady(batch)[1] if batch > 0 else 0
-        for request, written in islice(cycle(self.workload.in_flight), max(batch, 0)):
+        simulation = Simulation(self.engine, islice(map(Job, requests, times), max(sample, 2 * batch)))
+        # It starts with a full batch, since filling one would take more requests than measuring it.
+        tpot_ms = self.steady(batch)[1] if batch else 0
+        for request, written in islice(cycle(self.workload.in_flight), batch):
             simulation.resume(request, written, tpot_ms)
-        return self.summary(simulation.run(to_the_end=False))
+        return self._summary([simulation.run(to_the_end=False)])
 
     @cached_property
     def alone(self) -> Served:
-        return self.summary(Simulation(self.engine, [Job(self.workload.at_percentile, 0)]).run())
+        return self._summary([Simulation(self.engine, [Job(self.workload.at_percentile, 0)]).run()])
 
-    def summary(self, simulation: Simulation) -> Served:
-        started, finished = simulation.started, simulation.finished
+    def _summary(self, runs: list[Simulation], clients: int = 0) -> Served:
+        started = [job for run in runs for job in run.started]
+        finished = [job for run in runs for job in run.finished]
         latencies: dict[BatchLimit, list[float]] = {}
         if self.engine.writes:
             tpots = [(job.last_token - job.first_token) / (job.request.answer - 1 or 1) for job in finished]
@@ -149,12 +156,12 @@ class ServingReplica:
         outside_ms += FIXED_STEPS_WITH_EXPERTS * step_ms if self.steps.replica.traits.experts else 0
         if self.engine.reads:
             latencies["ttft"] = sorted([job.first_token - job.sent + outside_ms for job in started])
-        batch, rate = simulation.request_ms / simulation.now, 1e3 * len(finished) / simulation.now
-        if self.is_closed:  # A load test's last requests run in a batch that empties.
-            clients = len(finished) / _ROUNDS
-            rate = 1e3 * clients / (fmean(job.last_token - job.sent for job in finished) + outside_ms)
         margins: dict[BatchLimit, float] = {}
         for name, times in latencies.items():
             target = self.workload.ttft_ms if name == "ttft" else self.workload.tpot_ms
             margins[name] = (target or math.inf) / percentile_of(times, self.workload.percentile)
-        return Served(rate, batch, simulation.preemptions / len(started), latencies, margins)
+        whole_ms = sum(run.now for run in runs)
+        rate, batch = 1e3 * len(finished) / whole_ms, sum(run.request_ms for run in runs) / whole_ms
+        if clients:  # Some clients are idle as a load test ends, so the rate follows from the time of a request.
+            rate = 1e3 * clients / (fmean(job.last_token - job.sent for job in finished) + outside_ms)
+        return Served(rate, batch, sum(run.preemptions for run in runs) / len(started), latencies, margins)

@@ -78,7 +78,7 @@ def _pool_fields(pool: Pool, gpus: int) -> dict[str, Any]:
     calibration = steps.replica.calibration(shape.phase, steps.machine)
     work, time = slowest_stage(steps.replica.work(shape), steps.machine, calibration)
     batch = math.ceil(pool.served.batch)
-    largest = int(serving.limits.get(pool.limit) or serving.serve(pool.capacity).batch)
+    largest = int(serving.limits.get(pool.limit) or serving.batch_at(pool.capacity))
     return {
         "gpus": gpus,
         "tp": serving.parallelism.tp,

@@ -13,7 +13,8 @@ from ledgerprobe.analysis.capacity.workload import Workload, percentile_of
 from ledgerprobe.analysis.results.size import BatchLimit, Miss, Mode
 
 _ALWAYS_TRIED = 8  # GPUs in a replica
-_CLOSE_ENOUGH, _MOST_TRIES = 0.97, 10  # in the search for a capacity
+_MOST_TRIES = 10  # in the search for a capacity
+_NEAR_TARGET, _NEAR_LOAD = 0.08, 0.03  # It ends within these shares.
 
 
 class Pool(NamedTuple):
@@ -118,7 +119,7 @@ def _at_best(serving: ServingReplica, demand: float) -> Pool | Miss:
     longest = workload.longest.prompt + (workload.longest.answer if serving.engine.writes else 0)
     if not steps.replica.fit(1, longest, steps.machine).fits:
         return Miss(steps.gpu.name, "memory", None, serving.parallelism.ranks)
-    if not serving.alone.meets_targets:
+    if serving.alone.margin < 1:
         return _miss(serving, serving.alone)
     limit = min(serving.limits, key=serving.limits.__getitem__)
     batch, slowest = serving.limits[limit], (workload.tpot_ms or 0) * (1.1 if serving.is_closed else 1)
@@ -130,35 +131,39 @@ def _at_best(serving: ServingReplica, demand: float) -> Pool | Miss:
 
 def _could_serve(pool: Pool, replicas: float) -> bool:
     load = pool.demand / (replicas * pool.serving.lanes * pool.serving.workload.max_load)
-    return pool.serving.serve(math.ceil(load) if pool.serving.is_closed else load).meets_targets
+    return pool.serving.serve(math.ceil(load) if pool.serving.is_closed else load).margin >= 1
 
 
 def _simulated(pool: Pool) -> Pool | Miss:
     """Closes in on the capacity, between one request alone and the load that was hoped for."""
-    serving, limit, load = pool.serving, pool.limit, pool.capacity
-    low, passed, high, failed = 0.0, serving.alone, load, serving.serve(load)
-    if failed.meets_targets:  # A batch at its limit may complete fewer requests than arrive.
-        low = load if serving.is_closed else min(load, failed.requests_per_second)
-    for _ in range(0 if low else _MOST_TRIES):
-        # A target over its latency falls about in a line as the load grows.
-        ways = {}
+    serving, limit, capacity = pool.serving, pool.limit, pool.capacity
+    low, high, passed, failed = 0.0, capacity, serving.alone, serving.serve(capacity)
+    latest = failed
+    if latest.margin >= 1 and not serving.is_closed:  # A batch at its limit may complete fewer requests than arrive.
+        capacity = min(capacity, latest.requests_per_second)
+    for _ in range(_MOST_TRIES if failed.margin < 1 else 0):
+        ways = {}  # A margin falls about in a line as the load grows.
         for name, margin in failed.margins.items():
-            ways[name] = (passed.margins[name] - 1.01) / (passed.margins[name] - margin) if margin < 1 else math.inf
+            ways[name] = (passed.margins[name] - 1) / (passed.margins[name] - margin) if margin < 1 else math.inf
         limit = min(ways, key=ways.__getitem__)
-        load = low + (high - low) * ways[limit]
-        if low and (low >= _CLOSE_ENOUGH * load or (serving.is_closed and high - low <= 1)):
+        capacity = low + (high - low) * ways[limit]
+        is_narrow = high - low <= (1 if serving.is_closed else _NEAR_LOAD * high)
+        if is_narrow or (
+            abs(latest.margin - 1) < min(_NEAR_TARGET, (serving.alone.margin - 1) / 8) and not serving.is_closed
+        ):
             break
-        load = min(max(load, 0.9 * low + 0.1 * high), 0.1 * low + 0.9 * high)
+        load = low + (high - low) * min(max(ways[limit], 0.1), 0.9)
         load = max(int(load), low + 1) if serving.is_closed else load
-        if serving.serve(load).meets_targets:
-            low, passed = load, serving.serve(load)
+        latest = serving.serve(load)
+        if latest.margin >= 1:
+            low, passed = load, latest
         else:
-            high, failed = load, serving.serve(load)
-    pool = pool._replace(capacity=low, limit=limit)
-    for _ in range(_MOST_TRIES if low else 0):
-        if pool.served.meets_targets:
+            high, failed = load, latest
+    pool = pool._replace(capacity=max(int(capacity), 1) if serving.is_closed else capacity, limit=limit)
+    for _ in range(_MOST_TRIES if capacity else 0):
+        if pool.served.margin >= 1:
             return pool
-        failed, pool = pool.served, pool._replace(capacity=_CLOSE_ENOUGH * pool.load)  # It did worse by chance.
+        failed, pool = pool.served, pool._replace(capacity=(1 - _NEAR_LOAD) * pool.load)
     return _miss(serving, failed)
 
 

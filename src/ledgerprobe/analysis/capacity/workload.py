@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import NormalDist, fmean
-from typing import NamedTuple, TypeVar
+from statistics import NormalDist, covariance, fmean
+from typing import Any, NamedTuple, TypeVar
 
 from ledgerprobe.analysis.capacity.run_replica import RunReplica
 
@@ -34,14 +34,15 @@ class Workload:
     percentile: float = 90  # So many in a hundred requests must meet each of those targets.
     max_load: float = 0.9  # the share of a fleet's capacity that the traffic may take
     seen: Sequence[Request] = ()  # A run's own requests take the place of `spread`.
-    sample: int = 500  # requests in a simulation, unless a large batch or a high percentile needs more
+    sample: int = 400  # requests in a simulation, unless a large batch or a high percentile needs more
     seed: int = 0
 
     @cached_property
     def requests(self) -> list[Request]:
         """A sample whose means are the workload's."""
         if self.seen:
-            picked = [self.seen[int(share * len(self.seen))] for share in self._shares("requests")]
+            ordered = sorted(self.seen)
+            picked = [ordered[int(share * len(ordered))] for share in self._shares("requests")]
             prompts, answers, hits = (list(map(float, lengths)) for lengths in zip(*picked, strict=True))
         else:
             prompts, answers, hits = self._lognormal("prompts"), self._lognormal("answers"), []
@@ -85,11 +86,11 @@ class Workload:
         return [math.exp(deviation * NormalDist().inv_cdf(share)) for share in self._shares(name)]
 
     def _shares(self, name: str) -> list[float]:
-        """Evenly spaced between 0 and 1, in a random order. They stray less from a distribution than free draws."""
+        """Evenly spaced between 0 and 1, in a random order with no trend. So a small sample strays little."""
         count = max(self.sample, round(1000 / (100 - self.percentile)))
-        shares = [(index + 0.5) / count for index in range(count)]
-        random.Random(f"{name} {self.seed}").shuffle(shares)
-        return shares
+        shares, chance = [(index + 0.5) / count for index in range(count)], random.Random(f"{name} {self.seed}")
+        orders = [chance.sample(shares, count) for _ in range(12)]
+        return min(orders, key=lambda order: abs(covariance(order, shares)))
 
 
 def percentile_of(ordered: Sequence[_Item], percentile: float) -> _Item:
@@ -101,19 +102,31 @@ def _scaled(values: Sequence[float], mean: float) -> list[float]:
     return [value * factor for value in values]
 
 
-def traffic_of(replica: RunReplica) -> dict[str, float]:
-    """The means of a live run, by the names of a workload's fields. A recording is too short to give any."""
+def traffic_of(replica: RunReplica) -> dict[str, Any]:
+    """That of a live run, by the names of a workload's fields. A recording is too short to give any."""
     ledger, speculation = replica.rank, replica.speculation
-    requests, span = ledger.requests_admitted, ledger.timeline.span_ns() if ledger.timeline else None
-    if not (requests and span and ledger.phases.keys() & {"prefill", "mixed"}):
+    admitted, span = ledger.requests_admitted, ledger.timeline.span_ns() if ledger.timeline else None
+    if not (admitted and span and ledger.phases.keys() & {"prefill", "mixed"}):
         return {}
+    rate = {"requests_per_second": 1e9 * admitted * replica.copies / max(span[1] - span[0], 1)}
+    seen = []
+    for own in ledger.requests.latest() if ledger.requests else ():
+        if own.output_tokens and own.finished_ns is not None:
+            seen.append(Request(own.prompt_tokens, own.output_tokens, own.cached_tokens or 0))
+    if seen:
+        prompt, answer, cached = map(fmean, zip(*seen, strict=True))
+        return {
+            "prompt": round(prompt),
+            "answer": round(answer),
+            **rate,
+            "prefix_hit_rate": cached / prompt,
+            "seen": seen,
+        }
+    # The steps show only the means, and only the part of a prompt that was not cached.
     tokens = decoding = 0
     for phase, sums in ledger.phases.items():
         tokens += sums.tokens or 0
         if phase in ("decode", "mixed"):  # A mixed step is taken to hold one prompt.
             decoding += (sums.requests or 0) - ((sums.steps or 0) if phase == "mixed" else 0)
-    return {
-        "prompt": max(round((tokens - decoding * (1 + speculation.draft_tokens)) / requests), 1),
-        "answer": 1 + round(decoding * speculation.tokens_per_step / requests),  # The first comes with the prompt.
-        "requests_per_second": 1e9 * requests * replica.copies / max(span[1] - span[0], 1),
-    }
+    prompt = max((tokens - decoding * (1 + speculation.draft_tokens)) / admitted, 1)
+    return {"prompt": round(prompt), "answer": 1 + round(decoding * speculation.tokens_per_step / admitted), **rate}
