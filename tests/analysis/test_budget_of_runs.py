@@ -128,12 +128,18 @@ def test_measured_times_calibrate_the_model_on_their_own_gpu(tmp_path):
     assert large["predicted_step_ns"] >= large["bandwidth_ns"]
 
 
-def test_a_slow_host_calibrates_the_launches_and_not_the_kernels(tmp_path):
-    trace = made_up.Trace().decode(2)
-    for kernel in made_up.forward(2) + made_up.head(2):
-        trace.eager([kernel]).now += 97
-    run = imported(tmp_path / "run", trace, "--context", 50)
-    small, larger = (budget(run, "--batch", batch)["budget"] for batch in (2, 64))
-    assert small["prediction"]["calibration"]["launch_ns"] == pytest.approx(100_000, rel=0.05)
-    assert larger["predicted_step_ns"] == small["predicted_step_ns"]
-    assert small["prediction"]["time_shares"]["host"] > 0.9
+@pytest.mark.parametrize("launch", ["eager", "replay"])
+def test_a_host_that_a_profiler_slowed_calibrates_only_the_kernels(tmp_path, launch):
+    """With a graph for each kernel, the step is piecewise."""
+
+    def summary(name, waited):
+        trace = made_up.Trace().decode(2)
+        for kernel in made_up.forward(2) + made_up.head(2):
+            getattr(trace, launch)([kernel]).now += waited
+        return budget(imported(tmp_path / name, trace, "--context", 50))["budget"]
+
+    slow, slower = summary("slow", 47), summary("slower", 147)
+    calibrations = [each["prediction"]["calibration"] for each in (slow, slower)]
+    assert calibrations[1]["measured_step_ns"] > 2.5 * calibrations[0]["measured_step_ns"]
+    assert [each["launch_ns"] for each in calibrations] == [None, None]
+    assert slower["predicted_step_ns"] == slow["predicted_step_ns"] < calibrations[0]["measured_step_ns"] / 5

@@ -1,5 +1,7 @@
 """A config's predicted time, layouts and memory: against sums done by hand, and against what others measured."""
 
+import re
+
 import pytest
 
 from ledgerprobe.emulator.profiles import PROFILES
@@ -10,6 +12,7 @@ from tests.support.public_models import (
     DEEPSEEK_V3,
     LLAMA_8B,
     LLAMA_70B_FP8,
+    QWEN3_06B,
     QWEN3_30B_A3B,
     answer_of,
     dense,
@@ -74,6 +77,32 @@ def test_the_rows_add_up_to_the_step_which_is_slower_than_its_ceilings(budget, c
 def test_with_no_gpu_time_is_unknown(tmp_path):
     document = answer_of("budget", written(tmp_path, LLAMA_8B), "--batch", 1, "--context", 1)
     assert (document["budget"]["predicted_step_ns"], document["totals"]["device_ns"]) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "bound", "words"),
+    [
+        (LLAMA_8B, (), "bandwidth", "bandwidth"),
+        (QWEN3_06B, (), "launch", "kernels' floors"),
+        (LLAMA_8B, ("--phase", "prefill"), "compute", "arithmetic"),
+        (LLAMA_8B, ("--phase", "prefill", "--tp", 8, "--gpu", "L40S"), "interconnect", "interconnect"),
+    ],
+)
+def test_a_budget_names_one_bound_and_it_is_the_predictions(budget, tmp_path, config, options, bound, words):
+    summary = budget(config, *options)["budget"]
+    shares = summary["prediction"]["time_shares"]
+    assert summary["prediction"]["bound"] == summary["with_graphs"]["bound"] == max(shares, key=shares.get) == bound
+    table = ledgerprobe("budget", tmp_path, "--batch", 8, "--context", 1000, "--gpu", "H100", *options).stdout
+    assert re.findall(r"\bbound +([^;]*)", table) == [words]
+    assert "-bound" not in table
+
+
+# Microseconds that NVIDIA's aiconfigurator project measured for 2,097,152 elements of 16 bits on L40S.
+@pytest.mark.parametrize(("ranks", "measured"), [(4, 1649), (8, 4014)])
+def test_ranks_share_the_hosts_pcie(ranks, measured):
+    demand = Demand("collective", sent_bytes=2 * 4_194_304 * (1 - 1 / ranks), ranks=ranks)
+    assert launch_ns(demand, find_gpu("L40S")) / 1000 == pytest.approx(measured, rel=0.1)
+    assert launch_ns(demand, find_gpu("L40S"), ROOFLINE) == pytest.approx(demand.sent_bytes / 32)
 
 
 def test_a_slow_host_sets_the_step(budget):

@@ -50,6 +50,10 @@ class ScriptedEngine:
             self._outputs[name] = self._outputs.get(name, 0) + 1
             self.probe.note_first_token(name)
 
+    def cache(self, name, tokens):
+        """So many tokens of the request's prompt will be found in the prefix cache."""
+        self._lengths[name] = tokens
+
     def decode(self, steps, *names):
         for _ in range(steps):
             self.step(names)

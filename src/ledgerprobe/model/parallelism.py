@@ -60,7 +60,7 @@ def spread(shard_of: Callable[[int], Architecture], parallelism: Parallelism) ->
 def check_blocks(model: Architecture, parallelism: Parallelism, of_experts: bool) -> None:
     """Raises ValueError where a rank's part of a quantised product cuts a block of scales, which engines refuse.
 
-    Recent vLLM can cut the blocks of FP8 experts, and SGLang cannot.
+    Some engines can cut the blocks of experts, so those are checked only with `of_experts`.
     """
     for mixer, part in set(model.layers):
         shared = [*mixer.products[-1:], *part.dense_products[-1:]] if parallelism.tp > 1 else []

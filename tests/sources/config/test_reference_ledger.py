@@ -140,12 +140,12 @@ def test_ranks_share_the_weights_and_repeat_scarce_kv_heads(budget):
 
 
 def test_the_ceiling_and_the_launch_term(budget):
-    document = budget(LLAMA_3_8B, "--gpu", "h100", "--launch-us", 20, batch=4)
+    document = budget(LLAMA_3_8B, "--gpu", "h100", "--launch-us", 30, batch=4)
     summary, moved = document["budget"], total(document["rows"])
     assert summary["bytes_per_token"] == moved / 4
     assert summary["ceiling_tokens_per_second"] == pytest.approx(4 * 3.35e12 / moved)
-    assert summary["without_graphs"] == {"host_launches": 324, "time_ns": 324 * 20_000, "bound": "launch"}
-    assert summary["with_graphs"] == {"host_launches": 3, "time_ns": 60_000, "bound": "bandwidth"}
+    assert summary["without_graphs"] == {"host_launches": 324, "time_ns": 324 * 30_000, "bound": "launch"}
+    assert summary["with_graphs"] == {"host_launches": 3, "time_ns": 90_000, "bound": "bandwidth"}
     assert budget(LLAMA_3_8B, "--gpu", "H100", "--phase", "prefill")["budget"]["with_graphs"]["bound"] == "compute"
     own = budget(LLAMA_3_8B, "--bandwidth", 1000, batch=4)["budget"]
     assert (own["ceiling_tokens_per_second"], own["memory"]["fits"]) == (pytest.approx(4e12 / moved), None)

@@ -1,4 +1,4 @@
-"""Continuous batching, event by event, as vLLM schedules it. Times are in milliseconds."""
+"""Continuous batching, event by event, with chunked prefill and preemption. Times are in milliseconds."""
 
 import math
 from bisect import insort

@@ -91,11 +91,11 @@ def calibration_of(view: PhaseView, traits: EngineTraits, machine: Machine) -> C
     predicted = stage_time(work, machine)
     idle = sums.idle_ns or view.idle_between_steps_ns or 0
     times = view.device_ns / view.steps, predicted.ns / view.steps
-    is_host_bound = idle >= _HOST_BOUND_FROM * view.device_ns
-    # A profiler slows every launch, so the GPU's waits under one say nothing of the host's own cost.
-    if view.rank.timeline and view.rank.timeline.under_profiler and (is_host_bound or not view.mostly_in_graphs):
+    # A profiler slows each launch of an eager or piecewise step, so the GPU's waits say nothing of the host's cost.
+    in_layers = sum(entry.figures.get("host_launches") or 0 for entry in view.entries if entry.layer is not None)
+    if view.rank.timeline and view.rank.timeline.under_profiler and in_layers > view.steps:
         return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, None)
-    if host and is_host_bound:
+    if host and idle >= _HOST_BOUND_FROM * view.device_ns:
         return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, view.device_ns / host)
     launch = view.device_ns / host if predicted.host_ns > view.device_ns else None  # the host was quicker than assumed
     return Calibration(*times, view.device_ns / predicted.device_ns, launch)
