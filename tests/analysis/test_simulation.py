@@ -86,10 +86,10 @@ def test_a_sample_has_the_workloads_means_and_spread():
     assert [statistics.stdev(prompts), statistics.stdev(answers)] == pytest.approx([2000, 250], rel=0.03)
 
 
-def test_a_runs_own_requests_are_the_sample_and_scale_to_another_mean():
+def test_a_runs_own_requests_are_the_sample():
     seen = [Request(100, 10), Request(100, 10), Request(100, 10), Request(1700, 50, 1000)]
     assert set(Workload(500, 20, prefix_hit_rate=0.5, seen=seen).requests) == set(seen)
-    assert set(Workload(1000, 20, seen=seen).requests) == {Request(200, 10), Request(3400, 50)}
+    assert set(Workload(500, 20, seen=seen).requests) == {Request(100, 10), Request(1700, 50)}
     assert Workload(500, 20, seen=seen).context == round((30 * 105 + 50 * 1725) / 80)
 
 
@@ -107,4 +107,5 @@ def test_a_real_eager_recording_buys_no_gpus_for_its_profiler(tmp_path):
     trace, config = CORPUS / "vllm-b200-gptoss120b-tp8-eager/trace.json.gz", CORPUS / "configs/gpt-oss-120b.json"
     ledgerprobe("import", trace, "--model", config, "-o", tmp_path / "run")
     question = ("--prompt", 1000, "--answer", 200, "--requests-per-second", 40, "--tpot-ms", 30, "--mode", "together")
-    assert answer_of("size", tmp_path / "run", *question)["layouts"][0]["gpus"] == 8
+    (layout,) = answer_of("size", tmp_path / "run", *question)["layouts"]
+    assert (layout["gpus"], layout["calibrated"]) == (8, False)

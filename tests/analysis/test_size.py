@@ -265,3 +265,5 @@ def test_a_run_is_sized_by_its_own_requests(tmp_path):
     changed = answer_of("size", tmp_path, "--gpu", "H100", "--concurrency", 2, "--prefix-hit-rate", 0, "--spread", 0)
     assert changed["workload"]["from_run"] == ["prompt", "answer"]
     assert [changed["workload"][name] for name in ("requests_per_second", "prefix_hit_rate", "spread")] == [None, 0, 0]
+    other = answer_of("size", tmp_path, "--gpu", "H100", "--prompt", 4000)["workload"]
+    assert (other["prefix_hit_rate"], other["spread"], other["answer"]) == (0, 0.1, 5)

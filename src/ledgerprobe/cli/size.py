@@ -187,8 +187,10 @@ def _of_run(source: str, options: Options) -> _Question:
     worker, machines, traffic = replica.rank.worker, _machines(options, replica.own_gpu), traffic_of(replica)
     if options["concurrency"]:
         traffic.pop("requests_per_second", None)
-    if options["spread"] is not None:
-        traffic.pop("seen", None)
+    if options["prompt"] or options["answer"] or options["spread"] is not None:
+        traffic.pop("seen", None)  # The run's requests say nothing of how other traffic is spread.
+    if options["prompt"]:
+        traffic.pop("prefix_hit_rate", None)
     workload = _workload(traffic, options, f"{source}: does not say its traffic")
     advice = "; import it with --model" if worker.source else ""
     if failed := replica.rank.failed_check("prefill") or replica.rank.failed_check("decode"):

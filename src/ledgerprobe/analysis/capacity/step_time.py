@@ -91,12 +91,15 @@ def calibration_of(view: PhaseView, traits: EngineTraits, machine: Machine) -> C
     predicted = stage_time(work, machine)
     idle = sums.idle_ns or view.idle_between_steps_ns or 0
     times = view.device_ns / view.steps, predicted.ns / view.steps
+    is_host_bound = idle >= _HOST_BOUND_FROM * view.device_ns
     # A profiler slows each launch of an eager or piecewise step, so the GPU's waits say nothing of the host's cost.
     in_layers = sum(entry.figures.get("host_launches") or 0 for entry in view.entries if entry.layer is not None)
-    if view.rank.timeline and view.rank.timeline.under_profiler and in_layers > view.steps:
-        return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, None)
-    if host and idle >= _HOST_BOUND_FROM * view.device_ns:
-        return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, view.device_ns / host)
+    is_slowed = view.rank.timeline and view.rank.timeline.under_profiler and in_layers > view.steps
+    if is_slowed and is_host_bound and traits.parallelism.ranks > 1:
+        return None  # Its collectives' times are also waits, for the other ranks' hosts.
+    if is_slowed or (host and is_host_bound):
+        launch = None if is_slowed else view.device_ns / host
+        return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, launch)
     launch = view.device_ns / host if predicted.host_ns > view.device_ns else None  # the host was quicker than assumed
     return Calibration(*times, view.device_ns / predicted.device_ns, launch)
 
