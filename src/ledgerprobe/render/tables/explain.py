@@ -16,7 +16,7 @@ from ledgerprobe.store.windows import seconds
 
 LAUNCHED_FROM = "launched from"
 _LONGEST_SYMBOL = 160
-_ACCESSES = {"read": "reads", "write": "writes", "mutate": "changes", None: UNKNOWN}
+_ACCESSES = {"read": "reads", "write": "writes", "mutate": "reads, writes", None: UNKNOWN}
 _ROLES = {"weight": "weights", "activation": "activations", "kv": "KV", None: UNKNOWN}
 
 
@@ -69,22 +69,22 @@ def launch_names(shown: StepLaunchesResult, name_width: int = ROOMY_NAME) -> dic
 
 def figure_cells(figures: Figures, layers: int = 1) -> list[Cell]:
     """Its kernels, bytes and time. With several layers' figures, those of one."""
+    return [figure_cell(figures, "kernels", layers), Cell(marked_bytes(figures, layers)), time_cell(figures, layers)]
+
+
+def time_cell(figures: Figures, layers: int = 1) -> Cell:
     time, mark = known_time(figures), MARKS.get(figures.basis.get("device_ns", ""), "")
-    return [
-        figure_cell(figures, "kernels", layers),
-        Cell(marked_bytes(figures, layers), ratio(figures.bytes, layers)),
-        Cell(mark + duration(time / layers), time / layers) if time else Cell(UNKNOWN),
-    ]
+    return Cell(mark + duration(time / layers) if time else UNKNOWN)
 
 
 def launched_from(detail: LaunchDetail) -> str:
     """In a list there is room only for the file and its folder."""
-    if not (detail.site and detail.site.lines):
+    line = detail.site.telling_line if detail.site else None
+    if line is None:
         return UNKNOWN
-    innermost = detail.site.lines[0]
-    if innermost.is_generated:
+    if line.is_generated:
         return "compiled code"
-    return _place(innermost._replace(path="/".join(innermost.path.split("/")[-2:])))
+    return _place(line._replace(path="/".join(line.path.split("/")[-2:])))
 
 
 def _launch_table(shown: StepLaunchesResult, name_width: int) -> Table:

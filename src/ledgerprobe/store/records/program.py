@@ -1,6 +1,6 @@
 """What the probe sees when it observes a segment of a step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -61,6 +61,12 @@ class CallSite:
     lines: tuple[SourceLine, ...]  # the innermost first, without PyTorch's own
     operators: tuple[str, ...] = ()  # that Inductor made a compiled kernel from
 
+    @property
+    def telling_line(self) -> SourceLine | None:
+        """For where there is room for one. An inner function is most often a decorator's, and says nothing."""
+        telling = [line for line in self.lines if "<locals>" not in line.function] or self.lines
+        return telling[0] if telling else None
+
 
 class Node(NamedTuple):
     """Device work in a CUDA graph, as the driver lists it. A `nested` node holds a graph of its own."""
@@ -88,6 +94,12 @@ class CapturedGraph:
     during_startup: bool
     is_trial: bool = False
     new_kernels: tuple[GraphKernel, ...] | None = None  # that no earlier graph held; None in older runs
+
+
+def serving_graphs(graphs: Iterable[CapturedGraph]) -> list[CapturedGraph]:
+    """Of those captured at start-up. An autotuner's trials never serve, and only a cold start has them."""
+    captured = [graph for graph in graphs if graph.during_startup]
+    return [graph for graph in captured if not graph.is_trial] or captured
 
 
 class Extent(NamedTuple):
