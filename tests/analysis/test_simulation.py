@@ -62,6 +62,12 @@ def test_strides_of_many_steps_follow_the_growing_context():
     assert times(growing, (0, Request(100, 10_001))) == [(1, 1 + 10_000 * 51)]
 
 
+def test_a_short_last_chunk_follows_the_long_one_through_a_pipeline():
+    job = Job(Request(1100, 1), 0)
+    Simulation(engine(writes=False, stages=4), [job]).run()
+    assert job.first_token == pytest.approx(4 * 110 + 20)
+
+
 def test_accepted_drafts_shorten_an_answer():
     assert times(engine(checked=4, gained=2.5), (0, Request(100, 101))) == [(20, 20 + 400)]
 

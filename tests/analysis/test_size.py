@@ -122,7 +122,7 @@ def test_a_step_holds_no_more_requests_than_tokens(size):
 @pytest.mark.parametrize(
     ("config", "scheme", "splits"),
     [
-        # Qwen2.5-72B's MLP has 231 groups of 128.
+        # This MLP has 231 groups of 128.
         (dense(8192, 29568, 8, 64, 1000), {"quant_method": "awq", "bits": 4, "group_size": 128}, {(1, 1)}),
         # Qwen3-30B-A3B's experts have 6 blocks, and can be dealt out whole instead.
         (QWEN3_30B_A3B, {"quant_method": "fp8", "weight_block_size": [128, 128]}, {(1, 1), (2, 1)}),

@@ -78,7 +78,7 @@ class _Question(NamedTuple):
 @click.option("--pp", type=RANKS, multiple=True, metavar="N", help="For a config: try only these sizes.")
 @shared_options.capacity_options
 @click.option(
-    "--top", type=click.IntRange(1), default=8, metavar="N", help="Layouts in a table or a plot.  [default: 8]"
+    "--top", type=click.IntRange(1), default=8, metavar="N", help="Layouts to look for and show.  [default: 8]"
 )
 @formats("json", "csv", "html")
 def size(source: str, top: int, format_: str, **options: Any) -> None:
@@ -130,7 +130,8 @@ def _answer(question: _Question, top: int, options: Options) -> "tuple[Size, lis
         raise InputError(f"--max-tokens {options['max_tokens']} is too few for a request and its drafts")
     modes: list[results.Mode] = [options["mode"]] if options["mode"] else ["together", "apart"]
     found: list[tuple[Layout, Fleet]] = []
-    misses, wanted = [], max(math.ceil(top / len(question.machines)), 2)
+    misses, share = [], top / len(question.machines)
+    wanted = max(int(share), math.ceil(share / len(modes)))  # of each GPU and mode, which is enough to fill the table
     for machine in question.machines:
         fleets, miss = search(question.families, machine, workload, modes, wanted)
         found += [(layout_of(fleet, prices), fleet) for fleet in fleets]

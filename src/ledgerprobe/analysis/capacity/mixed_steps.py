@@ -12,6 +12,7 @@ from ledgerprobe.hardware.launch_time import launch_ns
 from ledgerprobe.ledger.steps import Shape
 
 _ATTENTION, _HEAD = {"attention", "linear_attention"}, {"lm_head", "sampler"}
+_FEW_TOKENS = 32  # Fewer cost as much in a prompt as in answers, and their attention is nearly free.
 
 
 class StepParts(NamedTuple):
@@ -50,6 +51,9 @@ class MixedSteps:
         return (self._decode(16).of_requests - half.of_requests) / (16 * (self.context - self.context // 2))
 
     def _parts(self, shape: Shape) -> StepParts:
+        if shape.phase == "prefill" and shape.context < _FEW_TOKENS:
+            checked = 1 + self.replica.speculation.draft_tokens
+            return self._decode(max(shape.context // checked, 1))._replace(of_requests=0)
         calibration = self.replica.calibration(shape.phase, self.machine)
         work, time = slowest_stage(self.replica.work(shape), self.machine, calibration)
         own = _ATTENTION | _HEAD | {"draft"} if shape.phase == "decode" else _ATTENTION

@@ -53,7 +53,8 @@ class Simulation:
         self._waiting = deque(arrivals)
         self._reading: Job | None = None  # Its prompt is partly read.
         self._decoding: list[Job] = []  # The next to end is the first.
-        self._step, self._context, self._held_bytes, self._scheduled_at = 0, 0.0, 0.0, 0.0
+        self._step, self._context, self._held_bytes = 0, 0.0, 0.0
+        self._scheduled_at = self._out_at = 0.0
 
     def resume(self, request: Request, written: int, tpot_ms: float) -> None:
         """Puts a request in the batch before the run, part of the way through its answer, if there is room."""
@@ -123,13 +124,15 @@ class Simulation:
         self.now += steps * step_ms
         # The host puts a step together while the one before it runs, so a request that comes later misses it.
         self._scheduled_at = self.now - step_ms
+        # A step goes on through a pipeline's later stages, and cannot pass the one before it.
+        self._out_at = max(self._out_at + steps * step_ms, self.now + (engine.stages - 1) * step_ms)
         self.request_ms += steps * step_ms * (batch + prompts)
         self._step += steps
         self._context += grown
         self._held_bytes += grown * engine.bytes_per_token
         for job in read:
             if job.first_token == math.inf:
-                job.first_token = self.now + (engine.stages - 1) * step_ms if engine.reads else job.sent
+                job.first_token = self._out_at if engine.reads else job.sent
                 self.started.append(job)
             if engine.writes:
                 self._decode(job)

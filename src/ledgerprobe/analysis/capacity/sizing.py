@@ -65,7 +65,9 @@ def search(
         pools, missed = _pools(steps, workload, "together" if mode == "together" else "decode", demand, wanted)
         if mode == "apart" and pools:
             readers, missed = _pools(steps, workload, "prefill", max(pool.requests_per_second for pool in pools), 1)
-            fleets += [Fleet(pool, readers[0]._replace(demand=pool.requests_per_second)) for pool in pools if readers]
+            for pool in pools if readers else ():
+                reader = _checked(readers[0]._replace(demand=pool.requests_per_second))
+                fleets += [Fleet(pool, reader)] if isinstance(reader, Pool) else []
         else:
             fleets += map(Fleet, pools)
         misses += missed
@@ -83,7 +85,7 @@ def _pools(
     """Simulation is dear, so replicas are taken in the order of the fewest GPUs that each could possibly need."""
     pools: list[Pool] = []
     misses, fewest = [], math.inf
-    queue: list[tuple[int, float, int, int, Pool | None]] = []  # GPUs, time in use, family, stages' place, pool
+    queue: list[tuple[int, float, int, int, Pool | None]] = []  # by GPUs, and then by GPUs for a unit of load
     for number, family in enumerate(families):
         heapq.heappush(queue, (family[0].replica.traits.parallelism.ranks, 0, number, 0, None))
     while queue and (len(pools) < wanted or queue[0][0] < fewest):
@@ -93,13 +95,12 @@ def _pools(
         if ranks > max(fewest, _ALWAYS_TRIED):
             continue
         if hoped is None:
-            found = _at_best(ServingReplica(family[place], workload, role), demand)
+            found = _at_best(family[place], workload, role, demand)
             if found.limit == "memory" and place + 1 < len(family):  # More stages would only add room.
                 heapq.heappush(queue, (family[place + 1].replica.traits.parallelism.ranks, 0, number, place + 1, None))
             if isinstance(found, Pool):
-                heapq.heappush(
-                    queue, (found.gpus, ranks / (found.capacity * found.serving.lanes), number, place, found)
-                )
+                cost = ranks / (found.capacity * found.serving.lanes)
+                heapq.heappush(queue, (found.gpus, cost, number, place, found))
                 continue
         elif len(pools) < wanted or _could_serve(hoped, (fewest - 1) // ranks):
             found = _simulated(hoped)
@@ -113,12 +114,12 @@ def _pools(
     return sorted(pools, key=lambda pool: pool.gpus), misses
 
 
-def _at_best(serving: ServingReplica, demand: float) -> Pool | Miss:
+def _at_best(steps: MixedSteps, workload: Workload, role: Role, demand: float) -> Pool | Miss:
     """If requests came evenly. Clients may do a little better, as their prompts come together."""
-    workload, steps = serving.workload, serving.steps
-    longest = workload.longest.prompt + (workload.longest.answer if serving.engine.writes else 0)
+    longest = workload.longest.prompt + (workload.longest.answer if role != "prefill" else 0)
     if not steps.replica.fit(1, longest, steps.machine).fits:
-        return Miss(steps.gpu.name, "memory", None, serving.parallelism.ranks)
+        return Miss(steps.gpu.name, "memory", None, steps.replica.traits.parallelism.ranks)
+    serving = ServingReplica(steps, workload, role)
     if serving.alone.margin < 1:
         return _miss(serving, serving.alone)
     limit = min(serving.limits, key=serving.limits.__getitem__)
@@ -138,33 +139,44 @@ def _simulated(pool: Pool) -> Pool | Miss:
     """Closes in on the capacity, between one request alone and the load that was hoped for."""
     serving, limit, capacity = pool.serving, pool.limit, pool.capacity
     low, high, passed, failed = 0.0, capacity, serving.alone, serving.serve(capacity)
-    latest = failed
+    latest, pull = failed, 1.0
     if latest.margin >= 1 and not serving.is_closed:  # A batch at its limit may complete fewer requests than arrive.
         capacity = min(capacity, latest.requests_per_second)
     for _ in range(_MOST_TRIES if failed.margin < 1 else 0):
-        ways = {}  # A margin falls about in a line as the load grows.
+        ways = {}  # A margin falls about in a line as the load grows, so this is false position, the Illinois way.
         for name, margin in failed.margins.items():
-            ways[name] = (passed.margins[name] - 1) / (passed.margins[name] - margin) if margin < 1 else math.inf
+            spare = pull * (passed.margins[name] - 1)
+            ways[name] = spare / (spare + 1 - margin) if margin < 1 else math.inf
         limit = min(ways, key=ways.__getitem__)
         capacity = low + (high - low) * ways[limit]
-        is_narrow = high - low <= (1 if serving.is_closed else _NEAR_LOAD * high)
-        if is_narrow or (
-            abs(latest.margin - 1) < min(_NEAR_TARGET, (serving.alone.margin - 1) / 8) and not serving.is_closed
-        ):
+        if serving.is_closed:
+            is_found = high - low <= 1
+        else:
+            is_near = abs(latest.margin - 1) < min(_NEAR_TARGET, (serving.alone.margin - 1) / 8)
+            is_found = is_near or high - low <= _NEAR_LOAD * high
+        if is_found:
             break
         load = low + (high - low) * min(max(ways[limit], 0.1), 0.9)
         load = max(int(load), low + 1) if serving.is_closed else load
         latest = serving.serve(load)
         if latest.margin >= 1:
-            low, passed = load, latest
+            low, passed, pull = load, latest, 1
         else:
-            high, failed = load, latest
-    pool = pool._replace(capacity=max(int(capacity), 1) if serving.is_closed else capacity, limit=limit)
-    for _ in range(_MOST_TRIES if capacity else 0):
+            high, failed, pull = load, latest, pull / 2
+    if not capacity:
+        return _miss(serving, failed)
+    return _checked(pool._replace(capacity=capacity, limit=limit))
+
+
+def _checked(pool: Pool) -> Pool | Miss:
+    """A capacity is an estimate, so the pool grows until it meets the targets at its own load."""
+    for _ in range(_MOST_TRIES):
+        if pool.serving.is_closed:
+            pool = pool._replace(capacity=max(int(pool.capacity), 1))
         if pool.served.margin >= 1:
             return pool
-        failed, pool = pool.served, pool._replace(capacity=(1 - _NEAR_LOAD) * pool.load)
-    return _miss(serving, failed)
+        nearest, pool = pool.served, pool._replace(capacity=(1 - _NEAR_LOAD) * pool.load)
+    return _miss(pool.serving, nearest)
 
 
 def _miss(serving: ServingReplica, nearest: Served) -> Miss:

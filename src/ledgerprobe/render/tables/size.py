@@ -42,7 +42,9 @@ def size_sections(result: SizeResult) -> Iterator[Section]:
     else:
         blocks.append(Lines(["No layout meets the targets."], "strong"))
     if result.left_out:
-        blocks.append(Lines([f"{plural(result.left_out, 'more layout')} would serve too; see --top."], "quiet"))
+        blocks.append(
+            Lines([f"At least {plural(result.left_out, 'more layout')} would serve too; see --top."], "quiet")
+        )
     yield Section(None, [*blocks, Lines(miss_lines(size)), warning_lines(size_warnings(size))])
 
 
