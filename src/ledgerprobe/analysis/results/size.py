@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from ledgerprobe.analysis.capacity.step_time import Cause
+from ledgerprobe.analysis.capacity.step_time import EXPECTED_ERROR, Cause
 from ledgerprobe.analysis.results import about, one_of
 from ledgerprobe.analysis.results.budget import Speculation
 
@@ -27,11 +27,11 @@ class Workload(Struct):
 
 
 class ExpectedErrors(Struct):
-    """Three real servers in four were within these shares. A percentile is given the error of its mean."""
+    """About four real servers in five were within these shares. A percentile is given the error of its mean."""
 
     ttft: float = 0.65
-    tpot: float = 0.25
-    throughput: Annotated[float, about("Also of the costs.")] = 0.25
+    tpot: float = EXPECTED_ERROR
+    throughput: Annotated[float, about("Also of the costs.")] = EXPECTED_ERROR
 
 
 class Pool(Struct, kw_only=True):
