@@ -9,6 +9,7 @@ import pytest
 from atlas.commands import budget
 from atlas.entries import ENTRIES, SET_UPS, TITLES, entry
 from atlas.ledgers import STEPS, emulated_rows, planned_rows
+from atlas.real_server import recorded_rows
 from atlas.rendering import atlas_page, render
 from atlas.tables import AtlasEntry, Sum, entries_of, read_csv
 from ledgerprobe.model.architecture import read_architecture
@@ -39,6 +40,14 @@ def test_the_csv_has_every_entry_and_a_plan_beside_each_model():
 
 def test_the_page_shows_the_csv_files():
     assert (ROOT / "docs/atlas.md").read_text() == atlas_page(), "run python -m atlas.rendering"
+
+
+@pytest.mark.skipif(not PUBLIC.is_dir(), reason="needs LEDGERPROBE_CORPUS")
+def test_the_real_servers_layer_is_that_of_its_recording_and_stands_beside_both_engines():
+    rows = read_csv(ROOT / "docs/real-server.csv")
+    assert select(rows, source="recorded") == recorded_rows()
+    assert sum(row["kernels"] for row in recorded_rows()) * 36 + 17 == 485  # 17 are outside the layers
+    assert {row["engine"] for row in select(rows, source="emulated")} == {"vllm", "sglang"}
 
 
 def test_the_part_on_fusion_holds_the_default_start_against_the_plain_one():

@@ -14,7 +14,6 @@ from ledgerprobe.ledger.figures import Entry
 
 EXPECTED_ERROR = 0.25  # docs/sizing.md has the measurements that this sums up
 _HOST_BOUND_FROM = 1 / 3  # of a step that the GPU spends idle
-_SLOWEST_LINK_FITTED = 100e9
 
 Cause = Resource | Literal["host"]
 
@@ -26,11 +25,8 @@ class StageWork(NamedTuple):
     host_launches: float
 
     @staticmethod
-    def of(counted: Iterable[tuple[Entry, int]], traits: EngineTraits, tokens: float, host: float) -> "StageWork":
-        demands: Counter[tuple[tuple[str, ...], Demand]] = Counter()
-        for entry, count in counted:
-            demands[entry.terms, demand_of(entry, traits, tokens)] += count
-        return StageWork(demands, host)
+    def of(entries: Iterable[Entry], traits: EngineTraits, tokens: float, host: float) -> "StageWork":
+        return StageWork(Counter((entry.terms, demand_of(entry, traits, tokens)) for entry in entries), host)
 
 
 class Calibration(NamedTuple):
@@ -64,6 +60,13 @@ def stage_time(work: StageWork, machine: Machine, calibration: Calibration | Non
     return StageTime(max(device * calibration.device_factor, least), host)
 
 
+def slowest_stage(
+    stages: Sequence[StageWork], machine: Machine, calibration: Calibration | None
+) -> tuple[StageWork, StageTime]:
+    distinct = {id(work): work for work in stages}.values()
+    return max(((work, stage_time(work, machine, calibration)) for work in distinct), key=lambda each: each[1].ns)
+
+
 def time_shares(work: StageWork, gpu: Gpu, time: StageTime) -> dict[Cause, float]:
     """What the step's time goes to, the largest share first."""
     spent: dict[Cause, float] = dict.fromkeys(("bandwidth", "compute", "launch", "interconnect"), 0.0)
@@ -84,12 +87,19 @@ def calibration_of(view: PhaseView, traits: EngineTraits, machine: Machine) -> C
     if not (is_timed and knows_bytes(view.entries)) or traits.parallelism.pp > 1:
         return None
     host = view.whole.get("host_launches") or 0
-    work = StageWork.of(((entry, 1) for entry in view.entries), traits, (sums.tokens or 0) / view.steps, host)
+    work = StageWork.of(view.entries, traits, (sums.tokens or 0) / view.steps, host)
     predicted = stage_time(work, machine)
     idle = sums.idle_ns or view.idle_between_steps_ns or 0
     times = view.device_ns / view.steps, predicted.ns / view.steps
-    if host and idle >= _HOST_BOUND_FROM * view.device_ns:
-        return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, view.device_ns / host)
+    is_host_bound = idle >= _HOST_BOUND_FROM * view.device_ns
+    # A profiler slows each launch of an eager or piecewise step, so the GPU's waits say nothing of the host's cost.
+    in_layers = sum(entry.figures.get("host_launches") or 0 for entry in view.entries if entry.layer is not None)
+    is_slowed = view.rank.timeline and view.rank.timeline.under_profiler and in_layers > view.steps
+    if is_slowed and is_host_bound and traits.parallelism.ranks > 1:
+        return None  # Its collectives' times are also waits, for the other ranks' hosts.
+    if is_slowed or (host and is_host_bound):
+        launch = None if is_slowed else view.device_ns / host
+        return Calibration(*times, (view.device_ns - idle) / predicted.device_ns, launch)
     launch = view.device_ns / host if predicted.host_ns > view.device_ns else None  # the host was quicker than assumed
     return Calibration(*times, view.device_ns / predicted.device_ns, launch)
 
@@ -107,8 +117,8 @@ def caveats(stages: Sequence[StageWork], gpu: Gpu) -> list[str]:
             demand.flops and not gpu.peak_flops(demand.bits) for demand in demands
         ),
         f"{gpu.name} has no known interconnect, so collectives take only their floor": ranks > 1 and not link,
-        f"{gpu.name} exchanges over PCIe, on which measured all-reduces took five times the predicted time": (
-            ranks > 1 and bool(link and link < _SLOWEST_LINK_FITTED) and gpu.node_gpus > 1
+        f"{gpu.name} exchanges over PCIe, whose all-reduces differ severalfold from host to host": (
+            ranks > 1 and gpu.has_only_pcie
         ),
         "collectives between nodes are timed on an assumed network, and no measurement has checked them": (
             ranks > gpu.node_gpus

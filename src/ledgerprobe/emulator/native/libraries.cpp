@@ -82,7 +82,7 @@ int cublasLtMatmulAlgoGetHeuristic(Opaque, Opaque, Opaque, Opaque, Opaque, Opaqu
   return answer(found, 1);
 }
 
-// TensorRT-LLM names the algorithm that it wants, and asks whether that suits the product.
+// An engine may name the algorithm that it wants, and ask whether that suits the product.
 int cublasLtMatmulAlgoCheck(Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque, Opaque result) {
   memset(result, 0, kHeuristicResultBytes);
   return ok;

@@ -39,7 +39,7 @@ def drafters_passes(
 
 
 def drafter_in_forward(launches: Sequence[ObservedLaunch], flow: Flow) -> range:
-    """TensorRT-LLM runs it at the end of the forward pass. It begins once the model's own head has given its logits."""
+    """Some engines run it at the end of the forward pass. It begins once the model's head has given its logits."""
     after_head = None
     for index, weights in enumerate(flow.weights):
         if any(weight.names[0].startswith(DRAFTER) for weight in weights):
