@@ -26,6 +26,7 @@ class StepTimer:
         self._origin_ns = origin_ns
         self._is_capturing = is_capturing
         self._open: _Pair | None = None
+        self._open_on: Any = None  # Asking for the current stream costs more than recording on it.
         self._spare: deque[_Pair] = deque()  # Making an event costs more than recording it.
         self._unread: dict[int, _Pair] = {}  # by the step's start
         # The rest is the reading thread's.
@@ -38,12 +39,13 @@ class StepTimer:
         self._open = None
         if len(self._unread) < _MOST_UNREAD and not (self._has_failed or self._is_capturing()):
             self._open = self._spare.pop() if self._spare else (new_event(self._index), new_event(self._index))
-            self._open[0].record(self.stream or torch.accelerator.current_stream(self._index))
+            self._open_on = self.stream or torch.accelerator.current_stream(self._index)
+            self._open[0].record(self._open_on)
 
     def end_step(self, start_ns: int) -> None:
         pair, self._open = self._open, None
         if pair and not self._is_capturing():
-            pair[1].record(self.stream or torch.accelerator.current_stream(self._index))
+            pair[1].record(self._open_on)
             self._unread[start_ns] = pair
 
     def finished(self, steps: list[Step], is_last: bool) -> list[Step]:
@@ -67,7 +69,7 @@ class StepTimer:
         held = self._held
         while held and not self._is_capturing():
             pair = self._unread.get(held[0].start_ns)
-            if pair and not (pair[1].query() and pair[0].query()):
+            if pair and not pair[1].query():  # Both are on one stream, so the first has then been passed too.
                 if time.monotonic() >= deadline:
                     return
                 time.sleep(0.001)
