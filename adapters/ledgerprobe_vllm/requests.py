@@ -48,8 +48,9 @@ class Requests:
     def after_schedule(self, scheduled: Any, *_args: Any, **_kwargs: Any) -> None:
         by_request, notes = scheduled.num_scheduled_tokens, self._notes
         with_prompts = by_request.keys() & self.with_prompt_left
-        if with_prompts:
-            notes.begin_batch(scheduled.total_num_scheduled_tokens)
+        if not with_prompts:
+            return
+        notes.begin_batch(scheduled.total_num_scheduled_tokens)
         for request_id in with_prompts:
             request, tokens = self._requests[request_id], by_request[request_id]
             cached = request.num_computed_tokens - tokens  # The scheduler has already counted this step's.

@@ -6,6 +6,7 @@ from contextlib import ContextDecorator, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, wraps
 from time import perf_counter_ns
+from types import MethodType
 from typing import Any
 
 from ledgerprobe.probe.messages import cause_of, give_up, say
@@ -98,7 +99,7 @@ class Hooks:
         if around_block:
             wrapping = partial(self._around_block, before, after, on_error)
         else:
-            wrapping = partial(self._around_call, before, after, on_error, only_while)
+            wrapping = partial(self._around_call, owner, before, after, on_error, only_while)
         if not refusal and self._patches.wrap(owner, name, wrapping):
             return True
         self.missing.append(name)
@@ -109,6 +110,7 @@ class Hooks:
 
     def _around_call(
         self,
+        owner: Any,
         before: Callback | None,
         after: Callback | None,
         on_error: Callback | None,
@@ -116,21 +118,35 @@ class Hooks:
         original: Callback,
     ) -> Callback:
         run = self._run
+        # An object's own method stays one, so that a deep copy of the object gets it bound to itself, and unhooked.
+        is_method = isinstance(original, MethodType) and original.__self__ is owner and not isinstance(owner, type)
+        function = original.__func__ if isinstance(original, MethodType) and is_method else original
 
-        # Every step passes through this, so it is written out and takes no context manager.
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            if only_while is not None and not only_while:
-                return original(*args, **kwargs)
+        # Every step passes through this, and each further call costs a microsecond there, so it is written out.
+        def hooked(*given: Any, **kwargs: Any) -> Any:
+            if (only_while is not None and not only_while) or (is_method and given[0] is not owner):
+                return function(*given, **kwargs)
+            args = given[1:] if is_method else given
             if before:
-                run(before, args, kwargs)
+                started_ns = perf_counter_ns()
+                try:
+                    before(*args, **kwargs)
+                except Exception as error:
+                    self._fail(error)
+                self.spent_ns += perf_counter_ns() - started_ns
             try:
-                result = original(*args, **kwargs)
+                result = function(*given, **kwargs)
             except BaseException as error:
                 if on_error:
                     run(on_error, (error,), {})
                 raise
             if after:
-                run(after, (result, *args), kwargs)
+                started_ns = perf_counter_ns()
+                try:
+                    after(result, *args, **kwargs)
+                except Exception as error:
+                    self._fail(error)
+                self.spent_ns += perf_counter_ns() - started_ns
             return result
 
         async def hooked_coroutine(*args: Any, **kwargs: Any) -> Any:
@@ -146,7 +162,10 @@ class Hooks:
                 run(after, (result, *args), kwargs)
             return result
 
-        return wraps(original)(hooked_coroutine if inspect.iscoroutinefunction(original) else hooked)
+        if inspect.iscoroutinefunction(original):
+            return wraps(original)(hooked_coroutine)
+        wrapper = wraps(function)(hooked)
+        return MethodType(wrapper, owner) if is_method else wrapper
 
     def _around_block(
         self, before: Callback | None, after: Callback | None, on_error: Callback | None, original: Callback
@@ -162,11 +181,14 @@ class Hooks:
         try:
             callback(*args, **kwargs)
         except Exception as error:
-            # A call may outlive its hook, whose owner has by then closed or given up.
-            if self._patches.placed:
-                with suppress(Exception):
-                    self._on_failure(error)
+            self._fail(error)
         self.spent_ns += perf_counter_ns() - started_ns
+
+    def _fail(self, error: Exception) -> None:
+        # A call may outlive its hook, whose owner has by then closed or given up.
+        if self._patches.placed:
+            with suppress(Exception):
+                self._on_failure(error)
 
 
 def _why_not_hookable(owner: Any, name: str) -> str | None:

@@ -22,7 +22,9 @@ class Patches:
         if isinstance(owner, type) and isinstance(held := getattr_static(owner, name), classmethod | staticmethod):
             wrapper = type(held)(wrapper_for(held.__func__))
         elif isinstance(original, MethodType) and original.__self__ is owner:
-            wrapper = _bound_to(owner, original.__func__, wrapper_for(original))
+            wrapper = wrapper_for(original)
+            if not isinstance(wrapper, MethodType):
+                wrapper = _bound_to(owner, original.__func__, wrapper)
         else:
             wrapper = wrapper_for(original)
         own = vars(owner).get(name, _INHERITED)

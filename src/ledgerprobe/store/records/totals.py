@@ -35,20 +35,24 @@ class Tally:
     shared_requests: int = 0
 
     @staticmethod
-    def of(steps: Sequence[Step], sizes: Iterable[tuple[int, ...] | None] = ()) -> "Tally":
+    def of(steps: Sequence[Step], sizes: Sequence[tuple[int, ...] | None] = ()) -> "Tally":
         """`sizes` has a segment run's size in each step, where that is not its padded tokens and requests."""
         _, walls, _, tokens, padded_tokens, requests, contexts, *_, idle, shared = zip(*steps, strict=True)
-        own = (step[4:6] if size is None else size for step, size in zip_longest(steps, sizes))
-        size = tuple(map(sum, zip(*own, strict=True)))
+        size: tuple[int, ...] = (sum(padded_tokens), sum(requests))
+        if sizes.count(None) < len(sizes):
+            of_each = [step[4:6] if given is None else given for step, given in zip_longest(steps, sizes)]
+            size = tuple(map(sum, zip(*of_each, strict=True)))
         tally = Tally(len(steps), sum(tokens), sum(padded_tokens), sum(requests), sum(walls), size)
         tally.by_tokens.update(padded_tokens)
         tally.idle = sum(idle)
         for shared_tokens, shared_requests in filter(None, shared):
             tally.by_shared_tokens[shared_tokens] += 1
             tally.shared_requests += shared_requests
-        for window, read, pairs in chain.from_iterable(contexts):
-            tally.context_tokens[window] += read
-            tally.context_pairs[window] += pairs
+        by_window = defaultdict(list)
+        for context in chain.from_iterable(contexts):
+            by_window[context[0]].append(context)
+        for window, own in by_window.items():  # Adding to a Counter for each step would take most of the time.
+            _, tally.context_tokens[window], tally.context_pairs[window] = map(sum, zip(*own, strict=True))
         return tally
 
     def sizes(self) -> Hashable:
