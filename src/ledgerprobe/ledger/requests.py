@@ -8,7 +8,7 @@ from ledgerprobe.store.records.request import Request
 
 
 class WholeSteps(NamedTuple):
-    """The time in which the run holds every step, one by one."""
+    """The time in which the run holds every step one by one, and every request that was in those."""
 
     since_ns: int
     to_the_end: bool  # It is not cut short by a kill or a window, or still being written.

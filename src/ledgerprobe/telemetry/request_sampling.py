@@ -28,19 +28,19 @@ class RequestSampler:
         self._interval_ns = DEFAULT_INTERVAL_NS if interval_ns is None else interval_ns or 1
         self._noted: RequestLog | None = None
         self._ended: dict[int, list[Request]] = defaultdict(list)  # by interval
-        self._steps_seen = self._steps_since_ns = 0
+        self._steps_seen = self._whole_since_ns = 0
 
     def take_steps(self, log: RankLog, steps: Sequence[Step]) -> None:
         if log.step_count == self._steps_seen + len(steps):
             self.steps += steps
         else:  # Some have been rolled up, and these are only samples.
             self.steps.clear()
-            self._steps_since_ns = log.latest_ns
+            self._whole_since_ns = max(self._whole_since_ns, log.latest_ns)
         self._steps_seen = log.step_count
 
     def whole_steps(self, log: RankLog) -> WholeSteps:
-        is_full = len(self.steps) == _STEPS_KEPT
-        return WholeSteps(self.steps[0].start_ns if is_full else self._steps_since_ns, log.closed)
+        first_kept_ns = self.steps[0].start_ns if len(self.steps) == _STEPS_KEPT else 0
+        return WholeSteps(max(first_kept_ns, self._whole_since_ns), log.closed)
 
     def chosen(self, log: RankLog, until_ns: float) -> list[Request]:
         """From the intervals that are over by then, in the order in which they ended."""
@@ -61,5 +61,5 @@ class RequestSampler:
             self.recent[request.number] = request
             if request.finished_ns is not None:
                 self._ended[request.finished_ns // self._interval_ns].append(request)
-        for number in list(self.recent)[:-_REQUESTS_KEPT]:
-            del self.recent[number]
+        let_go = [self.recent.pop(number).finished_ns or 0 for number in list(self.recent)[:-_REQUESTS_KEPT]]
+        self._whole_since_ns = max([self._whole_since_ns, self._noted.whole_since_ns or 0, *let_go])

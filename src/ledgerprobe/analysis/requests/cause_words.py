@@ -59,7 +59,7 @@ def _detail(kind: CauseKind, part: Part, account: Account, request: Request) -> 
         case "host":
             return "between steps: the scheduler, and handing over tokens"
         case "unknown":
-            return "its steps are not held one by one, as they are old, outside the window or not written"
+            return "its steps are too old to be held one by one, outside the window, or not yet written"
 
 
 def _step_notes(kind: CauseKind, part: Part, account: Account, serving: Serving) -> str:

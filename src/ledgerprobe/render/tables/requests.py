@@ -38,6 +38,8 @@ def requests_sections(result: RequestsResult) -> Iterator[Section]:
     if result.slowest:
         yield Section("the slowest requests", [_slowest_table(result.slowest)])
         notes = [_LEGEND, *notes, "`ledgerprobe explain RUN --request ID` says where a request's time went."]
+    if any(cause.kind == "unknown" for request in result.slowest for cause in _causes_of(request)[:1]):
+        notes.append("The run holds only its latest steps one by one. --since -5m lists the slowest requests of those.")
     if result.worker.emulated:
         notes.append("The emulated GPU takes no time, so these times are the host's alone.")
     yield Section(None, [Lines(notes, "quiet"), warning_lines(result.warnings)])

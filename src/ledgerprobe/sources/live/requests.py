@@ -32,6 +32,6 @@ def _read(noted: RequestLog, log: RankLog) -> KeptRequests:
     if noted.damaged_records:
         warnings.append(f"damaged records were skipped ({noted.damaged_records}), so requests may be missing")
     intervals = log.history.intervals if log.history else []
-    steps_since_ns = round(max(intervals[-1].latest_ns if intervals else 0, window_ns[0] if window_ns else 0))
-    whole_steps = WholeSteps(steps_since_ns, log.closed and (window_ns is None or window_ns[1] == math.inf))
+    edges = (intervals[-1].latest_ns if intervals else 0, window_ns[0] if window_ns else 0, whole_since_ns or 0)
+    whole_steps = WholeSteps(round(max(edges)), log.closed and (window_ns is None or window_ns[1] == math.inf))
     return KeptRequests(requests, around, left_out, whole_since_ns, whole_steps, warnings)
