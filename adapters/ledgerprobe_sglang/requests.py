@@ -14,6 +14,7 @@ class Requests:
     """What is read of a request goes through `Gaps`, so that a failure costs nothing of the ledger."""
 
     def __init__(self, probe: Probe, gaps: Gaps, generates: bool) -> None:
+        self.has_every_hook = False
         self._probe = probe
         self._gaps = gaps
         self._generates = generates
@@ -39,7 +40,8 @@ class Requests:
 
     def abort(self, _message: Any, request: Any, *_args: Any, **_kwargs: Any) -> None:
         """For one that is in no batch, as it is waiting or has been preempted."""
-        self._gaps.read(_FACT, lambda: self._abort(request))
+        if self.has_every_hook:
+            self._gaps.read(_FACT, lambda: self._abort(request))
 
     def _note_prompts(self, batch: Any) -> None:
         if batch.forward_mode.is_prebuilt():  # Its prompts were run elsewhere.

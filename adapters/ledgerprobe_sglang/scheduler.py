@@ -146,7 +146,8 @@ class SchedulerLife:
             return None
         requests = Requests(probe, self._gaps, self._scheduler.is_generation)
         owners = facts.request_classes() | {"scheduler": self._scheduler}
-        return requests if self._gaps.add_hooks(probe.hooks, REQUEST_HOOKS, requests, **owners) else None
+        requests.has_every_hook = self._gaps.add_hooks(probe.hooks, REQUEST_HOOKS, requests, **owners)
+        return requests if requests.has_every_hook else None
 
     def _cache_evidence(self) -> CacheEvidence | None:
         return self._kernel_cache.evidence() if self._kernel_cache else None

@@ -6,7 +6,7 @@ With several GPUs the scheduler has a process of its own, and no probe. It is th
 import time
 from typing import Any
 
-from ledgerprobe.adapter import Gaps, RequestNotes, say
+from ledgerprobe.adapter import Gaps, RequestNotes
 from ledgerprobe_vllm.hook_table import REQUEST_HOOKS
 from ledgerprobe_vllm.profile import PROFILE
 
@@ -25,10 +25,9 @@ def scheduler_name(config: Any) -> str | None:
 def follow_requests(scheduler: Any) -> None:
     gaps = Gaps(PROFILE.title)
     name = gaps.read("requests", lambda: scheduler_name(scheduler.vllm_config))
-    if name is None:
-        gaps.report_to(say)
+    notes = RequestNotes.from_environment(name) if name else None
+    if notes is None:  # The worker has the same gap, or has no run, and says so.
         return
-    notes = RequestNotes.from_environment(name)
     gaps.report_to(notes.warn)
     if not gaps.add_hooks(notes.hooks, REQUEST_HOOKS, Requests(scheduler, notes, gaps), scheduler=scheduler):
         notes.close()  # With some of its events missing, a request's time would be put down to the wrong cause.

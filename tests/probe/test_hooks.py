@@ -140,3 +140,14 @@ def test_a_copy_of_a_hooked_model_uses_its_own_weights_and_is_not_hooked(duplica
     torch.nn.init.zeros_(other.weight)
     assert (other(ones).item(), len(seen)) == (0, 0)
     assert (model(ones).item(), len(seen)) == (2, 2)
+
+
+def test_a_hook_rests_while_its_collection_is_empty():
+    class Scheduler:
+        def schedule(self, batch):
+            return batch
+
+    scheduler, waiting, seen = Scheduler(), set(), []
+    Hooks().add(scheduler, "schedule", after=lambda result, _batch: seen.append(result), only_while=waiting)
+    results = [scheduler.schedule(1), waiting.add("a"), scheduler.schedule(2), waiting.clear(), scheduler.schedule(3)]
+    assert (results[::2], seen) == ([1, 2, 3], [2])

@@ -1,5 +1,6 @@
 """What an adapter says of requests comes back from the run, once for each, and within the run's size."""
 
+import errno
 import time
 
 import numpy
@@ -118,3 +119,19 @@ def test_a_damaged_line_loses_only_its_own_requests(tmp_path):
     (requests,) = requests_in(tmp_path)
     assert [request.id for request in requests] == ["a"]
     assert requests.kept.warnings == ["damaged records were skipped (2), so requests may be missing"]
+
+
+def test_requests_that_cannot_be_written_are_said_to_be_missing(tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with Probe(nn.Identity(), tmp_path) as probe:
+        for name in "ab":
+            run_prompt(probe, name, 4)
+            probe.note_finish(name, 1)
+            probe._notes.flush()
+            monkeypatch.setattr(request_files, "write_all", full_disk)
+        assert probe.active
+    (requests,) = requests_in(tmp_path)
+    assert [request.id for request in requests] == ["a"]
+    assert requests.kept.warnings == ["the probe could write no more requests, so later ones are missing"]

@@ -9,7 +9,8 @@ from tests.support.sglang import starts as sglang
 from tests.support.vllm.engine_runs import SMOL
 from tests.support.vllm.starts import offline
 
-LAYERS = json.dumps({"num_hidden_layers": 3})
+# Its own nine heads could not be shared between two GPUs.
+SHAPE = json.dumps({"num_hidden_layers": 3, "num_attention_heads": 12, "num_key_value_heads": 4, "head_dim": 64})
 
 
 def _plant(directory, gpus, command, env):
@@ -24,7 +25,7 @@ def _model():
 
 def plant_in_vllm(directory, *options, gpus="H100"):
     sizes = "--max-model-len 4000 --max-num-seqs 4 --max-num-batched-tokens 128 --block-size 16"
-    command = ("vllm", "serve", _model(), "--host", "127.0.0.1", "--load-format", "dummy", "--hf-overrides", LAYERS)
+    command = ("vllm", "serve", _model(), "--host", "127.0.0.1", "--load-format", "dummy", "--hf-overrides", SHAPE)
     command += (*sizes.split(), "--num-gpu-blocks-override", 256, "--enable-prompt-tokens-details", *options)
     return _plant(
         directory, gpus, command, {"VLLM_WORKER_MULTIPROC_METHOD": "fork", "VLLM_ALLREDUCE_USE_FLASHINFER": 0}
@@ -34,7 +35,7 @@ def plant_in_vllm(directory, *options, gpus="H100"):
 def plant_in_sglang(directory, *options, gpus="H100"):
     sizes = "--context-length 4000 --max-running-requests 4 --chunked-prefill-size 128 --max-total-tokens 4096"
     command = (sglang.PYTHON, "-m", "sglang.launch_server", "--model-path", _model(), "--host", "127.0.0.1")
-    command += ("--load-format", "dummy", "--json-model-override-args", LAYERS, "--sampling-backend", "pytorch")
+    command += ("--load-format", "dummy", "--json-model-override-args", SHAPE, "--sampling-backend", "pytorch")
     # It would otherwise admit no more than its cache will hold.
     command += (
         *sizes.split(),

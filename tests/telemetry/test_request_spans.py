@@ -1,5 +1,11 @@
 """Requests as spans."""
 
+import time
+
+from ledgerprobe.telemetry.destinations import destinations
+from ledgerprobe.telemetry.exporting import Export
+from ledgerprobe.telemetry.feeds import ExportSettings
+from ledgerprobe.telemetry.progress import Progress
 from tests.support.helpers import ledgerprobe
 from tests.support.scripted_requests import MS, eventful_run, scripted_engine
 
@@ -38,3 +44,21 @@ def test_each_minute_sends_its_first_request_and_its_slowest_and_only_once(tmp_p
     assert export(tmp_path, collector)[0].keys() == expected
     assert export(tmp_path, collector)[1] == 10
     assert len(export(tmp_path, collector, "--again", "--span-interval", 0)[0]) == 16
+
+
+def test_a_run_that_is_followed_sends_a_minutes_requests_once_it_is_over(tmp_path, collector):
+    with scripted_engine(tmp_path, ago_seconds=90) as engine:
+        engine.serve("in the first minute")
+        engine.wait(80_000)
+        engine.serve("in the second")
+        engine.flush()
+        settings = ExportSettings(None, 10**8, 0)
+        traces = {"traces": destinations(collector.url)["traces"]}
+        following = Export(tmp_path, traces, settings, Progress(tmp_path), print, live=True)
+        deadline = time.monotonic() + 60
+        while not any(span.name == "request" for span in collector.roots) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        while_running = [facts_of(span).get("gen_ai.request.id") for span in collector.roots if span.name == "request"]
+    following.close()
+    assert while_running == ["in the first minute"]
+    assert export(tmp_path, collector)[1] == 2

@@ -15,10 +15,12 @@ from pathlib import Path
 from time import perf_counter_ns
 from typing import Any
 
+from ledgerprobe.errors import InputError
 from ledgerprobe.probe import arguments, settings
 from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import cause_of, say
 from ledgerprobe.probe.request_records import RequestRecords
+from ledgerprobe.store.directory import check_run
 from ledgerprobe.store.flushing import FlushThread
 from ledgerprobe.store.records.request import Request
 from ledgerprobe.store.request_files import RequestFiles, scheduler_name
@@ -54,9 +56,17 @@ class RequestNotes:
         atexit.register(self.close)
 
     @classmethod
-    def from_environment(cls, scheduler: str) -> "RequestNotes":
-        """For the worker that has given this name to `Probe.take_requests_from`."""
-        return cls(Path(os.environ[settings.RUN]), scheduler, time.time_ns(), perf_counter_ns())
+    def from_environment(cls, scheduler: str) -> "RequestNotes | None":
+        """For the worker that has given this name to `Probe.take_requests_from`.
+
+        None if that worker could not make its run, in which case it has said why.
+        """
+        run = Path(os.environ[settings.RUN])
+        try:
+            check_run(run)
+        except InputError:
+            return None
+        return cls(run, scheduler, time.time_ns(), perf_counter_ns())
 
     def begin_batch(self, tokens: int, start_ns: int | None = None) -> None:
         """The prompts that are noted next are in a batch of so many tokens, which has just been scheduled."""
@@ -120,6 +130,9 @@ class RequestNotes:
             warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
             try:
                 self._files.write(finished, self._unfinished(), warnings)
+            except OSError:  # The worker's own files meet the same disk, and one warning is enough.
+                self.active = False
+                self._files.mark_stopped()
             except Exception as error:
                 self.turn_off(error)
             self.writing_ns += time.thread_time_ns() - started_ns

@@ -103,6 +103,10 @@ def requests_path(run: Path, scheduler: str, origin_ns: int, number: int) -> Pat
     return run / f"requests-{scheduler}-{origin_ns}-{number}.jsonl"
 
 
+def requests_stop_marker(run: Path, scheduler: str, origin_ns: int) -> Path:
+    return run / f"requests-{scheduler}-{origin_ns}.stopped"
+
+
 def requests_files(run: Path, scheduler: str, names: Iterable[str]) -> list[tuple[int, int, Path]]:
     """Those among a directory's `names` that are this scheduler's, in order and with their origins and numbers."""
     found = []

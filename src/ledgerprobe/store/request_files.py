@@ -5,12 +5,13 @@ A scheduler may run in another process than its workers. So its files bear a nam
 
 import hashlib
 from collections.abc import Iterable
+from contextlib import suppress
 from heapq import nlargest
 from io import FileIO
 from itertools import chain
 from pathlib import Path
 
-from ledgerprobe.store.directory import requests_path, run_file
+from ledgerprobe.store.directory import requests_path, requests_stop_marker, run_file
 from ledgerprobe.store.json_lines import lines, write_all
 from ledgerprobe.store.records.request import Request
 
@@ -57,6 +58,11 @@ class RequestFiles:
             if changed:
                 self._append([{"requests": changed}])
             self._unfinished = {request.number: request for request in unfinished}
+
+    def mark_stopped(self) -> None:
+        """An empty file needs no block, so a full disk still takes one."""
+        with suppress(OSError):
+            requests_stop_marker(*self._place).touch(0o600)
 
     def close(self) -> None:
         if self._file:

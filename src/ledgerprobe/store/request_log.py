@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from ledgerprobe.errors import blaming
-from ledgerprobe.store.directory import requests_files
+from ledgerprobe.store.directory import requests_files, requests_stop_marker
 from ledgerprobe.store.records.request import Preemption, Request
 
 
@@ -20,6 +20,7 @@ class _Line(msgspec.Struct):
     warning: str | None = None
 
 
+_STOPPED = "the probe could write no more requests, so later ones are missing"
 _decode = msgspec.json.Decoder(_Line).decode
 
 
@@ -43,6 +44,8 @@ class RequestLog:
         for origin_ns, number, path in self._files():
             if number < self._file:
                 continue
+            if _STOPPED not in self.warnings and requests_stop_marker(path.parent, self._scheduler, origin_ns).exists():
+                self.warnings.append(_STOPPED)
             with blaming(path), suppress(FileNotFoundError), path.open("rb") as file:  # It may have been rolled up.
                 if number > self._file:
                     self._file, self._offset = number, 0
