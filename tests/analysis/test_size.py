@@ -91,6 +91,12 @@ def test_a_shared_prefix_spares_its_prefill_and_its_cache(size, tmp_path):
     assert shared["tpot_ms"] == pytest.approx(plain["tpot_ms"], rel=0.01)
 
 
+def test_a_cached_prompt_costs_a_model_with_experts_no_more_than_a_step(size):
+    rare = ("--gpu", "H200", "--tp", 1, "--ep", 1, "--mode", "together", "--requests-per-second", 1e-3, "--spread", 0)
+    layout = size(QWEN3_30B_A3B, *rare, "--prefix-hit-rate", 1)["layouts"][0]
+    assert layout["ttft_ms"] - 5 == pytest.approx(layout["tpot_ms"], rel=0.1)
+
+
 def test_clients_are_shared_among_the_fewest_replicas_that_hold_them(tmp_path):
     def layout(clients, *options):
         asked = (*TRAFFIC[:4], *ONE_H100, "--concurrency", clients, *options)

@@ -153,7 +153,8 @@ class ServingReplica:
             latencies["tpot"], step_ms, outside_ms = sorted(tpots), fmean(tpots) * self.engine.gained, FIXED_MS
         else:
             step_ms, outside_ms = self.steps.stage_ms(1, self.steps.context), FIXED_MS + self._sending_ms
-        outside_ms += FIXED_STEPS_WITH_EXPERTS * step_ms if self.steps.replica.traits.experts else 0
+        if self.steps.replica.traits.experts:  # A cached prefix goes through no experts.
+            outside_ms += FIXED_STEPS_WITH_EXPERTS * step_ms * (1 - self.workload.prefix_hit_rate)
         if self.engine.reads:
             latencies["ttft"] = sorted([job.first_token - job.sent + outside_ms for job in started])
         margins: dict[BatchLimit, float] = {}
