@@ -12,8 +12,7 @@ from ledgerprobe.cli.streams import utf8_output
 from ledgerprobe.errors import InputError, blaming
 
 if TYPE_CHECKING:
-    from ledgerprobe.analysis.capacity.budget import Budget
-    from ledgerprobe.analysis.results.findings import AdviceResult
+    from ledgerprobe.analysis.results.budget import BudgetResult
 
 
 @click.command()
@@ -35,16 +34,14 @@ def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
 
     CONFIG is a Hugging Face config: a file, a model directory or a Hub name. RUN is a run, a recording or a plan.
     """
-    from ledgerprobe.analysis.capacity.budget_result import budget_result
     from ledgerprobe.render import terminal
     from ledgerprobe.render.csv import write_csv
     from ledgerprobe.render.json import as_json
     from ledgerprobe.render.tables.budget import budget_sections
     from ledgerprobe.render.tables.records import budget_records
 
-    path = Path(source)
-    step, advice = _of_run(path, options) if shared_options.is_run(path) else (_of_config(source, options), None)
-    result = budget_result(step, by or ("term" if format_ == "table" else "layer"), advice)
+    path, by = Path(source), by or ("term" if format_ == "table" else "layer")
+    result = _of_run(path, by, options) if shared_options.is_run(path) else _of_config(source, by, options)
     if format_ == "json":
         print(as_json(result.document))
     elif format_ == "csv":
@@ -55,8 +52,8 @@ def budget(source: str, by: str | None, format_: str, **options: Any) -> None:
         terminal.show(budget_sections(result))
 
 
-def _of_config(source: str, options: Options) -> "Budget":
-    from ledgerprobe.analysis.capacity.budget import budget_of_config
+def _of_config(source: str, by: str, options: Options) -> "BudgetResult":
+    from ledgerprobe.analysis.capacity.budget_result import budget_of_config
     from ledgerprobe.analysis.capacity.config_replica import ConfigReplica
     from ledgerprobe.ledger.steps import Shape
     from ledgerprobe.model.parallelism import Parallelism, spread
@@ -75,15 +72,14 @@ def _of_config(source: str, options: Options) -> "Budget":
         raise InputError("a budget from a config needs --batch and --context")
     replica = ConfigReplica(model, parallelism, shared_options.speculation_of(options), options["fusion"] or "typical")
     shape = Shape(options["phase"], options["batch"], options["context"])
-    result = budget_of_config(replica, model_name(source), shape, machine, dp)
-    result.warnings += shared_options.dtype_warnings(model, options)
+    result = budget_of_config(replica, model_name(source), shape, machine, dp, by)
+    result.document.warnings += shared_options.dtype_warnings(model, options)
     return result
 
 
-def _of_run(path: Path, options: Options) -> tuple["Budget", "AdviceResult"]:
-    from ledgerprobe.analysis.capacity.budget import budget_of_run
+def _of_run(path: Path, by: str, options: Options) -> "BudgetResult":
+    from ledgerprobe.analysis.capacity.budget_result import budget_of_run
     from ledgerprobe.analysis.findings.phase_view import PhaseView
-    from ledgerprobe.analysis.findings.result import advice_result
     from ledgerprobe.ledger.steps import Shape
 
     replica, warnings, in_life = shared_options.replica_of_run(path, options)
@@ -101,6 +97,7 @@ def _of_run(path: Path, options: Options) -> tuple["Budget", "AdviceResult"]:
     machine = shared_options.machine_of(options["gpu"], options, view.gpu)
     # The user's figures describe the run's own device unless they name another.
     is_own = options["gpu"] is None or view.rank.worker.device == "unknown"
-    result = budget_of_run(replica, view, Shape(phase, batch, context), machine, machine.gpu if is_own else view.gpu)
-    result.warnings += warnings
-    return result, advice_result(view)
+    own_gpu = machine.gpu if is_own else view.gpu
+    result = budget_of_run(replica, view, Shape(phase, batch, context), machine, own_gpu, by)
+    result.document.warnings += warnings
+    return result

@@ -118,7 +118,6 @@ def size(source: str, top: int, format_: str, **options: Any) -> None:
 
 def _answer(question: _Question, top: int, options: Options) -> "tuple[Size, list[Fleet]]":
     """With the fleet behind each layout."""
-    from ledgerprobe.analysis.capacity.replica import beyond_the_limit
     from ledgerprobe.analysis.capacity.size_result import layout_of
     from ledgerprobe.analysis.capacity.sizing import search
     from ledgerprobe.analysis.results import SCHEMA
@@ -137,7 +136,7 @@ def _answer(question: _Question, top: int, options: Options) -> "tuple[Size, lis
         found += [(layout_of(fleet, prices), fleet) for fleet in fleets]
         misses += [miss] if miss else []
     found.sort(key=lambda each: _rank(each[0]))
-    warnings = [*beyond_the_limit(workload.prompt + workload.answer, first.longest_context), *question.warnings]
+    warnings = [*first.warnings_at(workload.prompt + workload.answer), *question.warnings]
     limit = run.setting("max_num_seqs") if run else None
     if run and limit and any(own.max_batch > limit and run.own_room(f.main.serving.steps.machine) for own, f in found):
         warnings.append(

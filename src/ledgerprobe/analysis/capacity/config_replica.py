@@ -7,9 +7,10 @@ from functools import cache, cached_property, lru_cache
 
 from ledgerprobe.analysis.capacity.demands import TO_NEXT_STAGE, demand_of, traits_of_model
 from ledgerprobe.analysis.capacity.machine import Machine
-from ledgerprobe.analysis.capacity.memory import MemoryFit, WorkingSizes, memory_fit
+from ledgerprobe.analysis.capacity.memory import WorkingSizes, memory_fit
 from ledgerprobe.analysis.capacity.replica import Replica, Speculation
 from ledgerprobe.analysis.capacity.step_time import StageWork
+from ledgerprobe.analysis.results.budget import Memory as MemoryFit
 from ledgerprobe.ledger.figures import Entry, total
 from ledgerprobe.ledger.ledger import Memory
 from ledgerprobe.ledger.steps import Shape
@@ -48,14 +49,12 @@ class ConfigReplica(Replica):
         self._stages = parallelism.stages(len(model.layers))
         self._kinds_in = [Counter(self._kind_of[layer] for layer in stage) for stage in self._stages]
         self._draft_layers = speculation.draft_layers if speculation.draft_tokens else 0
-        self._work, self._memories = cache(self._work_at), cache(self._memories_at)
+        self.work, self._memories = cache(self._work_at), cache(self._memories_at)
 
     @property
     def warnings(self) -> list[str]:
-        encoders = (
-            ["only the language model is counted, and the encoders take memory too"] if self.model.has_encoders else []
-        )
-        return [*self.model.warnings, *encoders]
+        encoders = "only the language model is counted, and the encoders take memory too"
+        return [*self.model.warnings, encoders] if self.model.has_encoders else [*self.model.warnings]
 
     def entries(self, shape: Shape) -> list[Entry]:
         return self.stage_entries(shape, self.busiest_stage(shape))
@@ -69,11 +68,13 @@ class ConfigReplica(Replica):
         own = [e._replace(layer=at) for at in self._stages[stage] for e in step if e.layer == self._kind_of[at]]
         return [entry._replace(figures=entry.figures.times(1)) for entry in (*before, *own, *after)]
 
-    def work(self, shape: Shape) -> list[StageWork]:
-        return self._work(shape)
-
     def fit(self, batch: int, context: int, machine: Machine) -> MemoryFit:
-        return memory_fit(self._memories(context), batch, machine, self.traits.parallelism, self.working_sizes)
+        """That of the fullest stage, with the largest batch that fits in all of them."""
+        parallelism, sizes = self.traits.parallelism, self.working_sizes
+        fits = [memory_fit(held, batch, machine, parallelism, sizes, None) for held in self._memories(context)]
+        fullest = max(fits, key=lambda fit: fit.needed_bytes or 0)
+        fullest.largest_batch = min((fit.largest_batch for fit in fits if fit.largest_batch is not None), default=None)
+        return fullest
 
     def _step(self, shape: Shape) -> list[Entry]:
         if shape.phase != "decode" or not self.speculation.draft_tokens:
@@ -91,9 +92,8 @@ class ConfigReplica(Replica):
 
     def _sending(self, shape: Shape) -> Entry:
         """The hidden states and the residual, of which each rank sends its part."""
-        sent = (
-            2 * self.speculation.tokens_in(shape) * self.model.hidden * self.model.activation_bytes / self.model.ranks
-        )
+        model = self.model
+        sent = 2 * self.speculation.tokens_in(shape) * model.hidden * model.activation_bytes / model.ranks
         figures = movement(TO_NEXT_STAGE, None, "collective", 2 * sent).figures
         figures.values |= {"kernels": 1, "graph_kernels": 0, "host_launches": 1, "copies": 0}
         figures.basis["kernels"] = "config"

@@ -102,7 +102,7 @@ def _bits(product: Product) -> int:
 
 def traits_of_ledger(ledger: Ledger, entries: Sequence[Entry]) -> EngineTraits:
     """`entries` are any of its steps."""
-    parallelism = parallelism_of(ledger)
+    parallelism = _parallelism_of(ledger)
     if ledger.model:
         return traits_of_model(ledger.model, parallelism)
     bits = {"8-bit": 8, PACKED: 4}.get(ledger.traits.formats.mlp_weights or "")
@@ -122,17 +122,16 @@ def _bytes_per_flop(entries: Sequence[Entry], term: str) -> float:
     return flops and sum(values.get("weight_bytes", 0) for values in own) / flops
 
 
-def parallelism_of(ledger: Ledger) -> Parallelism:
+def number_in(settings: Mapping[str, str], name: str) -> int | None:
+    return int(settings[name]) if settings.get(name, "").isdecimal() else None
+
+
+def _parallelism_of(ledger: Ledger) -> Parallelism:
     """By the engine's settings, and failing those by the ranks that it has."""
-    settings, model = ledger.settings, ledger.model
-
-    def stated(name: str) -> int:
-        return int(settings[name]) if settings.get(name, "").isdecimal() else 0
-
-    pp, dp = stated("pipeline_parallel_size") or 1, stated("data_parallel_size") or 1
-    width = max(stated("tensor_parallel_size"), model.ranks if model else 1, ledger.worker.world_size // (pp * dp))
-    layer = ledger.traits.experts
-    ep = layer.experts // max(layer.held_experts, 1) if layer else stated("moe_expert_parallel_size")
+    settings, model, layer = ledger.settings, ledger.model, ledger.traits.experts
+    tp, pp, dp = (number_in(settings, f"{kind}_parallel_size") or 1 for kind in ("tensor", "pipeline", "data"))
+    width = max(tp, model.ranks if model else 1, ledger.worker.world_size // (pp * dp))
+    ep = layer.experts // max(layer.held_experts, 1) if layer else number_in(settings, "moe_expert_parallel_size")
     if settings.get("enable_attention_dp") == "True":
         return Parallelism(1, ep or 1, pp, width)
     # Data-parallel copies of a dense model are independent. Those of a model with experts share the experts.

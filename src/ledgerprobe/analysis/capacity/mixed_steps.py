@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 from ledgerprobe.analysis.capacity.machine import Machine
 from ledgerprobe.analysis.capacity.replica import Replica
-from ledgerprobe.analysis.capacity.step_time import slowest_stage
-from ledgerprobe.hardware.launch_time import launch_ns
 from ledgerprobe.ledger.steps import Shape
 
 _ATTENTION, _HEAD = {"attention", "linear_attention"}, {"lm_head", "sampler"}
@@ -54,20 +52,17 @@ class MixedSteps:
         if shape.phase == "prefill" and shape.context < _FEW_TOKENS:
             checked = 1 + self.replica.speculation.draft_tokens
             return self._decode(max(shape.context // checked, 1))._replace(of_requests=0)
-        calibration = self.replica.calibration(shape.phase, self.machine)
-        work, time = slowest_stage(self.replica.work(shape), self.machine, calibration)
+        time = self.replica.step_time(shape, self.machine)
         own = _ATTENTION | _HEAD | {"draft"} if shape.phase == "decode" else _ATTENTION
-        tokens = experts = requests = whole = 0.0
-        for (terms, demand), count in work.demands.items():
-            ns = count * launch_ns(demand, self.gpu)
-            whole += ns
+        tokens = experts = requests = 0.0
+        for (terms, _), ns in time.spent.items():
             if own.intersection(terms):
                 requests += ns
             elif "moe" in terms:
                 experts += ns
             elif not _HEAD.intersection(terms):
                 tokens += ns
-        scale = time.device_ns / whole / 1e6
+        scale = time.calibrated_by / 1e6
         return StepParts(scale * tokens, scale * experts, scale * requests, time.host_ns / 1e6)
 
 

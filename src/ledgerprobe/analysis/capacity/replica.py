@@ -1,12 +1,11 @@
 """One copy of a model as it is served, which can be put through a step of any size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from ledgerprobe.analysis.capacity.demands import EngineTraits
 from ledgerprobe.analysis.capacity.machine import Machine
-from ledgerprobe.analysis.capacity.memory import MemoryFit
-from ledgerprobe.analysis.capacity.step_time import Calibration, StageWork
+from ledgerprobe.analysis.capacity.step_time import StageTime, StageWork, stage_time
 from ledgerprobe.analysis.results import budget as results
 from ledgerprobe.ledger.figures import Entry
 from ledgerprobe.ledger.steps import Shape
@@ -37,19 +36,22 @@ class Replica(Protocol):
     traits: EngineTraits
     speculation: Speculation
     longest_context: int | None
+    work: Callable[[Shape], Sequence[StageWork]]  # It has each stage's, or none where the layers' bytes are unknown.
 
     def entries(self, shape: Shape) -> list[Entry]:
         """Every launch of one rank."""
 
-    def work(self, shape: Shape) -> Sequence[StageWork]:
-        """For each stage of the pipeline. It is empty where the layers' bytes are unknown."""
+    def fit(self, batch: int, context: int, machine: Machine) -> results.Memory: ...
 
-    def fit(self, batch: int, context: int, machine: Machine) -> MemoryFit: ...
-
-    def calibration(self, phase: Phase, machine: Machine) -> Calibration | None:
+    def calibration(self, phase: Phase, machine: Machine) -> results.Calibration | None:
         return None
 
+    def step_time(self, shape: Shape, machine: Machine, calibrates: bool = True) -> StageTime:
+        """That of the slowest stage."""
+        calibration = self.calibration(shape.phase, machine) if calibrates else None
+        distinct = {id(work): work for work in self.work(shape)}.values()
+        return max((stage_time(work, machine, calibration) for work in distinct), key=lambda time: time.ns)
 
-def beyond_the_limit(context: int, longest: int | None) -> Iterator[str]:
-    if longest and context > longest:
-        yield f"a context of {context:,} is beyond the limit of {longest:,}"
+    def warnings_at(self, context: int) -> list[str]:
+        longest = self.longest_context
+        return [f"a context of {context:,} is beyond the limit of {longest:,}"] if longest and context > longest else []

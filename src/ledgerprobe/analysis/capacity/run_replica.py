@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 
 from ledgerprobe.analysis.capacity.config_replica import ConfigReplica
-from ledgerprobe.analysis.capacity.demands import traits_of_ledger
+from ledgerprobe.analysis.capacity.demands import number_in, traits_of_ledger
 from ledgerprobe.analysis.capacity.machine import Machine
-from ledgerprobe.analysis.capacity.memory import MemoryFit, WorkingSizes, memory_fit
+from ledgerprobe.analysis.capacity.memory import WorkingSizes, memory_fit
 from ledgerprobe.analysis.capacity.replica import Replica, Speculation
-from ledgerprobe.analysis.capacity.step_time import Calibration, StageWork, calibration_of
+from ledgerprobe.analysis.capacity.step_time import StageWork, calibration_of
 from ledgerprobe.analysis.findings.phase_view import PhaseView
+from ledgerprobe.analysis.results.budget import Calibration
+from ledgerprobe.analysis.results.budget import Memory as MemoryFit
 from ledgerprobe.hardware.gpus import find_gpu
 from ledgerprobe.ledger.entries import forget, grow, knows_bytes, launches_of
 from ledgerprobe.ledger.figures import MEASURED_COLUMNS, Entry
@@ -29,7 +31,7 @@ class RunReplica(Replica):
         self.speculation = Speculation(max(drafts, 0), acceptance or 0)
         self.own_gpu, model = find_gpu(rank.worker.device), rank.model
         self.longest_context = self.setting("max_model_len") or (model.longest_context if model else None)
-        self._entries, self._work = cache(self._entries_at), cache(self._work_at)
+        self._entries, self.work = cache(self._entries_at), cache(self._work_at)
         self._calibration, self._memory = cache(self._calibration_on), cache(self._memory_at)
 
     @property
@@ -43,8 +45,7 @@ class RunReplica(Replica):
         return max(self.setting("data_parallel_size") or 1, self.traits.parallelism.groups)
 
     def setting(self, name: str) -> int | None:
-        stated = self.rank.settings.get(name, "")
-        return int(stated) if stated.isdecimal() else None
+        return number_in(self.rank.settings, name)
 
     def has(self, phase: Phase) -> bool:
         """A plan can be put through a step of either phase."""
@@ -53,13 +54,9 @@ class RunReplica(Replica):
     def entries(self, shape: Shape) -> list[Entry]:
         return self._entries(shape)
 
-    def work(self, shape: Shape) -> Sequence[StageWork]:
-        return self._work(shape)
-
     def fit(self, batch: int, context: int, machine: Machine) -> MemoryFit:
-        stages = [memory] if (memory := self._memory(context)) else []
-        room = self.own_room(machine)
-        return memory_fit(stages, batch, machine, self.traits.parallelism, self._working_sizes, room)
+        held, room = self._memory(context), self.own_room(machine)
+        return memory_fit(held, batch, machine, self.traits.parallelism, self._working_sizes, room)
 
     def own_room(self, machine: Machine) -> int | None:
         """The bytes of the engine's own cache, if it would have as many on this machine."""

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from ledgerprobe.analysis.capacity.sizing import Fleet, Pool
-from ledgerprobe.analysis.capacity.step_time import caveats, slowest_stage, time_shares
+from ledgerprobe.analysis.capacity.step_time import caveats
 from ledgerprobe.analysis.capacity.workload import percentile_of
 from ledgerprobe.analysis.results import size as results
 from ledgerprobe.ledger.steps import Shape
@@ -75,8 +75,6 @@ def _usual_step(pool: Pool) -> Shape:
 
 def _pool_fields(pool: Pool, gpus: int) -> dict[str, Any]:
     serving, steps, shape = pool.serving, pool.serving.steps, _usual_step(pool)
-    calibration = steps.replica.calibration(shape.phase, steps.machine)
-    work, time = slowest_stage(steps.replica.work(shape), steps.machine, calibration)
     batch = math.ceil(pool.served.batch)
     largest = int(serving.limits.get(pool.limit) or serving.batch_at(pool.capacity))
     return {
@@ -89,5 +87,5 @@ def _pool_fields(pool: Pool, gpus: int) -> dict[str, Any]:
         "batch": pool.load if serving.is_closed else batch,
         "max_batch": pool.capacity if serving.is_closed else max(largest, batch),
         "limit": pool.limit,
-        "bound": next(iter(time_shares(work, steps.gpu, time))),
+        "bound": steps.replica.step_time(shape, steps.machine).bound,
     }

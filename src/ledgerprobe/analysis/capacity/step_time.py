@@ -1,27 +1,26 @@
 """A step's predicted time: the sum over its launches, unless the host takes longer to launch them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ledgerprobe.analysis.capacity.demands import EngineTraits, demand_of
 from ledgerprobe.analysis.capacity.machine import Machine
 from ledgerprobe.analysis.findings.phase_view import PhaseView
+from ledgerprobe.analysis.results import Terms
+from ledgerprobe.analysis.results.budget import Calibration, Cause
 from ledgerprobe.hardware.gpus import Gpu
-from ledgerprobe.hardware.launch_time import ROOFLINE, Demand, Resource, launch_ns, launch_parts
+from ledgerprobe.hardware.launch_time import ROOFLINE, Demand, launch_ns, launch_parts
 from ledgerprobe.ledger.entries import knows_bytes
 from ledgerprobe.ledger.figures import Entry
 
-EXPECTED_ERROR = 0.25  # docs/sizing.md has the measurements that this sums up
 _HOST_BOUND_FROM = 1 / 3  # of a step that the GPU spends idle
-
-Cause = Resource | Literal["host"]
 
 
 class StageWork(NamedTuple):
     """What one rank launches in a step."""
 
-    demands: Counter[tuple[tuple[str, ...], Demand]]  # by terms, with how often
+    demands: Counter[tuple[Terms, Demand]]  # with how often each is made
     host_launches: float
 
     @staticmethod
@@ -29,55 +28,50 @@ class StageWork(NamedTuple):
         return StageWork(Counter((entry.terms, demand_of(entry, traits, tokens)) for entry in entries), host)
 
 
-class Calibration(NamedTuple):
-    """How a run's own steps compared with their prediction."""
-
-    measured_step_ns: float
-    predicted_step_ns: float
-    device_factor: float
-    launch_ns: float | None  # the host's, where the GPU waited for it
-
-
 class StageTime(NamedTuple):
     device_ns: float
     host_ns: float
+    spent: dict[tuple[Terms, Cause], float]  # the device's time, before any calibration
 
     @property
     def ns(self) -> float:
         """The host launches while the device works."""
-        return max(self)
+        return max(self.device_ns, self.host_ns)
+
+    @property
+    def calibrated_by(self) -> float:
+        return self.device_ns / sum(self.spent.values())
+
+    @property
+    def shares(self) -> dict[Cause, float]:
+        """What the step's time goes to, the largest share first."""
+        shares: dict[Cause, float] = dict.fromkeys(("bandwidth", "compute", "launch", "interconnect"), 0.0)
+        scale = self.calibrated_by / self.ns
+        for (_, cause), ns in self.spent.items():
+            shares[cause] += scale * ns
+        shares["host"] = 1 - self.device_ns / self.ns
+        return dict(sorted(shares.items(), key=lambda share: -share[1]))
+
+    @property
+    def bound(self) -> Cause:
+        return next(iter(self.shares))
 
 
 def stage_time(work: StageWork, machine: Machine, calibration: Calibration | None = None) -> StageTime:
     gpu, demands = machine.gpu, work.demands.items()
     assert gpu
-    device = sum(count * launch_ns(demand, gpu) for (_, demand), count in demands)
+    spent: dict[tuple[Terms, Cause], float] = defaultdict(float)
+    for (terms, demand), count in demands:
+        floor, rest, resource = launch_parts(demand, gpu)
+        spent[terms, "interconnect" if demand.kind == "collective" else "launch"] += count * floor
+        spent[terms, resource] += count * rest
+    device = sum(spent.values())
     if calibration is None:
-        return StageTime(device, work.host_launches * machine.launch_ns)
+        return StageTime(device, work.host_launches * machine.launch_ns, spent)
     # A run may beat the model at its own size, but no size beats the peaks.
     least = sum(count * launch_ns(demand, gpu, ROOFLINE) for (_, demand), count in demands)
     host = work.host_launches * (calibration.launch_ns or machine.launch_ns)
-    return StageTime(max(device * calibration.device_factor, least), host)
-
-
-def slowest_stage(
-    stages: Sequence[StageWork], machine: Machine, calibration: Calibration | None
-) -> tuple[StageWork, StageTime]:
-    distinct = {id(work): work for work in stages}.values()
-    return max(((work, stage_time(work, machine, calibration)) for work in distinct), key=lambda each: each[1].ns)
-
-
-def time_shares(work: StageWork, gpu: Gpu, time: StageTime) -> dict[Cause, float]:
-    """What the step's time goes to, the largest share first."""
-    spent: dict[Cause, float] = dict.fromkeys(("bandwidth", "compute", "launch", "interconnect"), 0.0)
-    for (_, demand), count in work.demands.items():
-        floor, rest, resource = launch_parts(demand, gpu)
-        spent["interconnect" if demand.kind == "collective" else "launch"] += count * floor
-        spent[resource] += count * rest
-    busy, whole = time.device_ns / time.ns, sum(spent.values())
-    shares = {cause: busy * part / whole for cause, part in spent.items()}
-    shares["host"] = 1 - busy
-    return dict(sorted(shares.items(), key=lambda share: -share[1]))
+    return StageTime(max(device * calibration.device_factor, least), host, spent)
 
 
 def calibration_of(view: PhaseView, traits: EngineTraits, machine: Machine) -> Calibration | None:

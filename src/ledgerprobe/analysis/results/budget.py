@@ -4,16 +4,19 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from ledgerprobe.analysis.capacity.step_time import Cause as Cause
 from ledgerprobe.analysis.findings.bound import Limit
 from ledgerprobe.analysis.results import Terms, about, one_of
 from ledgerprobe.analysis.results.figures import FigureFields, Row
 from ledgerprobe.analysis.results.findings import AdviceResult, Bound, Finding, Verdict
 from ledgerprobe.analysis.results.ranks import Run
 from ledgerprobe.analysis.results.steps import PhaseSums
+from ledgerprobe.hardware.launch_time import Resource
 from ledgerprobe.sources.config.reference_ledger import FusionLevel
 from ledgerprobe.store.records.step import Phase
 
+EXPECTED_ERROR = 0.25  # of a step; docs/sizing.md has the measurements that this sums up
+
+Cause = Resource | Literal["host"]
 _Rank = Annotated[Any, Meta(extra_json_schema={"type": "object", "required": ["rank", "compile_cache", "fingerprint"]})]
 
 
@@ -49,7 +52,7 @@ class Memory(Struct):
     usable_bytes: int | None
     fits: bool | None
     largest_batch: int | None
-    cache_room_bytes: int | None
+    cache_room_bytes: int | None  # It is below 0 where the engine would not start.
     activation_bytes: int | None
     graph_bytes: int | None
     runtime_bytes: int | None

@@ -4,9 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Struct
 
-from ledgerprobe.analysis.capacity.step_time import EXPECTED_ERROR, Cause
 from ledgerprobe.analysis.results import about, one_of
-from ledgerprobe.analysis.results.budget import Speculation
+from ledgerprobe.analysis.results.budget import EXPECTED_ERROR, Cause, Speculation
 
 Mode = Literal["together", "apart"]
 BatchLimit = Literal["memory", "ttft", "tpot", "max_requests", "max_tokens"]
