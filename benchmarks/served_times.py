@@ -89,7 +89,7 @@ def predicted(package, row):
     serving = serving_of(str(path), dtype, parallelism, row["system"], int(row["isl"]), int(row["osl"]))
     if batch > serving.limits["memory"]:
         raise ValueError("more requests than fit")
-    ttft, tpot = (statistics.fmean(serving.serve(batch).latencies[name]) for name in ("ttft", "tpot"))
+    ttft, tpot = (serving.serve(batch).mean_ms[name] for name in ("ttft", "tpot"))
     return Predicted(row, batch, bool(serving.steps.replica.traits.experts), ttft, tpot)
 
 

@@ -40,8 +40,8 @@ def main(paths):
         for pool in {pool for fleet in fleets for pool in fleet if pool}:
             again = ServingReplica(pool.serving.steps, longer, pool.serving.role).serve(pool.load)
             worst.append(1 / min(again.margins.values()))
-            for name, times in again.latencies.items():
-                errors[name].append(statistics.fmean(pool.served.latencies[name]) / statistics.fmean(times) - 1)
+            for name, mean_ms in again.mean_ms.items():
+                errors[name].append(pool.served.mean_ms[name] / mean_ms - 1)
     held = sum(share <= 1 for share in worst)
     print(f"{held} of {len(worst)} pools meet their targets, and the worst takes {max(worst):.2f} times a target")
     for name, own in errors.items():

@@ -1,6 +1,6 @@
 """A replica worked out from a model's config, at any parallelism."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache
@@ -66,7 +66,7 @@ class ConfigReplica(Replica):
         step = self._step(shape)
         before, after = self._around_layers(step, shape, stage)
         own = [e._replace(layer=at) for at in self._stages[stage] for e in step if e.layer == self._kind_of[at]]
-        return [entry._replace(figures=entry.figures.times(1)) for entry in (*before, *own, *after)]
+        return [*before, *own, *after]
 
     def fit(self, batch: int, context: int, machine: Machine) -> MemoryFit:
         """That of the fullest stage, with the largest batch that fits in all of them."""
@@ -154,24 +154,20 @@ def replicas_to_try(
 
     Raises ValueError, with the first cause, if no way is possible.
     """
-    families, causes = [], []
+    families: dict[tuple[int, int, int], list[ConfigReplica]] = defaultdict(list)
+    causes = []
     for tp in tps or _USUAL_TP:
         # Experts are split as the other products are, dealt out within the group, or dealt out among several groups.
         wide = (ranks for ranks in _USUAL_EP if ranks > tp and (tp == 1 or ranks in _USUAL_EP_BESIDE_TP))
         for ep in eps or (sorted({1, tp, *wide}) if shard_of(1).experts else [1]):
-            family = []
-            try:
-                for pp in sorted(pps) or (_USUAL_PP if ep <= tp else [1]):
+            for pp in sorted(pps) or (_USUAL_PP if ep <= tp else [1]):
+                try:
                     parallelism = Parallelism.of(tp, ep, pp)
                     model = spread(shard_of, parallelism)
                     check_blocks(model, parallelism, of_experts=not eps)
-                    family.append(ConfigReplica(model, parallelism, speculation))
-            except ValueError as error:
-                causes.append(error)
-            if pps:
-                families += [[replica] for replica in family]
-            elif family:
-                families.append(family)
+                    families[tp, ep, pp if pps else 0].append(ConfigReplica(model, parallelism, speculation))
+                except ValueError as error:
+                    causes.append(error)
     if not families:
         raise causes[0]
-    return families
+    return list(families.values())

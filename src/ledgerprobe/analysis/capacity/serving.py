@@ -27,7 +27,8 @@ class Served(NamedTuple):
     requests_per_second: float
     batch: float
     preemptions: float  # for each request
-    latencies: dict[BatchLimit, list[float]]  # TTFT and TPOT, as far as the lane has a part in them, sorted
+    mean_ms: dict[BatchLimit, float]  # of TTFT and TPOT, as far as the lane has a part in them
+    percentile_ms: dict[BatchLimit, float]
     margins: dict[BatchLimit, float]  # each target over its latency at the percentile, so below 1 is a miss
 
     @property
@@ -45,7 +46,7 @@ class ServingReplica:
         # A pipeline that only reads prompts takes a new step as soon as its first stage is free.
         self._stages = 1 if role == "prefill" else self.parallelism.pp
         self.lanes = self.parallelism.groups * self._stages
-        self._unread = max(workload.prompt * (1 - workload.prefix_hit_rate), 1) if role != "decode" else 1
+        self.unread = max(workload.prompt * (1 - workload.prefix_hit_rate), 1) if role != "decode" else 1
         self._answer_steps = max((workload.answer - 1) / speculation.tokens_per_step, 1) if role != "prefill" else 1
         self.serve, self._reading_ms = cache(self._serve), cache(self._added_by_prompts)
 
@@ -68,13 +69,17 @@ class ServingReplica:
             writes=role != "prefill",
             stages=self.parallelism.pp // self._stages,
         )
-        tokens = self._unread / self._answer_steps + (self.engine.checked if self.engine.writes else 0)
+        tokens = self.unread / self._answer_steps + (self.engine.checked if self.engine.writes else 0)
         self.limits: dict[BatchLimit, float] = {
             "memory": self.engine.cache_bytes / (each - shared) if each > shared else math.inf,
             "max_requests": machine.request_limit,
             "max_tokens": machine.token_limit / tokens,
         }
         self._sending_ms = 1e3 * (each - shared) / (steps.gpu.network_bytes_per_second * FITTED.link_share)
+
+    def load_of(self, demand: float) -> float:
+        """On the busiest lane, of a replica's clients or requests a second."""
+        return math.ceil(demand / self.lanes) if self.is_closed else demand / self.lanes
 
     def _step_ms(self, batch: int, context: float, prompts: int, tokens: float) -> float:
         if not prompts or self.role == "decode":
@@ -91,14 +96,14 @@ class ServingReplica:
         """To a mean step. Lanes keep in step, so all of them wait while any one reads a prompt."""
         if self.role != "together":
             return 0
-        tokens, context = self._unread * batch / self._answer_steps, batch * self.steps.context
-        chunk = max(min(self._unread, self.engine.max_tokens - batch * self.engine.checked), tokens)
+        tokens, context = self.unread * batch / self._answer_steps, batch * self.steps.context
+        chunk = max(min(self.unread, self.engine.max_tokens - batch * self.engine.checked), tokens)
         added = self._reading_step_ms(batch + 1, 1, chunk) - self._stages * self.steps.stage_ms(batch, context)
         return (1 - (1 - tokens / chunk) ** lanes) * added
 
     def _reading_step_ms(self, batch: int, prompts: int, tokens: float) -> float:
         prompt, attention_ms = self.workload.prompt, self.engine.attention_ms
-        per_token = (attention_ms(prompt) - attention_ms(round(prompt - self._unread))) / self._unread
+        per_token = (attention_ms(prompt) - attention_ms(round(prompt - self.unread))) / self.unread
         context = prompts * prompt + (batch - prompts) * self.steps.context
         return self._step_ms(batch, context, prompts, tokens) + tokens * per_token
 
@@ -106,18 +111,16 @@ class ServingReplica:
         """Requests a second and TPOT at a constant batch, by Little's law. Searches and simulations start from it."""
         whole = math.ceil(batch)
         if self.role == "prefill":
-            step_ms = self._reading_step_ms(whole, whole, batch * self._unread)
+            step_ms = self._reading_step_ms(whole, whole, batch * self.unread)
         else:
             step_ms = self._stages * self.steps.stage_ms(whole, whole * self.steps.context)
             step_ms += self._reading_ms(whole, self.lanes)
         return 1e3 * batch / (self._answer_steps * step_ms), step_ms / self.engine.gained
 
     def first_batch(self, holds: Callable[[int], bool]) -> float:
-        """From which on it holds, or the limit. It goes up by doubling, so that few steps have to be worked out."""
-        most, below, above = min(self.limits.values()), 1, 16
-        while above < most and not holds(above):
-            below, above = above, 2 * above
-        return min(bisect_left(range(above), True, below, min(above, math.ceil(most)), key=holds), most)
+        """From which on it holds, or the limit."""
+        most = min(self.limits.values())
+        return min(bisect_left(range(math.ceil(most)), True, lo=1, key=holds), most)
 
     def batch_at(self, load: float) -> int:
         return max(int(self.first_batch(lambda batch: self.steady(batch)[0] > load)) - 1, 0)
@@ -149,20 +152,20 @@ class ServingReplica:
         finished = [job for run in runs for job in run.finished]
         latencies: dict[BatchLimit, list[float]] = {}
         if self.engine.writes:
-            tpots = [(job.last_token - job.first_token) / (job.request.answer - 1 or 1) for job in finished]
-            latencies["tpot"], step_ms, outside_ms = sorted(tpots), fmean(tpots) * self.engine.gained, FIXED_MS
+            latencies["tpot"] = [(job.last_token - job.first_token) / (job.request.answer - 1 or 1) for job in finished]
+            step_ms, outside_ms = fmean(latencies["tpot"]) * self.engine.gained, FIXED_MS
         else:
             step_ms, outside_ms = self.steps.stage_ms(1, self.steps.context), FIXED_MS + self._sending_ms
         if self.steps.replica.traits.experts:  # A cached prefix goes through no experts.
             outside_ms += FIXED_STEPS_WITH_EXPERTS * step_ms * (1 - self.workload.prefix_hit_rate)
         if self.engine.reads:
-            latencies["ttft"] = sorted([job.first_token - job.sent + outside_ms for job in started])
-        margins: dict[BatchLimit, float] = {}
-        for name, times in latencies.items():
-            target = self.workload.ttft_ms if name == "ttft" else self.workload.tpot_ms
-            margins[name] = (target or math.inf) / percentile_of(times, self.workload.percentile)
+            latencies["ttft"] = [job.first_token - job.sent + outside_ms for job in started]
+        means = {name: fmean(times) for name, times in latencies.items()}
+        tails = {name: percentile_of(sorted(times), self.workload.percentile) for name, times in latencies.items()}
+        targets = {"ttft": self.workload.ttft_ms, "tpot": self.workload.tpot_ms}
+        margins = {name: (targets[name] or math.inf) / tail for name, tail in tails.items()}
         whole_ms = sum(run.now for run in runs)
         rate, batch = 1e3 * len(finished) / whole_ms, sum(run.request_ms for run in runs) / whole_ms
         if clients:  # Some clients are idle as a load test ends, so the rate follows from the time of a request.
             rate = 1e3 * clients / (fmean(job.last_token - job.sent for job in finished) + outside_ms)
-        return Served(rate, batch, sum(run.preemptions for run in runs) / len(started), latencies, margins)
+        return Served(rate, batch, sum(run.preemptions for run in runs) / len(started), means, tails, margins)

@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from statistics import fmean
 from typing import Any
 
 from ledgerprobe.analysis.capacity.sizing import Fleet, Pool
 from ledgerprobe.analysis.capacity.step_time import caveats
-from ledgerprobe.analysis.capacity.workload import percentile_of
 from ledgerprobe.analysis.results import size as results
 from ledgerprobe.ledger.steps import Shape
 
@@ -18,21 +16,18 @@ def layout_of(fleet: Fleet, prices: Mapping[str, float]) -> results.Layout:
     """`prices` are of an hour, by the GPU's name."""
     main, reader = fleet.main, fleet.prefill or fleet.main
     steps, workload, rate = main.serving.steps, main.serving.workload, main.requests_per_second
-    ttft, tpot = reader.served.latencies["ttft"], main.served.latencies["tpot"]
     pools = [main, reader] if fleet.prefill else [main]
     gpus, price = sum(pool.gpus for pool in pools), prices.get(steps.gpu.name)
-    tokens_per_gpu, shapes = rate * workload.answer / gpus, [_usual_step(pool) for pool in pools]
-    warnings = []
-    for pool, shape in zip(pools, shapes, strict=True):
-        warnings += caveats(pool.serving.steps.replica.work(shape), steps.gpu)
+    tokens_per_gpu = rate * workload.answer / gpus
+    work = [stage for pool in pools for stage in pool.serving.steps.replica.work(_usual_step(pool))]
     return results.Layout(
         **_pool_fields(main, gpus),
         gpu=steps.gpu.name,
         mode="apart" if fleet.prefill else "together",
-        ttft_ms=fmean(ttft),
-        tpot_ms=fmean(tpot),
-        ttft_percentile_ms=percentile_of(ttft, workload.percentile),
-        tpot_percentile_ms=percentile_of(tpot, workload.percentile),
+        ttft_ms=reader.served.mean_ms["ttft"],
+        tpot_ms=main.served.mean_ms["tpot"],
+        ttft_percentile_ms=reader.served.percentile_ms["ttft"],
+        tpot_percentile_ms=main.served.percentile_ms["tpot"],
         requests_per_second=rate,
         max_requests_per_second=min(map(_most_requests_per_second, pools)),
         preemptions_per_request=main.served.preemptions,
@@ -41,7 +36,7 @@ def layout_of(fleet: Fleet, prices: Mapping[str, float]) -> results.Layout:
         cost_per_million_tokens=price and 1e6 * price / (3600 * tokens_per_gpu),
         calibrated=any(steps.replica.calibration(phase, steps.machine) for phase in ("prefill", "decode")),
         prefill=results.Pool(**_pool_fields(reader, reader.gpus)) if fleet.prefill else None,
-        warnings=list(dict.fromkeys(warnings)),
+        warnings=caveats(work, steps.gpu),
     )
 
 
@@ -54,8 +49,8 @@ def curve_of(fleet: Fleet) -> list[results.CurvePoint]:
         rate = served.requests_per_second if serving.is_closed or load > pool.capacity else load
         gpu_seconds = serving.parallelism.ranks / (serving.lanes * rate)  # for each request
         gpu_seconds += fleet.prefill.gpus / pool.requests_per_second if fleet.prefill else 0
-        tpot_ms = percentile_of(served.latencies["tpot"], serving.workload.percentile)
-        points.append(results.CurvePoint(math.ceil(served.batch), tpot_ms, serving.workload.answer / gpu_seconds))
+        tokens_per_gpu = serving.workload.answer / gpu_seconds
+        points.append(results.CurvePoint(math.ceil(served.batch), served.percentile_ms["tpot"], tokens_per_gpu))
     return points
 
 
@@ -66,11 +61,10 @@ def _most_requests_per_second(pool: Pool) -> float:
 
 def _usual_step(pool: Pool) -> Shape:
     """At a power of two, since those have been worked out."""
-    serving, workload = pool.serving, pool.serving.workload
+    serving = pool.serving
     if serving.engine.writes:
-        return Shape("decode", 2 ** round(math.log2(max(pool.served.batch, 1))), workload.context)
-    tokens = min(max(workload.prompt * (1 - workload.prefix_hit_rate), 1), serving.engine.max_tokens)
-    return Shape("prefill", 1, 2 ** round(math.log2(tokens)))
+        return Shape("decode", 2 ** round(math.log2(max(pool.served.batch, 1))), serving.steps.context)
+    return Shape("prefill", 1, 2 ** round(math.log2(min(serving.unread, serving.engine.max_tokens))))
 
 
 def _pool_fields(pool: Pool, gpus: int) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Searches GPUs and parallelism for the fleets that serve a workload within its targets."""
 
-import heapq
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from ledgerprobe.analysis.capacity.machine import Machine
 from ledgerprobe.analysis.capacity.mixed_steps import MixedSteps
 from ledgerprobe.analysis.capacity.replica import Replica
 from ledgerprobe.analysis.capacity.serving import Role, Served, ServingReplica
-from ledgerprobe.analysis.capacity.workload import Workload, percentile_of
+from ledgerprobe.analysis.capacity.workload import Workload
 from ledgerprobe.analysis.results.size import BatchLimit, Miss, Mode
 
 _ALWAYS_TRIED = 8  # GPUs in a replica
@@ -38,8 +37,7 @@ class Pool(NamedTuple):
     @property
     def load(self) -> float:
         """On the busiest lane."""
-        load = self.demand / (self.replicas * self.serving.lanes)
-        return math.ceil(load) if self.serving.is_closed else load
+        return self.serving.load_of(self.demand / self.replicas)
 
     @property
     def served(self) -> Served:
@@ -83,35 +81,29 @@ def _pools(
     families: Sequence[Sequence[MixedSteps]], workload: Workload, role: Role, demand: float, wanted: int
 ) -> tuple[list[Pool], list[Miss]]:
     """Simulation is dear, so replicas are taken in the order of the fewest GPUs that each could possibly need."""
+    tried: list[Pool | Miss] = []
+    for family in families:
+        for steps in family:
+            tried.append(_at_best(steps, workload, role, demand))
+            if tried[-1].limit != "memory":  # More stages would only add room.
+                break
+    hoped, fewest = [each for each in tried if isinstance(each, Pool)], math.inf
     pools: list[Pool] = []
-    misses, fewest = [], math.inf
-    queue: list[tuple[int, float, int, int, Pool | None]] = []  # by GPUs, and then by GPUs for a unit of load
-    for number, family in enumerate(families):
-        heapq.heappush(queue, (family[0].replica.traits.parallelism.ranks, 0, number, 0, None))
-    while queue and (len(pools) < wanted or queue[0][0] < fewest):
-        _, _, number, place, hoped = heapq.heappop(queue)
-        family = families[number]
-        ranks = family[place].replica.traits.parallelism.ranks
+    # Among equals, the first is that with the fewest GPUs for a unit of load.
+    for pool in sorted(hoped, key=lambda pool: (pool.gpus, pool.serving.parallelism.tp / pool.capacity)):
+        serving, ranks = pool.serving, pool.serving.parallelism.ranks
         if ranks > max(fewest, _ALWAYS_TRIED):
             continue
-        if hoped is None:
-            found = _at_best(family[place], workload, role, demand)
-            if found.limit == "memory" and place + 1 < len(family):  # More stages would only add room.
-                heapq.heappush(queue, (family[place + 1].replica.traits.parallelism.ranks, 0, number, place + 1, None))
-            if isinstance(found, Pool):
-                cost = ranks / (found.capacity * found.serving.lanes)
-                heapq.heappush(queue, (found.gpus, cost, number, place, found))
+        if len(pools) >= wanted:  # It is then of interest only if it serves on fewer GPUs than the best so far.
+            fewer = (fewest - 1) // ranks
+            if pool.replicas > fewer or serving.serve(serving.load_of(demand / (fewer * workload.max_load))).margin < 1:
                 continue
-        elif len(pools) < wanted or _could_serve(hoped, (fewest - 1) // ranks):
-            found = _simulated(hoped)
-        else:
-            continue
-        if isinstance(found, Miss):
-            misses.append(found)
-        else:
+        found = _simulated(pool)
+        tried.append(found)
+        if isinstance(found, Pool):
             pools.append(found)
             fewest = min(fewest, found.gpus)
-    return sorted(pools, key=lambda pool: pool.gpus), misses
+    return sorted(pools, key=lambda pool: pool.gpus), [each for each in tried if isinstance(each, Miss)]
 
 
 def _at_best(steps: MixedSteps, workload: Workload, role: Role, demand: float) -> Pool | Miss:
@@ -120,7 +112,7 @@ def _at_best(steps: MixedSteps, workload: Workload, role: Role, demand: float) -
     if not steps.replica.fit(1, longest, steps.machine).fits:
         return Miss(steps.gpu.name, "memory", None, steps.replica.traits.parallelism.ranks)
     serving = ServingReplica(steps, workload, role)
-    if serving.alone.margin < 1:
+    if serving.alone.margin <= 1:
         return _miss(serving, serving.alone)
     limit = min(serving.limits, key=serving.limits.__getitem__)
     batch, slowest = serving.limits[limit], (workload.tpot_ms or 0) * (1.1 if serving.is_closed else 1)
@@ -130,31 +122,21 @@ def _at_best(steps: MixedSteps, workload: Workload, role: Role, demand: float) -
     return Pool(serving, max(int(batch), 1) if serving.is_closed else serving.steady(batch)[0], limit, demand)
 
 
-def _could_serve(pool: Pool, replicas: float) -> bool:
-    load = pool.demand / (replicas * pool.serving.lanes * pool.serving.workload.max_load)
-    return pool.serving.serve(math.ceil(load) if pool.serving.is_closed else load).margin >= 1
-
-
 def _simulated(pool: Pool) -> Pool | Miss:
     """Closes in on the capacity, between one request alone and the load that was hoped for."""
-    serving, limit, capacity = pool.serving, pool.limit, pool.capacity
-    low, high, passed, failed = 0.0, capacity, serving.alone, serving.serve(capacity)
-    latest, pull = failed, 1.0
-    if latest.margin >= 1 and not serving.is_closed:  # A batch at its limit may complete fewer requests than arrive.
-        capacity = min(capacity, latest.requests_per_second)
-    for _ in range(_MOST_TRIES if failed.margin < 1 else 0):
+    serving = pool.serving
+    low, high, passed, failed = 0.0, pool.capacity, serving.alone, serving.serve(pool.capacity)
+    if failed.margin >= 1:  # A batch at its limit may complete fewer requests than arrive.
+        return _checked(pool if serving.is_closed else pool._replace(capacity=min(high, failed.requests_per_second)))
+    latest, pull, near = failed, 1.0, min(_NEAR_TARGET, (passed.margin - 1) / 8)
+    for _ in range(_MOST_TRIES):
         ways = {}  # A margin falls about in a line as the load grows, so this is false position, the Illinois way.
         for name, margin in failed.margins.items():
             spare = pull * (passed.margins[name] - 1)
             ways[name] = spare / (spare + 1 - margin) if margin < 1 else math.inf
         limit = min(ways, key=ways.__getitem__)
-        capacity = low + (high - low) * ways[limit]
-        if serving.is_closed:
-            is_found = high - low <= 1
-        else:
-            is_near = abs(latest.margin - 1) < min(_NEAR_TARGET, (serving.alone.margin - 1) / 8)
-            is_found = is_near or high - low <= _NEAR_LOAD * high
-        if is_found:
+        is_near = high - low <= 1 if serving.is_closed else abs(latest.margin - 1) < near
+        if is_near or high - low <= _NEAR_LOAD * high:
             break
         load = low + (high - low) * min(max(ways[limit], 0.1), 0.9)
         load = max(int(load), low + 1) if serving.is_closed else load
@@ -163,9 +145,7 @@ def _simulated(pool: Pool) -> Pool | Miss:
             low, passed, pull = load, latest, 1
         else:
             high, failed, pull = load, latest, pull / 2
-    if not capacity:
-        return _miss(serving, failed)
-    return _checked(pool._replace(capacity=capacity, limit=limit))
+    return _checked(pool._replace(capacity=low + (high - low) * ways[limit], limit=limit))
 
 
 def _checked(pool: Pool) -> Pool | Miss:
@@ -181,5 +161,4 @@ def _checked(pool: Pool) -> Pool | Miss:
 
 def _miss(serving: ServingReplica, nearest: Served) -> Miss:
     limit = min(nearest.margins, key=nearest.margins.__getitem__)
-    best_ms = percentile_of(nearest.latencies[limit], serving.workload.percentile)
-    return Miss(serving.steps.gpu.name, limit, best_ms, serving.parallelism.ranks)
+    return Miss(serving.steps.gpu.name, limit, nearest.percentile_ms[limit], serving.parallelism.ranks)

@@ -108,20 +108,15 @@ def traffic_of(replica: RunReplica) -> dict[str, Any]:
     admitted, span = ledger.requests_admitted, ledger.timeline.span_ns() if ledger.timeline else None
     if not (admitted and span and ledger.phases.keys() & {"prefill", "mixed"}):
         return {}
-    rate = {"requests_per_second": 1e9 * admitted * replica.copies / max(span[1] - span[0], 1)}
+    rate = 1e9 * admitted * replica.copies / max(span[1] - span[0], 1)
     seen = []
     for own in ledger.requests.latest() if ledger.requests else ():
         if own.output_tokens and own.finished_ns is not None:
             seen.append(Request(own.prompt_tokens, own.output_tokens, own.cached_tokens or 0))
     if seen:
         prompt, answer, cached = map(fmean, zip(*seen, strict=True))
-        return {
-            "prompt": round(prompt),
-            "answer": round(answer),
-            **rate,
-            "prefix_hit_rate": cached / prompt,
-            "seen": seen,
-        }
+        lengths = {"prompt": round(prompt), "answer": round(answer)}
+        return lengths | {"requests_per_second": rate, "prefix_hit_rate": cached / prompt, "seen": seen}
     # The steps show only the means, and only the part of a prompt that was not cached.
     tokens = decoding = 0
     for phase, sums in ledger.phases.items():
@@ -129,4 +124,5 @@ def traffic_of(replica: RunReplica) -> dict[str, Any]:
         if phase in ("decode", "mixed"):  # A mixed step is taken to hold one prompt.
             decoding += (sums.requests or 0) - ((sums.steps or 0) if phase == "mixed" else 0)
     prompt = max((tokens - decoding * (1 + speculation.draft_tokens)) / admitted, 1)
-    return {"prompt": round(prompt), "answer": 1 + round(decoding * speculation.tokens_per_step / admitted), **rate}
+    answer = 1 + round(decoding * speculation.tokens_per_step / admitted)
+    return {"prompt": round(prompt), "answer": answer, "requests_per_second": rate}
