@@ -3,8 +3,8 @@
     python benchmarks/set_rates.py TRAINING KV_CACHE
 
 TRAINING is a checkout of inference-sim/training, and KV_CACHE one of llm-d/llm-d-kv-cache, both from GitHub. Each has
-results of the load generator inference-perf. It sends a few hundred prompts again and again, so nearly all of a prompt
-is cached. Each load is also asked about as if only its system prompt were.
+results of the load generator inference-perf. It sends the same prompts again and again, so nearly all of a prompt is
+cached. Each load is also asked about as if only its system prompt were.
 
 The generator notes two times for each token, so its own TPOT is half of the real one.
 """
