@@ -123,7 +123,7 @@ class Steps:
 
     def leave_thread(self, _result: None, executor: Any) -> None:
         if executor.model_engine is self._engine:
-            self._probe.leave_thread()
+            self._probe.pause()
 
     def drop(self, *_args: Any, **_kwargs: Any) -> None:
         if self._in_step:

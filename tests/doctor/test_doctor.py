@@ -35,7 +35,7 @@ def test_it_starts_vllm_and_agrees_with_the_profiler(tmp_path):
 def test_where_no_engine_can_be_started_it_looks_for_the_hooks_by_name(tmp_path):
     ledgerprobe("doctor", cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": "", "LEDGERPROBE_EMULATOR_HOME": "/dev/null/home"})
     checks = outcomes(tmp_path / "ledgerprobe-doctor.json")
-    assert (checks["vllm: ledger"][0], checks["vllm"]) == ("skipped", ("ok", "0.36.0; 8 of 8 hooks found"))
+    assert (checks["vllm: ledger"][0], checks["vllm"]) == ("skipped", ("ok", "0.36.0; 13 of 13 hooks found"))
 
 
 def test_on_the_emulated_gpu_it_counts_launches_and_shows_no_time(tmp_path, monkeypatch):

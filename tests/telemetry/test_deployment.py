@@ -15,6 +15,7 @@ from tests.support import receivers
 from tests.support.helpers import BIN, ROOT, clean_environment, ledgerprobe
 from tests.support.plain_runs import COLD, WARM, started_run
 from tests.support.receivers import program
+from tests.support.scripted_requests import eventful_run
 from tests.support.stand_in_collector import attributes_of
 
 pytestmark = pytest.mark.slow
@@ -106,7 +107,8 @@ def test_traceql_parses():
 
 
 def test_traceql_asks_only_for_attributes_that_spans_have(tmp_path, collector):
-    ledgerprobe("export", started_run(tmp_path, COLD), "--otlp", collector.url)
+    runs = started_run(tmp_path / "started", COLD), eventful_run(tmp_path / "requests")
+    ledgerprobe("export", *runs, "--otlp", collector.url)
     sent = {}
     for attributes in map(attributes_of, collector.spans):
         sent.setdefault(attributes["span.kind"], set()).update(attributes)

@@ -50,7 +50,9 @@ def test_the_panels_give_the_reports_figures(tmp_path):
     counters = report(run)["gpu_counters"]
     with receivers.prometheus(tmp_path) as prometheus:
         ledgerprobe("export", run, env={"OTEL_EXPORTER_OTLP_METRICS_ENDPOINT": prometheus.otlp})
-        receivers.eventually(lambda: len(prometheus.ask_as_grafana("ledgerprobe_gpu_energy_joules_total > 0")) == 4)
+        # vmagent passes samples on in its own time. Each rank sends its first, its last step's and its closing one.
+        whole = "count_over_time(ledgerprobe_steps_total[1h]) == 3"
+        receivers.eventually(lambda: len(prometheus.ask_as_grafana(whole)) == 4)
 
         def ask(title, letter):
             """Prometheus spreads a counter's rise over the whole of the range, which here is 20 s of an hour."""

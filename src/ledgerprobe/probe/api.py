@@ -97,7 +97,7 @@ class Probe(StartupCalls, RequestCalls):
             windows = WindowLimit(worker.world_size, lambda: writer.serving_ns)
             timing = KernelTiming(writer.path, device, windows, self.warn)
         recheck = RecheckTimer(recheck_seconds, self._origin_ns)
-        self._instruments = Instruments(recheck, timing, self._limit, writer.add_window)
+        self._instruments = Instruments(recheck, timing, self._limit, writer.add_window, self.turn_off)
         observer, why_blind = tested_observer()
         if why_blind:
             self.warn(

@@ -97,11 +97,6 @@ class StepCalls(ProbeState):
         if runs.observer.thread is not None:
             self._safely(runs.stop_observing)
 
-    def leave_thread(self) -> None:
-        """On the thread that has run the steps, before it ends. No other can finish what watches it."""
-        self.pause()
-        self._safely(self._instruments.close_window)
-
     def between_steps(self) -> None:
         """Until `pause` or the next step, what the engine launches is input preparation, counted with the last step."""
         try:

@@ -181,8 +181,8 @@ def test_it_adds_no_line_to_the_engines_output_and_stores_no_made_up_time(tmp_pa
     assert (document["ranks"][0]["timed_steps"], document["totals"]["device_ns"]) == (20, None)
 
 
-@pytest.mark.parametrize("leaves_thread", [True, False])
-def test_a_probe_that_is_closed_on_another_thread_than_its_steps_stops_nothing(tmp_path, leaves_thread):
+@pytest.mark.parametrize("thread_ends", [True, False])
+def test_a_probe_that_is_closed_on_another_thread_than_its_steps_stops_nothing(tmp_path, thread_ends):
     """A window that is left open stays on its thread for good, so this has a process of its own."""
     script = f"""
 import threading, torch, ledgerprobe
@@ -191,13 +191,15 @@ def serve():
     for _ in range(3):
         with probe.step([1], [9]), torch.inference_mode():
             model(torch.empty(1, 8, device="cuda"))
-    if {leaves_thread}:
-        probe.leave_thread()
+    if not {thread_ends}:
+        served.set()
+        threading.Event().wait()
+served = threading.Event()
 with ledgerprobe.Probe(model, {str(tmp_path)!r}, kernel_timing=True) as probe:
-    (thread := threading.Thread(target=serve)).start()
-    thread.join()
+    (thread := threading.Thread(target=serve, daemon=True)).start()
+    thread.join() if {thread_ends} else served.wait()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
     document = report(tmp_path, "--timed")
-    assert document["phases"][0]["steps"] == (3 if leaves_thread else 2)
-    assert any("another thread" in warning for warning in document["warnings"]) != leaves_thread
+    assert document["phases"][0]["steps"] == (3 if thread_ends else 2)
+    assert any("another thread" in warning for warning in document["warnings"]) != thread_ends

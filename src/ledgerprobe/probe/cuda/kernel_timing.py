@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from threading import Thread, current_thread
+from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
@@ -117,7 +117,7 @@ class KernelTiming:
         self._warned = False
         self._windows = self._opened_ns = 0
         self._profiler: Any = None
-        self._thread: Thread | None = None  # that started it
+        self.thread: int | None = None  # that started the profiler
         self._runs: list[TimedRun] = []
         self._is_whole = True
 
@@ -137,7 +137,7 @@ class KernelTiming:
                 if self.limit:
                     self.limit.put_off(self._opened_ns)
                 return
-            self._profiler, self.meter, self._thread = self._started_profiler(), _Marker(), current_thread()
+            self._profiler, self.meter, self.thread = self._started_profiler(), _Marker(), get_ident()
         self.is_open = True
 
     def note(self, run: TimedRun | None) -> None:
@@ -153,7 +153,7 @@ class KernelTiming:
     def close(self) -> Window | None:
         profiler, self._profiler, self.meter, self.is_open = self._profiler, None, None, False
         window = None
-        if profiler and self._thread is not current_thread():  # Stopping it from here would crash the process.
+        if profiler and self.thread != get_ident():  # Stopping it from here would crash the process.
             self._warn(
                 "a step's kernel times are lost, as its window was closed on another thread than it was opened on"
             )

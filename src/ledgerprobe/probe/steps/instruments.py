@@ -1,5 +1,7 @@
 """What happens around some steps only: a re-check, kernel timing and NVTX ranges."""
 
+import threading
+import weakref
 from collections.abc import Callable
 from time import perf_counter_ns
 
@@ -20,6 +22,7 @@ class Instruments:
         timing: KernelTiming | None,
         limit: ObservationLimit,
         add_window: Callable[[Window], None],
+        on_error: Callable[[Exception], None],
     ) -> None:
         self.due_ns = 0.0
         self.windows_ns = 0  # to open and close them
@@ -28,6 +31,8 @@ class Instruments:
         self._recheck = recheck
         self._limit = limit
         self._add_window = add_window
+        self._on_error = on_error
+        self._of_thread = threading.local()
 
     def begin_step(
         self, phase: Phase, sizes: tuple[int, ...], follows_its_like: bool
@@ -61,6 +66,9 @@ class Instruments:
             started_ns = perf_counter_ns()
             self.timing.open()
             self._limit.is_waived = self.timing.is_open
+            if not self.timing.limit and not vars(self._of_thread):
+                self._of_thread.token = token = threading.Event()
+                weakref.finalize(token, self._at_end_of_thread).atexit = False
             self.windows_ns += perf_counter_ns() - started_ns
 
     def close_window(self) -> None:
@@ -74,3 +82,11 @@ class Instruments:
         self.close_window()
         if self.ranges:
             self.ranges.close()
+
+    def _at_end_of_thread(self) -> None:
+        """Only its own thread can close a window, and one that outlives it crashes the process at exit."""
+        try:
+            if self.timing and self.timing.thread == threading.get_ident():
+                self.close_window()
+        except Exception as error:
+            self._on_error(error)

@@ -44,9 +44,11 @@ def test_the_tokens_are_the_same(sessions, mode):
 
 def test_each_request_is_listed_with_the_tokens_that_its_client_got(sessions):
     tokens = sessions["default"].results[0]["output"]["tokens"]
-    requests = {each["id"]: each for each in report(sessions["default"].run, "--by", "request")["requests"]}
-    assert [requests[str(number)]["output_tokens"] for number in range(40)] == list(map(len, tokens))
-    assert any(each["cached_tokens"] == 128 for each in requests.values())
+    requests = report(sessions["default"].run, "--by", "request")["requests"]
+    # The request for logprobs comes last, and vLLM gives it the first one's id again.
+    expected = [*((str(number), len(each)) for number, each in enumerate(tokens)), ("0", 2)]
+    assert sorted((each["id"], each["output_tokens"]) for each in requests) == sorted(expected)
+    assert any(each["cached_tokens"] == 128 for each in requests)
 
 
 @pytest.mark.parametrize("mode", PROBED)

@@ -87,7 +87,7 @@ def test_metrics_equal_the_reports_totals(sent):
 
 def test_the_collectors_receiver_accepts_grpc(sent, tmp_path):
     with receivers.collectors_receiver(tmp_path) as (screen, url):
-        assert "sent 3 traces and" in ledgerprobe("export", sent[0], "--otlp", url, env={"TZ": "UTC"}).stderr
+        assert "sent 4 traces and" in ledgerprobe("export", sent[0], "--otlp", url, env={"TZ": "UTC"}).stderr
         assert "start-up" in screen.shows("step decode")
         screen.tmux("send-keys", "Tab")
         screen.shows("ledgerprobe.kernels")

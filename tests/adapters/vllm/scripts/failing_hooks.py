@@ -47,7 +47,7 @@ def _arm(*classes):
 
 
 def while_serving():
-    _arm(Steps, Probe, Samples, SegmentRuns, Paths, Archive, CallLog, Operator, DirectCalls)
+    _arm(Steps, *Probe.__mro__[:-1], Samples, SegmentRuns, Paths, Archive, CallLog, Operator, DirectCalls)
 
 
 def from_the_start():
