@@ -12,7 +12,7 @@ from tests.support.helpers import BYTE_COLUMNS, ledgerprobe, report, select, tot
 from tests.support.plain_model import Decoder
 from tests.support.plain_runs import COLD, WARM, deep_model, imported_run, serve, started_run
 from tests.support.receivers import DASHBOARDS, ON_A_DEVICE, QUERIES
-from tests.support.stand_in_collector import rebuilt_rows, reported_rows
+from tests.support.stand_in_collector import http_collector, rebuilt_rows, reported_rows
 from tests.support.stand_in_counters import COUNTER_PANELS, counted_run
 from tests.support.vllm.engine_runs import EAGER, run_wrapped
 from tests.support.vllm.tiny_models import LAYERS
@@ -86,8 +86,13 @@ def test_metrics_equal_the_reports_totals(sent):
 
 
 def test_the_collectors_receiver_accepts_grpc(sent, tmp_path):
+    with http_collector() as collector:
+        ledgerprobe("export", sent[0], "--otlp", collector.url)
+    # The request brings its slowest steps, whichever they are.
+    assert Counter(root.name for root in collector.roots) >= Counter(["start-up", "step prefill", "request"])
     with receivers.collectors_receiver(tmp_path) as (screen, url):
-        assert "sent 4 traces and" in ledgerprobe("export", sent[0], "--otlp", url, env={"TZ": "UTC"}).stderr
+        said = ledgerprobe("export", sent[0], "--otlp", url, env={"TZ": "UTC"}).stderr
+        assert f"sent {len(collector.roots)} traces and" in said
         assert "start-up" in screen.shows("step decode")
         screen.tmux("send-keys", "Tab")
         screen.shows("ledgerprobe.kernels")
