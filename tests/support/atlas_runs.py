@@ -1,5 +1,6 @@
 """Runs of `emulate` that the tests keep. As a script, which `make stored-runs` calls, it records them again."""
 
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -24,3 +25,4 @@ if __name__ == "__main__":
             start.record(run := Path(scratch, "run"))
             (run / "engine.log").unlink()
             store(name, Path(scratch), STORED, files=())
+    shutil.copy(STORED / "llama-3-8b-vllm.tar.xz", ROOT / "examples/llama-3-8b-run.tar.xz")
