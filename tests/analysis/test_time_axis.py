@@ -20,6 +20,7 @@ from ledgerprobe.store.windows import seconds
 from tests.support.helpers import ROOT, diff, ledgerprobe, report, select, total
 from tests.support.made_up_engines import write_engine
 from tests.support.made_up_traces import eager_trace
+from tests.support.scripted_requests import scripted_engine
 
 STEPS, EVERY_NS, LONG_PROMPT_AT = 6000, 100_000_000, 777  # ten minutes
 SUMS = ("steps", "tokens", "requests", "context_tokens", "wall_ns")
@@ -161,6 +162,16 @@ def test_a_compile_is_the_cause_of_the_step_that_met_it(tmp_path):
                 (torch.compile(lambda x: x.sin(), backend="eager") if step == 6 else model)(torch.ones(2))
     steps = report(tmp_path, "--by", "step")["steps"]
     assert [at for at, step in enumerate(steps) if any(c["kind"] == "compile" for c in step["causes"])] == [6]
+
+
+def test_a_short_compile_is_not_the_cause_of_a_long_stall(tmp_path):
+    with scripted_engine(tmp_path) as engine:
+        engine.step(prompts=[("a", 20, 20)])
+        engine.decode(5, "a")
+        engine.step(["a"], compile_ms=2, stall_ms=7800)
+        engine.step(["a"], compile_ms=500, stall_ms=500)
+    steps = report(tmp_path, "--by", "step")["steps"]
+    assert [at for at, step in enumerate(steps) if any(c["kind"] == "compile" for c in step["causes"])] == [7]
 
 
 def test_a_diff_of_two_windows_shows_what_changed(either):

@@ -18,6 +18,7 @@ SLOW = 1.5  # times the median step
 _LARGE = 2  # times the usual step's size
 _SHORT_PROMPT = 128  # tokens; fewer hardly lengthen a step, whose time goes into reading weights
 _SHORT_CONTEXT = 1024
+_SHORT_COMPILE = 0.05  # of the step's time on the host
 
 
 class Cause(NamedTuple):
@@ -85,7 +86,7 @@ class RankSteps:
             for late in (self.rank.timeline.compiles if self.rank.timeline else ())
             if late.start_ns is not None and 0 <= late.start_ns - step.start_ns < (step.wall_ns or 0)
         ]
-        if compiles:
+        if sum(late.wall_ns for late in compiles) > _SHORT_COMPILE * (step.wall_ns or 0):
             longest = max(compiles, key=lambda late: late.wall_ns)
             others = f", and {len(compiles) - 1} more" if len(compiles) > 1 else ""
             yield Cause(
