@@ -1,10 +1,9 @@
 """`ledgerprobe size`"""
 
 import gc
-import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,27 +15,13 @@ from ledgerprobe.errors import InputError, blaming
 
 if TYPE_CHECKING:
     from ledgerprobe.analysis.capacity.machine import Machine
-    from ledgerprobe.analysis.capacity.replica import Replica
-    from ledgerprobe.analysis.capacity.run_replica import RunReplica
-    from ledgerprobe.analysis.capacity.sizing import Fleet
+    from ledgerprobe.analysis.capacity.size_result import Question
     from ledgerprobe.analysis.capacity.workload import Workload
-    from ledgerprobe.analysis.results.size import Layout, Size
     from ledgerprobe.hardware.gpus import Gpu
 
 _USUAL_GPUS = ("L40S", "A100", "H100", "H200", "B200")
 _POSITIVE = Amount(1e-6, 1e9)
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # A simulation makes many objects and few cycles.
-
-
-class _Question(NamedTuple):
-    model: str
-    source: str  # It says in words where the launches come from.
-    families: "Sequence[Sequence[Replica]]"
-    machines: "list[Machine]"
-    workload: "Workload"
-    warnings: list[str]
-    run: "RunReplica | None" = None
-    from_run: Sequence[str] = ()  # The run gave these fields of the workload.
 
 
 @click.command()
@@ -86,8 +71,8 @@ def size(source: str, top: int, format_: str, **options: Any) -> None:
 
     CONFIG is a Hugging Face config: a file, a model directory or a Hub name. RUN is a run, a recording or a plan.
     """
-    from ledgerprobe.analysis.capacity.size_result import curve_of
-    from ledgerprobe.analysis.results.size import SizeResult
+    from ledgerprobe.analysis.capacity.size_result import answer_to, curve_of
+    from ledgerprobe.analysis.results.size import Mode, SizeResult
     from ledgerprobe.render import terminal
     from ledgerprobe.render.csv import write_csv
     from ledgerprobe.render.json import as_json
@@ -98,7 +83,11 @@ def size(source: str, top: int, format_: str, **options: Any) -> None:
         raise InputError("give --requests-per-second or --concurrency, since a client's rate follows from the fleet")
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     question = (_of_run if shared_options.is_run(Path(source)) else _of_config)(source, options)
-    document, fleets = _answer(question, top, options)
+    prices, checked = _prices(options, question.machines), 1 + question.families[0][0].speculation.draft_tokens
+    if (options["max_tokens"] or checked) < checked:
+        raise InputError(f"--max-tokens {options['max_tokens']} is too few for a request and its drafts")
+    modes: list[Mode] = [options["mode"]] if options["mode"] else ["together", "apart"]
+    document, fleets = answer_to(question, modes, prices, top)
     shown = range(len(fleets)) if format_ in ("json", "csv") else best_layouts(document.layouts, top)
     document.layouts = [document.layouts[at] for at in shown]
     result = SizeResult(document, question.source, left_out=len(fleets) - len(shown))
@@ -116,59 +105,9 @@ def size(source: str, top: int, format_: str, **options: Any) -> None:
         terminal.show(size_sections(result))
 
 
-def _answer(question: _Question, top: int, options: Options) -> "tuple[Size, list[Fleet]]":
-    """With the fleet behind each layout."""
-    from ledgerprobe.analysis.capacity.size_result import layout_of
-    from ledgerprobe.analysis.capacity.sizing import search
-    from ledgerprobe.analysis.results import SCHEMA
-    from ledgerprobe.analysis.results import size as results
-
-    workload, run, first = question.workload, question.run, question.families[0][0]
-    prices, checked = _prices(options, question.machines), 1 + first.speculation.draft_tokens
-    if (options["max_tokens"] or checked) < checked:
-        raise InputError(f"--max-tokens {options['max_tokens']} is too few for a request and its drafts")
-    modes: list[results.Mode] = [options["mode"]] if options["mode"] else ["together", "apart"]
-    found: list[tuple[Layout, Fleet]] = []
-    misses, share = [], top / len(question.machines)
-    wanted = max(int(share), math.ceil(share / len(modes)))  # of each GPU and mode, which is enough to fill the table
-    for machine in question.machines:
-        fleets, miss = search(question.families, machine, workload, modes, wanted)
-        found += [(layout_of(fleet, prices), fleet) for fleet in fleets]
-        misses += [miss] if miss else []
-    found.sort(key=lambda each: _rank(each[0]))
-    warnings = [*first.warnings_at(workload.prompt + workload.answer), *question.warnings]
-    limit = run.setting("max_num_seqs") if run else None
-    if run and limit and any(own.max_batch > limit and run.own_room(f.main.serving.steps.machine) for own, f in found):
-        warnings.append(
-            f"the run's engine allows {limit:,} requests in a step, and a higher limit takes memory from the cache; "
-            "give --max-requests to count that"
-        )
-    asked: dict[str, Any] = {name: getattr(workload, name, None) for name in results.Workload.__struct_fields__}
-    asked |= {"from_run": list(question.from_run), "spread": None if workload.seen else workload.spread}
-    errors = results.ExpectedErrors()
-    document = results.Size(
-        schema=SCHEMA,
-        model=question.model,
-        emulated=run.rank.worker.emulated if run else False,
-        layers_started=run.rank.layers_started if run else None,
-        basis="predicted",
-        expected_error=errors.tpot,
-        expected_errors=errors,
-        workload=results.Workload(**asked),
-        speculation=first.speculation.as_result(),
-        layouts=[layout for layout, _ in found],
-        misses=misses,
-        warnings=warnings,
-    )
-    return document, [fleet for _, fleet in found]
-
-
-def _rank(layout: "Layout") -> tuple[float, ...]:
-    return layout.gpus, layout.cost_per_hour or math.inf, layout.mode == "apart", layout.tpot_ms
-
-
-def _of_config(source: str, options: Options) -> _Question:
+def _of_config(source: str, options: Options) -> "Question":
     from ledgerprobe.analysis.capacity.config_replica import replicas_to_try
+    from ledgerprobe.analysis.capacity.size_result import Question
     from ledgerprobe.sources.config.reader import model_name
 
     shard_of, speculation = shared_options.shards_of_config(source, options), shared_options.speculation_of(options)
@@ -176,10 +115,11 @@ def _of_config(source: str, options: Options) -> _Question:
         families = replicas_to_try(shard_of, speculation, *(sorted(set(options[name])) for name in ("tp", "ep", "pp")))
     workload, machines = _workload({}, options, "a config has no traffic"), _machines(options, None)
     warnings = [*families[0][0].warnings, *shared_options.dtype_warnings(families[0][0].model, options)]
-    return _Question(model_name(source), "from its config", families, machines, workload, warnings)
+    return Question(model_name(source), "from its config", families, machines, workload, warnings)
 
 
-def _of_run(source: str, options: Options) -> _Question:
+def _of_run(source: str, options: Options) -> "Question":
+    from ledgerprobe.analysis.capacity.size_result import Question
     from ledgerprobe.analysis.capacity.workload import traffic_of
     from ledgerprobe.ledger.steps import Shape
 
@@ -207,7 +147,7 @@ def _of_run(source: str, options: Options) -> _Question:
     from_run = [name for name in traffic if name in options and options[name] is None]
     if "requests_per_second" in from_run and (worker.emulated or not replica.own_gpu):
         warnings.append(f"the rate is only what the run saw on its {worker.device_label}; give --requests-per-second")
-    return _Question(replica.name, described, [[replica]], machines, workload, warnings, replica, from_run)
+    return Question(replica.name, described, [[replica]], machines, workload, warnings, replica, from_run)
 
 
 def _workload(traffic: dict[str, Any], options: Options, lacking: str) -> "Workload":

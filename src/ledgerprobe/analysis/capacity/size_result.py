@@ -1,19 +1,78 @@
 """Builds the result of `size`."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from ledgerprobe.analysis.capacity.sizing import Fleet, Pool
+from ledgerprobe.analysis.capacity.machine import Machine
+from ledgerprobe.analysis.capacity.replica import Replica
+from ledgerprobe.analysis.capacity.run_replica import RunReplica
+from ledgerprobe.analysis.capacity.sizing import Fleet, Pool, search
 from ledgerprobe.analysis.capacity.step_time import caveats
+from ledgerprobe.analysis.capacity.workload import Workload
+from ledgerprobe.analysis.results import SCHEMA
 from ledgerprobe.analysis.results import size as results
 from ledgerprobe.ledger.steps import Shape
 
 _CURVE_LOADS = (0.05, 0.2, 0.4, 0.6, 0.8, 1, 1.1, 1.25)  # of a pool's capacity
 
 
-def layout_of(fleet: Fleet, prices: Mapping[str, float]) -> results.Layout:
-    """`prices` are of an hour, by the GPU's name."""
+class Question(NamedTuple):
+    model: str
+    source: str  # It says in words where the launches come from.
+    families: Sequence[Sequence[Replica]]
+    machines: list[Machine]
+    workload: Workload
+    warnings: list[str]
+    run: RunReplica | None = None
+    from_run: Sequence[str] = ()  # The run gave these fields of the workload.
+
+
+def answer_to(
+    question: Question, modes: Sequence[results.Mode], prices: Mapping[str, float], top: int
+) -> tuple[results.Size, list[Fleet]]:
+    """With the fleet behind each layout. `prices` are of an hour, by the GPU's name."""
+    workload, run, first = question.workload, question.run, question.families[0][0]
+    found: list[tuple[results.Layout, Fleet]] = []
+    misses, share = [], top / len(question.machines)
+    wanted = max(int(share), math.ceil(share / len(modes)))  # of each GPU and mode, which is enough to fill the table
+    for machine in question.machines:
+        fleets, miss = search(question.families, machine, workload, modes, wanted)
+        found += [(_layout_of(fleet, prices), fleet) for fleet in fleets]
+        misses += [miss] if miss else []
+    found.sort(key=lambda each: _rank(each[0]))
+    warnings = [*first.warnings_at(workload.prompt + workload.answer), *question.warnings]
+    limit = run.setting("max_num_seqs") if run else None
+    if run and limit and any(own.max_batch > limit and run.own_room(f.main.serving.steps.machine) for own, f in found):
+        warnings.append(
+            f"the run's engine allows {limit:,} requests in a step, and a higher limit takes memory from the cache; "
+            "give --max-requests to count that"
+        )
+    asked: dict[str, Any] = {name: getattr(workload, name, None) for name in results.Workload.__struct_fields__}
+    asked |= {"from_run": list(question.from_run), "spread": None if workload.seen else workload.spread}
+    errors = results.ExpectedErrors()
+    document = results.Size(
+        schema=SCHEMA,
+        model=question.model,
+        emulated=run.rank.worker.emulated if run else False,
+        layers_started=run.rank.layers_started if run else None,
+        basis="predicted",
+        expected_error=errors.tpot,
+        expected_errors=errors,
+        workload=results.Workload(**asked),
+        speculation=first.speculation.as_result(),
+        layouts=[layout for layout, _ in found],
+        misses=misses,
+        warnings=warnings,
+    )
+    return document, [fleet for _, fleet in found]
+
+
+def _rank(layout: results.Layout) -> tuple[float, ...]:
+    return layout.gpus, layout.cost_per_hour or math.inf, layout.mode == "apart", layout.tpot_ms
+
+
+def _layout_of(fleet: Fleet, prices: Mapping[str, float]) -> results.Layout:
     main, reader = fleet.main, fleet.prefill or fleet.main
     steps, workload, rate = main.serving.steps, main.serving.workload, main.requests_per_second
     pools = [main, reader] if fleet.prefill else [main]
