@@ -125,6 +125,8 @@ class TraceFeed(Feed):
                 yield
         if log.scheduler:
             yield from self._send_requests(rank, live)
+            for start_ns in list(rank.sent_steps)[:-_SENT_STEPS_KEPT]:
+                del rank.sent_steps[start_ns]
 
     def take(self, log: RankLog, steps: Sequence[Step]) -> Iterator[None]:
         rank = self._rank(log)
@@ -160,8 +162,6 @@ class TraceFeed(Feed):
                     self.outbox.put(Message(_requests_key(rank), linked, len(linked), Checkpoint(end_ns - 1)))
             self.outbox.put(Message(_requests_key(rank), trace, len(trace), Checkpoint(end_ns)))
             yield
-        for start_ns in list(rank.sent_steps)[:-_SENT_STEPS_KEPT]:
-            del rank.sent_steps[start_ns]
 
     def _send_startup(self, rank: _Rank) -> None:
         startup = rank.source.log.startup
