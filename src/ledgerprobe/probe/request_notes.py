@@ -3,7 +3,6 @@
 Python that runs once in a step is several times slower than in a loop. So the engine's thread only queues each event.
 """
 
-import atexit
 import math
 import os
 import threading
@@ -21,7 +20,7 @@ from ledgerprobe.probe.hooks import Hooks
 from ledgerprobe.probe.messages import cause_of, say
 from ledgerprobe.probe.request_records import RequestRecords
 from ledgerprobe.store.directory import check_run
-from ledgerprobe.store.flushing import FlushThread
+from ledgerprobe.store.flushing import FlushThread, drain
 from ledgerprobe.store.records.request import Request
 from ledgerprobe.store.request_files import RequestFiles, scheduler_name
 
@@ -49,11 +48,9 @@ class RequestNotes:
         self._files = RequestFiles(run.absolute(), scheduler_name(scheduler), started_ns)
         self._refused: set[str] = set()
         self._unfinished_due = 0.0
-        self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._is_closing = False
-        self._thread = FlushThread("ledgerprobe-requests", self.flush)
-        atexit.register(self.close)
+        self._thread = FlushThread("ledgerprobe-requests", self.flush, self.close)
+        self._thread.start()
 
     @classmethod
     def from_environment(cls, scheduler: str) -> "RequestNotes | None":
@@ -118,7 +115,7 @@ class RequestNotes:
             self.warn(f"later requests are missing from the run; the engine is unaffected ({cause_of(error)})")
 
     def flush(self) -> None:
-        if os.getpid() != self._pid:  # A forked child holds a copy of the parent's requests.
+        if self._thread.is_in_a_fork:
             return
         with self._lock:
             started_ns = time.thread_time_ns()
@@ -127,7 +124,7 @@ class RequestNotes:
             except Exception as error:
                 self.turn_off(error)
             finished, self._records.finished = self._records.finished, []
-            warnings = [self._warnings.popleft() for _ in range(len(self._warnings))]
+            warnings = drain(self._warnings)
             try:
                 self._files.write(finished, self._unfinished(), warnings)
             except OSError:  # The worker's own files meet the same disk, and one warning is enough.
@@ -138,11 +135,8 @@ class RequestNotes:
             self.writing_ns += time.thread_time_ns() - started_ns
 
     def close(self) -> None:
-        if os.getpid() != self._pid or self._is_closing:
+        if not self._thread.stop():
             return
-        self._is_closing = True
-        self._thread.stop()
-        atexit.unregister(self.close)
         self.hooks.remove()
         with self._lock:
             self.flush()
@@ -170,8 +164,9 @@ class RequestNotes:
 
     def _unfinished(self) -> list[Request] | None:
         """None unless it is time to look at them."""
-        if not self.active or not (self._is_closing or time.monotonic() >= self._unfinished_due):
+        is_closing = self._thread.is_stopped
+        if not self.active or not (is_closing or time.monotonic() >= self._unfinished_due):
             return None
         self._unfinished_due = time.monotonic() + UNFINISHED_SECONDS
         now_ns = perf_counter_ns() - self._origin_ns
-        return self._records.unfinished(math.inf if self._is_closing else now_ns - UNFINISHED_SECONDS * 1e9)
+        return self._records.unfinished(math.inf if is_closing else now_ns - UNFINISHED_SECONDS * 1e9)

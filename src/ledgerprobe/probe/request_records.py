@@ -11,15 +11,18 @@ _MOST_UNFINISHED_WRITTEN = 2000
 class _Running:
     """A request that has been admitted. Its pieces and preemptions are plain tuples, which are quicker to make."""
 
-    __slots__ = ("admitted_ns", "arrived_ns", "first_token_ns", "is_preempted", "known", "pieces", "preemptions")
+    __slots__ = ("admitted_ns", "arrived_ns", "first_token_ns", "known", "pieces", "preemptions")
 
     def __init__(self, known: tuple[int, str, int, int], arrived_ns: int | None, admitted_ns: int) -> None:
         self.known = known  # its number, its id, and its prompt's length and prefix hit
         self.arrived_ns, self.admitted_ns = arrived_ns, admitted_ns
         self.first_token_ns: int | None = None
-        self.is_preempted = False
         self.pieces: list[Any] = []
         self.preemptions: tuple[Any, ...] = ()
+
+    @property
+    def is_preempted(self) -> bool:
+        return bool(self.preemptions) and self.preemptions[-1][1] is None
 
     def record(self, output_tokens: int | None, finished_ns: int | None, aborted: bool) -> Request:
         times = (self.arrived_ns, self.admitted_ns, self.first_token_ns, finished_ns)
@@ -47,7 +50,6 @@ class RequestRecords:
         elif running.is_preempted:
             *earlier, (preempted_ns, _) = running.preemptions
             running.preemptions = (*earlier, (preempted_ns, max(now_ns, preempted_ns)))
-            running.is_preempted = False
         if tokens:
             running.pieces.append((now_ns, tokens, of_batch if of_batch > tokens else tokens))
 
@@ -60,7 +62,6 @@ class RequestRecords:
         running = self._running.get(request_id)
         if running and not running.is_preempted:
             running.preemptions += ((now_ns, None),)
-            running.is_preempted = True
 
     def finish(self, now_ns: int, request_id: Any, output_tokens: Any, aborted: Any) -> None:
         running = self._running.pop(request_id, None)

@@ -1,6 +1,5 @@
 """Appends one rank's records to its files, from a thread of its own."""
 
-import atexit
 import errno
 import os
 import threading
@@ -11,10 +10,9 @@ from contextlib import suppress
 from dataclasses import replace
 from io import FileIO
 from pathlib import Path
-from typing import Any
 
 from ledgerprobe.store.directory import join_run, run_file, stop_marker
-from ledgerprobe.store.flushing import FlushThread
+from ledgerprobe.store.flushing import FlushThread, drain
 from ledgerprobe.store.json_lines import lines, write_all
 from ledgerprobe.store.records.model import Worker
 from ledgerprobe.store.records.step import Step
@@ -68,14 +66,12 @@ class StreamWriter:
         self._on_error = on_error
         self._gauges = gauges
         self._gauges_due = 0.0
-        self._pid = os.getpid()
         self._records: deque[object] = deque()
         self._windows: deque[Window] = deque()
         self.add_window = self._windows.append
         self._lock = threading.RLock()
-        self._is_closing = False
-        self.thread = FlushThread("ledgerprobe-writer", self.flush)
-        atexit.register(self.close)
+        self.thread = FlushThread("ledgerprobe-writer", self.flush, self.close)
+        self.thread.start()
 
     def add(self, kind: str, record: object) -> None:
         if isinstance(record, Worker):
@@ -88,26 +84,23 @@ class StreamWriter:
         self._steps.append(step)
 
     def flush(self) -> None:
-        if os.getpid() != self._pid:  # a forked child holds a copy of the parent's records
+        if self.thread.is_in_a_fork:
             return
         with self._lock:
             started_ns = time.thread_time_ns()
             # Steps are taken first and written last, as they refer to the other records.
-            windows, steps, records = _drain(self._windows), _drain(self._steps), _drain(self._records)
+            windows, steps, records = drain(self._windows), drain(self._steps), drain(self._records)
             if self._file.closed:
                 return
             try:
-                self._write(records, self.finish(steps, self._is_closing), windows)
+                self._write(records, self.finish(steps, self.thread.is_stopped), windows)
             except Exception as error:
                 self._stop(error)
             self.spent_ns += time.thread_time_ns() - started_ns
 
     def close(self) -> None:
-        if os.getpid() != self._pid or self._is_closing:
+        if not self.thread.stop():
             return
-        self._is_closing = True
-        self.thread.stop()
-        atexit.unregister(self.close)
         with self._lock:
             self.flush()
             self.add("closed", True)
@@ -119,7 +112,7 @@ class StreamWriter:
             write_all(self._file, data := lines(records))
             self.record_bytes += len(data)
         write_windows(self.path, windows, self.windows_kept)
-        closing = self._is_closing
+        closing = self.thread.is_stopped
         if steps:
             self.serving_ns += steps[-1].start_ns + steps[-1].wall_ns - steps[0].start_ns
         if not (steps or (closing and self.serving_ns)):
@@ -134,7 +127,7 @@ class StreamWriter:
     def _stop(self, error: Exception) -> None:
         self._on_error(error)
         try:
-            write_all(self._file, b"\n" + lines(_drain(self._records)))
+            write_all(self._file, b"\n" + lines(drain(self._records)))
         except Exception:
             with suppress(OSError):  # an empty file needs no block, so a full disk still takes one
                 stop_marker(self.path, getattr(error, "errno", None)).touch(0o600)
@@ -144,7 +137,3 @@ class StreamWriter:
         for file in (self._file, self._step_files):
             with suppress(OSError):
                 file.close()
-
-
-def _drain(queue: deque[Any]) -> list[Any]:
-    return [queue.popleft() for _ in range(len(queue))]

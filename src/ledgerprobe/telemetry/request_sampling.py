@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from heapq import nlargest
 
 from ledgerprobe.ledger.requests import WholeSteps
+from ledgerprobe.sources.live.requests import request_log_of
 from ledgerprobe.store.reader import RankLog
 from ledgerprobe.store.records.request import Request
 from ledgerprobe.store.records.step import Step
@@ -55,8 +56,9 @@ class RequestSampler:
         return sorted(chosen.values(), key=lambda request: request.finished_ns or 0)
 
     def _read(self, log: RankLog) -> None:
+        self._noted = self._noted or request_log_of(log)
         if self._noted is None:
-            self._noted = RequestLog(log.directory, log.scheduler or "", log.worker.started_ns)
+            return
         for request in self._noted.new_requests():
             self.recent[request.number] = request
             if request.finished_ns is not None:

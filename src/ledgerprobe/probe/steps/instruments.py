@@ -67,6 +67,7 @@ class Instruments:
             self.timing.open()
             self._limit.is_waived = self.timing.is_open
             if not self.timing.limit and not vars(self._of_thread):
+                # Python frees a thread's locals on that thread as it ends, which runs this finalizer there.
                 self._of_thread.token = token = threading.Event()
                 weakref.finalize(token, self._at_end_of_thread).atexit = False
             self.windows_ns += perf_counter_ns() - started_ns
