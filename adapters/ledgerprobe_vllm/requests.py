@@ -77,13 +77,21 @@ class Requests:
             self.before_first_token.remove(request_id)
             if outputs:
                 notes.note_first_token(request_id)
-        if not notes.note_finish(request_id, outputs, request.status._name_ in _ABORTED):
+        aborted = self._was_aborted(request) if request.status._name_ in _ABORTED else False
+        if not notes.note_finish(request_id, outputs, aborted):
             notes.note_unserved(request_id, request.num_prompt_tokens, self._waited_ns(request))
         if len(self._requests) == 1:  # It was the last, and `vllm serve` stops its engine by killing it.
             notes.write_soon()
 
     def close(self, *_args: Any, **_kwargs: Any) -> None:
         self._notes.close()
+
+    def _was_aborted(self, request: Any) -> bool | None:
+        """The server ends a request at a stop string by aborting it, which the scheduler cannot tell from a hang-up."""
+        if request.status._name_ != "FINISHED_ABORTED" or not request.num_output_tokens:
+            return True
+        stop_strings = self._gaps.read("which requests have stop strings", lambda: list(request.sampling_params.stop))
+        return True if stop_strings == [] else None
 
     def _waited_ns(self, request: Any) -> int | None:
         """The server stamps a request before it tokenises it."""

@@ -40,7 +40,8 @@ def planted(request, tmp_path_factory):
 
 
 def test_token_counts_equal_the_servers_usage_and_times_lie_within_the_clients(planted):
-    single = {part: answer for part, answer in planted.answers.items() if part not in ("two choices", "hangs up")}
+    tested_below = ("two choices", "hangs up", "stop string")
+    single = {part: answer for part, answer in planted.answers.items() if part not in tested_below}
     for part, answer in single.items():
         (request,), usage = planted.requests(part), answer["usage"]
         cached = (usage["prompt_tokens_details"] or {}).get("cached_tokens", 0)
@@ -59,6 +60,13 @@ def test_choices_are_found_and_a_client_that_hung_up_is_aborted(planted):
     )
     (request,) = planted.requests("hangs up")
     assert request["state"] == "aborted" and 0 < request["output_tokens"] < 3000
+
+
+def test_a_request_that_met_its_stop_string_is_not_called_aborted(planted):
+    (request,) = planted.requests("stop string")
+    assert planted.answers["stop string"]["usage"]["completion_tokens"] == 1
+    # vLLM's scheduler gets the same message for it as for a client that hung up.
+    assert request["state"] == ("ended" if planted.engine == "vllm" else "finished")
 
 
 def test_no_request_is_listed_twice_and_together_they_have_the_ranks_bytes(planted):

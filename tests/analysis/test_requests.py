@@ -81,6 +81,17 @@ def test_a_window_has_the_requests_that_began_in_it_and_does_not_guess_beyond_it
     assert milliseconds(request)["unknown"] > 1000 > milliseconds(request)["host"] * 10
 
 
+def test_a_request_that_may_have_met_a_stop_string_counts_in_the_percentiles(tmp_path):
+    with scripted_engine(tmp_path) as engine:
+        engine.step(prompts=[("stopped", 20, 20), ("hung up", 20, 20)])
+        engine.decode(5, "stopped", "hung up")
+        engine.finish("stopped", aborted=None)
+        engine.finish("hung up", aborted=True)
+    assert {name: each["state"] for name, each in by_id(tmp_path).items()} == {"stopped": "ended", "hung up": "aborted"}
+    lines = ledgerprobe("report", tmp_path, "--by", "request").stdout.splitlines()
+    assert [line.split()[2] for line in lines if line.startswith("whole request")] == ["1"]
+
+
 def test_what_is_not_known_of_a_request_is_null(tmp_path):
     with scripted_engine(tmp_path) as engine:
         engine.step(prompts=[("open", 20, 20), ("hung up", 20, 20, 1)])

@@ -39,6 +39,7 @@ def ask(part, prompt, tokens, has_begun=None, hangs_up=False, **options):
         if line.startswith(b"data: {"):
             event = json.loads(line[6:])
             answer.setdefault("id", event["id"])
+            answer["text"] = answer.get("text", "") + "".join(choice["text"] for choice in event["choices"])
             answer.setdefault("ttft_ns", time.perf_counter_ns() - sent_ns)
             answer.update(usage=event.get("usage"), latency_ns=time.perf_counter_ns() - sent_ns)
             if has_begun:
@@ -76,6 +77,8 @@ with subprocess.Popen(command) as process:
         beside("beside the long prompt", 600, lambda: ask("long prompt", words(3000), 2))
         crowd("crowd", 4, 500, 900)
         beside("beside the compile", 600, lambda: ask("unusual", words(37), 3, **UNUSUAL))
+        ask("one token", prompt := words(20), 1, skip_special_tokens=False)
+        ask("stop string", prompt, 3000, skip_special_tokens=False, stop=[answers["one token"]["text"]])
         ask("hangs up", words(20), 3000, hangs_up=True)
         time.sleep(1)
         Path("metrics.txt").write_bytes(server.call("/metrics"))

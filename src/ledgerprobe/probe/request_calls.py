@@ -30,7 +30,7 @@ class RequestCalls(StepCalls):
         if self._notes:
             self._notes.note_preemption(request_id)
 
-    def note_finish(self, request_id: str | int, output_tokens: int | None, aborted: bool = False) -> bool:
+    def note_finish(self, request_id: str | int, output_tokens: int | None, aborted: bool | None = False) -> bool:
         return bool(self._notes and self._notes.note_finish(request_id, output_tokens, aborted))
 
     def note_unserved(self, request_id: str | int, prompt_tokens: int, waited_ns: int | None = None) -> None:

@@ -89,7 +89,7 @@ class RequestNotes:
         """It lasts until the request's next `note_prompt`."""
         self._events.append((RequestRecords.preemption, perf_counter_ns(), (request_id,)))
 
-    def note_finish(self, request_id: str | int, output_tokens: int | None, aborted: bool = False) -> bool:
+    def note_finish(self, request_id: str | int, output_tokens: int | None, aborted: bool | None = False) -> bool:
         """Returns False for a request that was never admitted, or has finished already."""
         try:
             self._admitted.remove(request_id)

@@ -24,7 +24,7 @@ class _Running:
     def is_preempted(self) -> bool:
         return bool(self.preemptions) and self.preemptions[-1][1] is None
 
-    def record(self, output_tokens: int | None, finished_ns: int | None, aborted: bool) -> Request:
+    def record(self, output_tokens: int | None, finished_ns: int | None, aborted: bool | None) -> Request:
         times = (self.arrived_ns, self.admitted_ns, self.first_token_ns, finished_ns)
         return Request._make((*self.known, output_tokens, *times, aborted, tuple(self.pieces), self.preemptions))
 
@@ -68,7 +68,7 @@ class RequestRecords:
         if running:
             if output_tokens is not None and not (type(output_tokens) is int and output_tokens >= 0):
                 output_tokens = arguments.count("output_tokens", output_tokens)
-            self.finished.append(running.record(output_tokens, now_ns, bool(aborted)))
+            self.finished.append(running.record(output_tokens, now_ns, None if aborted is None else bool(aborted)))
 
     def unserved(self, now_ns: int, request_id: Any, length: Any, waited_ns: Any) -> None:
         self._count += 1

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from ledgerprobe.analysis.report.layout import place_of
 from ledgerprobe.analysis.report.rank_result import worker_of
@@ -78,9 +77,11 @@ class _Replica:
             yield "requests' shares and causes are of the first stage, and the host's time includes the other stages'"
 
 
-def state_of(request: Request) -> Literal["finished", "aborted", "unfinished"]:
+def state_of(request: Request) -> results.State:
     if request.finished_ns is None:
         return "unfinished"
+    if request.aborted is None:
+        return "ended"
     return "aborted" if request.aborted else "finished"
 
 
@@ -158,7 +159,7 @@ def _why_none(path: Path, run: RunLedgers) -> str:
 
 
 def _spreads(requests: list[Request]) -> Iterator[results.SpreadResult]:
-    finished = [request for request in requests if state_of(request) == "finished"]
+    finished = [request for request in requests if state_of(request) in ("finished", "ended")]
     times = {
         "waiting": [request.queue_ns for request in requests],
         "first token": [request.ttft_ns for request in requests],

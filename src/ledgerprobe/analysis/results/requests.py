@@ -11,6 +11,7 @@ from ledgerprobe.analysis.results.steps import Clock, TimeAxis
 CauseKind = Literal[
     "queue", "prefill", "decode", "other_prompts", "preemption", "compile", "eager", "probe", "stall", "host", "unknown"
 ]
+State = Literal["finished", "aborted", "ended", "unfinished"]
 
 
 class OtherPrompt(Struct):
@@ -35,7 +36,7 @@ class Request(Struct):
     id: Annotated[str, about("As the engine's logs and spans have it. The choices of one request share it.")]
     engine_id: Annotated[str, about("With all that the engine added to it.")]
     rank: Annotated[int, about("The first of the replica that served it.")]
-    state: Literal["finished", "aborted", "unfinished"]
+    state: Annotated[State, about("`ended` where the engine does not tell finished from aborted.")]
     start_ns: Annotated[int, about("From the run's start to its arrival, or to its admission if that is unknown.")]
     prompt_tokens: int
     cached_tokens: Annotated[int | None, about("Of the prompt, when it was first admitted.")]

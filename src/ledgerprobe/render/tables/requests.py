@@ -40,6 +40,8 @@ def requests_sections(result: RequestsResult) -> Iterator[Section]:
         notes = [_LEGEND, *notes, "`ledgerprobe explain RUN --request ID` says where a request's time went."]
     if any(cause.kind == "unknown" for request in result.slowest for cause in _causes_of(request)[:1]):
         notes.append("The run holds only its latest steps one by one. --since -5m lists the slowest requests of those.")
+    if "ended" in result.states:
+        notes.append("Those that `ended` met a stop string or were aborted, which the engine does not tell apart.")
     if result.worker.emulated:
         notes.append("The emulated GPU takes no time, so these times are the host's alone.")
     yield Section(None, [Lines(notes, "quiet"), warning_lines(result.warnings)])
@@ -64,7 +66,7 @@ def _slowest_table(requests: list[Request]) -> Table:
         shares = map(_estimated_share, [request.bytes_share, request.device_share])
         largest = _causes_of(request)[:1]
         why = [f"{_TITLES[cause.kind]} ({_share_of(cause, request)})" for cause in largest if cause.time_ns]
-        if request.state != "finished":
+        if request.state in ("aborted", "unfinished"):
             why.append(request.state)
         table.add(request.id, seconds(request.start_ns), *times, *counts, *shares, "; ".join(why))
     return table

@@ -30,7 +30,7 @@ class Request(NamedTuple):
     admitted_ns: int | None  # None for one that ended while it waited
     first_token_ns: int | None
     finished_ns: int | None
-    aborted: bool
+    aborted: bool | None
     pieces: tuple[PromptPiece, ...]
     preemptions: tuple[Preemption, ...]
 
