@@ -36,6 +36,7 @@ def test_the_first_replica_knows_that_the_second_is_missing(replicas, tmp_path):
 @pytest.mark.matrix
 def test_an_idle_replica_of_experts_keeps_in_step_with_passes_in_its_layers(models, gpu_forks, tmp_path):
     engine = {"model": models["moe"], "replicas": [40, 2], "enable_expert_parallel": True, **MODES["compiled"]}
+    engine["max_num_seqs"] = 16  # Its graphs must be large enough for the other replica's prompt of 20 tokens.
     document = report(gpu_forks.run(tmp_path, [engine]).run, "--rank", 1, "--phase", "unknown", "--per", "step")
     assert document["phases"][0]["steps"] >= 39
     assert document["launches"][0]["graph_steps"] == document["phases"][0]["steps"]
