@@ -5,7 +5,6 @@ BIN := .venv/bin
 EMULATE := $(shell nvidia-smi -L >/dev/null 2>&1 || echo --emulate H100)
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 VLLM := tests/adapters/vllm
-SGLANG := tests/adapters/sglang
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest
 
 .PHONY: help example setup sglang torch-2.9 receivers demo test test-engines test-first-set test-second-set matrix zoo engines atlas \
@@ -60,7 +59,7 @@ test-second-set:
 		rm -r $$scratch; cat .tools/tests.log; exit $$status
 
 matrix: setup sglang torch-2.9 ## Start each engine on the emulated GPU for every kind of model, with the probe and without
-	$(PYTEST) $(VLLM)/ledgers $(SGLANG) tests/adapters/trtllm tests/emulator -m engine
+	$(PYTEST) tests/adapters tests/emulator -m engine
 
 zoo: setup ## Hold 36 of transformers' architectures, on vLLM on the emulated GPU, against transformers' own models
 	$(PYTEST) tests/zoo -m engine
